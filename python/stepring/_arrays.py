@@ -1,0 +1,70 @@
+"""The few array operations that differ between NumPy and torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+
+def is_tensor(value: object) -> bool:
+    # Nobody can hold a tensor unless torch has been imported.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_numpy(value: Any) -> npt.NDArray[Any]:
+    return np.asarray(value.numpy(force=True) if is_tensor(value) else value)
+
+
+def to_tensor(value: Any, device: Any = None, float_dtype: Any = None) -> Any:
+    """Share memory where torch can. Text has no tensor type, and stays as it is."""
+    import torch
+
+    if not is_tensor(value):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufc":
+            return value
+        # torch has no read-only tensors, negative strides or foreign byte order.
+        flags = array.flags
+        if not (flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        value = torch.from_numpy(array)
+    return value.to(device=device, dtype=float_dtype if value.is_floating_point() else None)
+
+
+def zeros(like: Any, shape: Sequence[int]) -> Any:
+    return like.new_zeros(tuple(shape)) if is_tensor(like) else np.zeros(shape, like.dtype)
+
+
+def join(parts: Sequence[Any], new_axis: int | None) -> Any:
+    """Stack along `new_axis`, or concatenate rows. One tensor among the parts makes a tensor."""
+    tensor = next(filter(is_tensor, parts), None)
+    if tensor is None:
+        return np.concatenate(parts) if new_axis is None else np.stack(parts, new_axis)
+    torch = sys.modules["torch"]
+    tensors = [to_tensor(part, tensor.device) for part in parts]
+    return torch.cat(tensors) if new_axis is None else torch.stack(tensors, new_axis)
+
+
+def index_for(array: Any, index: Any) -> Any:
+    """NumPy would take a tensor of one element for a plain integer, and drop the axis."""
+    return to_numpy(index) if is_tensor(index) and not is_tensor(array) else index
+
+
+def fit(value: Any, target: Any) -> Any:
+    """Give `value` the type and shape of `target`. Only floats may lose precision."""
+    source: Any = to_tensor(value, target.device) if is_tensor(target) else to_numpy(value)
+    if is_tensor(target):
+        fitted, rounds = source.to(target.dtype), target.is_floating_point()
+    else:
+        with np.errstate(invalid="ignore"):
+            fitted, rounds = source.astype(target.dtype), target.dtype.kind in "fc"
+    if not rounds and not (fitted == source).all():
+        raise ValueError(f"{target.dtype} cannot hold the value")
+    if np.broadcast_shapes(tuple(fitted.shape), tuple(target.shape)) != tuple(target.shape):
+        raise ValueError(f"shape {tuple(fitted.shape)} does not fit {tuple(target.shape)}")
+    return fitted

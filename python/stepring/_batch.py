@@ -1,0 +1,363 @@
+"""Batch: nested named arrays that share a first axis."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from . import _arrays
+from ._errors import SchemaError
+from ._pytree import when_jax_loads
+
+# Deeper than any schema, and well short of Python's recursion limit.
+_MAX_DEPTH = 64
+
+
+class Batch:
+    """Nested named arrays that share a first axis.
+
+    Make one from a dict of columns or a list of rows. `batch.obs`, `batch["obs"]["pixels"]` and
+    `batch["obs/pixels"]` give columns; any other index picks rows, as in NumPy. `len` and
+    iteration go by rows, `in` by keys. Both keys and rows can be assigned to.
+
+    A single item, such as `batch[0]`, is a Batch too. Its arrays share no axis, so it has no
+    length. The arrays may be NumPy's or torch's, and JAX takes a Batch as a pytree.
+    """
+
+    __slots__ = ("_data",)
+    _data: dict[str, Any]
+
+    def __init__(
+        self, data: Batch | Mapping[str, Any] | Iterable[Batch | Mapping[str, Any]] = (), /
+    ) -> None:
+        made = _convert(data) if isinstance(data, Batch | Mapping) else Batch.stack(data)
+        _check_columns(_leaves(made))
+        _set_data(self, made._data)
+
+    def __getattr__(self, key: str) -> Any:
+        if key == "_data":
+            raise AttributeError(key)
+        try:
+            return self._data[key]
+        except KeyError:
+            raise AttributeError(self._no_key(key)) from None
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key == "_data":
+            _set_data(self, value)
+        elif callable(getattr(Batch, key, None)):
+            raise AttributeError(f"{key!r} is a method of Batch: assign to batch[{key!r}] instead")
+        else:
+            self[key] = value
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, str):
+            len(self)
+            return self._map(lambda array: array[_arrays.index_for(array, index)])
+        try:
+            return self._data[index]
+        except KeyError:
+            parent, last = self._parent_of(index)
+            return parent._data[last]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not isinstance(index, str):
+            self._set_rows(index, value)
+            return
+        addition = _convert({index: value})
+        kept = {
+            key: array
+            for key, array in _leaves(self).items()
+            if not f"{key}/".startswith(f"{index}/")
+        }
+        if len(lengths := set(map(_length, kept.values()))) == 1 and None not in lengths:
+            _shared_length(kept | _leaves(addition))
+        _insert(self, index, addition[index])
+
+    def __delitem__(self, key: str) -> None:
+        parent, last = self._parent_of(key)
+        del parent._data[last]
+
+    def __contains__(self, key: object) -> bool:
+        if not isinstance(key, str):
+            return False
+        try:
+            self[key]
+        except KeyError:
+            return False
+        return True
+
+    def __len__(self) -> int:
+        return _shared_length(_leaves(self))
+
+    def __bool__(self) -> bool:
+        return any(_length(array) != 0 for array in _leaves(self).values())
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self._map(operator.itemgetter(row)) for row in range(len(self)))
+
+    def __dir__(self) -> list[str]:
+        return [*filter(lambda name: name not in _COMMON_KEYS, dir(Batch)), *self._data]
+
+    def __repr__(self) -> str:
+        lines = [f"    {key!r}: {_describe(array)},\n" for key, array in _leaves(self).items()]
+        return f"Batch(\n{''.join(lines)})" if lines else "Batch()"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (), self._data
+
+    def __setstate__(self, data: dict[str, Any]) -> None:
+        _set_data(self, dict(data))
+
+    def keys(self) -> KeysView[str]:
+        """The top-level keys."""
+        return self._data.keys()
+
+    def items(self) -> ItemsView[str, Any]:
+        """The top-level keys, each with its array or nested Batch."""
+        return self._data.items()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain nested dicts of the same arrays."""
+        return {
+            key: value.to_dict() if isinstance(value, Batch) else value
+            for key, value in self._data.items()
+        }
+
+    def to_torch(self, device: Any = None, dtype: Any = None) -> Batch:
+        """A Batch of tensors on `device`; `dtype` applies to floats only.
+
+        Tensors share memory with writable arrays that need no conversion. Byte strings, which
+        torch cannot hold, stay NumPy arrays.
+        """
+        return self._map(lambda array: _arrays.to_tensor(array, device, dtype))
+
+    def split(self, size: int) -> list[Batch]:
+        """Views of `size` rows each, in order. The last may be shorter."""
+        if operator.index(size) < 1:
+            raise SchemaError(f"cannot split a batch into parts of {size} rows: give 1 or more")
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def group_by(self, key: str) -> dict[Any, Batch]:
+        """The rows for each value of the column `key`, by rising value, each in their order."""
+        column = self[key]
+        if isinstance(column, Batch) or tuple(column.shape) not in {(len(self),), (len(self), 1)}:
+            raise SchemaError(f"cannot group by {key!r}: choose a key with one value for each row")
+        column = _arrays.to_numpy(column).ravel()
+        order = np.argsort(column, kind="stable")
+        values, starts = np.unique(column[order], return_index=True)
+        groups = np.split(order, starts)[1:]
+        return {value: self[rows] for value, rows in zip(values.tolist(), groups, strict=True)}
+
+    @staticmethod
+    def cat(batches: Iterable[Batch | Mapping[str, Any]]) -> Batch:
+        """The rows of all `batches`, in order. Keys that some lack are zero there."""
+        return _join(batches, None)
+
+    @staticmethod
+    def stack(batches: Iterable[Batch | Mapping[str, Any]], axis: int = 0) -> Batch:
+        """`batches` side by side along a new `axis`. Keys that some lack are zero there."""
+        return _join(batches, operator.index(axis))
+
+    def _map(self, function: Callable[[Any], Any]) -> Batch:
+        return _wrap(
+            {
+                key: value._map(function) if isinstance(value, Batch) else function(value)
+                for key, value in self._data.items()
+            }
+        )
+
+    def _parent_of(self, path: str) -> tuple[Batch, str]:
+        node: Any = self
+        for key in path.split("/"):
+            if not isinstance(node, Batch) or key not in node._data:
+                raise KeyError(self._no_key(path))
+            parent, node = node, node._data[key]
+        return parent, key
+
+    def _no_key(self, key: str) -> str:
+        return f"the batch has no key {key!r}; it has {list(_leaves(self))}"
+
+    def _set_rows(self, index: Any, rows: Any) -> None:
+        len(self)
+        targets = _leaves(self)
+        values = _leaves(_convert(rows) if isinstance(rows, Batch | Mapping) else Batch.stack(rows))
+        if odd := sorted(targets.keys() ^ values.keys()):
+            raise SchemaError(f"only one side of the assignment has {odd}: give the batch's keys")
+        # Everything is checked first, so that an error leaves no row half assigned.
+        for key, target in targets.items():
+            if isinstance(target, np.ndarray) and not target.flags.writeable:
+                raise SchemaError(f"cannot assign to {key!r}, which is read-only: copy it first")
+            place = _arrays.index_for(target, index)
+            # The ellipsis keeps a single element an array, with the column's own dtype.
+            chosen = target[place if isinstance(place, tuple) else (place, ...)]
+            try:
+                values[key] = _arrays.fit(values[key], chosen)
+            except (TypeError, ValueError) as error:
+                raise SchemaError(f"cannot assign to rows of {key!r}: {error}") from None
+        for key, target in targets.items():
+            target[_arrays.index_for(target, index)] = values[key]
+
+
+Batch.__module__ = "stepring"
+_set_data = Batch.__dict__["_data"].__set__
+
+
+def _wrap(data: dict[str, Any]) -> Batch:
+    batch = Batch.__new__(Batch)
+    _set_data(batch, data)
+    return batch
+
+
+def _leaves(batch: Batch, prefix: str = "") -> dict[str, Any]:
+    leaves = {}
+    for key, value in batch._data.items():
+        if isinstance(value, Batch):
+            leaves.update(_leaves(value, f"{prefix}{key}/"))
+        else:
+            leaves[prefix + key] = value
+    return leaves
+
+
+def _length(array: Any) -> int | None:
+    shape = getattr(array, "shape", ())
+    return shape[0] if shape else None
+
+
+def _shared_length(leaves: dict[str, Any]) -> int:
+    key_by_length = {_length(array): key for key, array in leaves.items()}
+    if None in key_by_length:
+        raise _NoRows(f"{key_by_length[None]!r} is a scalar, not a column with a value per row")
+    if len(key_by_length) > 1:
+        found = ", ".join(f"{key!r} has {length}" for length, key in key_by_length.items())
+        raise _NoRows(f"the arrays differ in their number of rows: {found}")
+    return next(iter(key_by_length), 0) or 0
+
+
+class _NoRows(SchemaError, TypeError):
+    """Also a TypeError, which is how Python and NumPy learn that something has no length."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. To make a batch of a single item, use Batch([item])"
+
+
+def _check_columns(leaves: dict[str, Any]) -> None:
+    # A scalar marks a single item, whose arrays need share no axis.
+    if None not in map(_length, leaves.values()):
+        _shared_length(leaves)
+
+
+def _insert(batch: Batch, path: str, value: Any) -> None:
+    *parents, last = path.split("/")
+    for key in parents:
+        batch = batch._data.setdefault(key, _wrap({}))
+        if not isinstance(batch, Batch):
+            raise SchemaError(f"cannot add {path!r}: {key!r} is an array, and has no keys")
+    batch._data[last] = value
+
+
+def _convert(data: Batch | Mapping[str, Any], prefix: str = "") -> Batch:
+    """New nodes around the same arrays, with keys split at "/"."""
+    batch = _wrap({})
+    for key, value in data.items():
+        if not isinstance(key, str) or "" in key.split("/"):
+            raise SchemaError(f"{key!r} cannot be a key of a batch: use a non-empty string")
+        path = prefix + key
+        if path.count("/") >= _MAX_DEPTH:
+            raise SchemaError(f"a batch nests {_MAX_DEPTH} deep at most: does it contain itself?")
+        if key in batch:
+            raise SchemaError(f"{path!r} is given twice, or as both an array and a dict")
+        _insert(batch, key, _convert_value(value, path))
+    return batch
+
+
+def _convert_value(value: Any, path: str) -> Any:
+    if isinstance(value, Batch | Mapping):
+        return _convert(value, f"{path}/")
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return value
+    if isinstance(value, list | tuple) and value:
+        if all(isinstance(row, Batch | Mapping) for row in value):
+            return Batch.stack([_convert(row, f"{path}/") for row in value])
+        if any(map(_arrays.is_tensor, value)):
+            return Batch.stack([{path: row} for row in value])[path]
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise SchemaError(f"{path!r} is not a regular array: {error}") from None
+    if array.dtype == object:
+        raise SchemaError(f"{path!r} holds Python objects: a batch takes arrays, numbers and text")
+    return array
+
+
+def _join(batches: Iterable[Batch | Mapping[str, Any]], new_axis: int | None) -> Batch:
+    if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+        raise SchemaError(f"expected a list of batches or dicts, not {type(batches).__name__}")
+    parts = []
+    for batch in batches:
+        if not isinstance(batch, Batch | Mapping):
+            raise SchemaError(f"expected a batch or a dict in the list, not {type(batch).__name__}")
+        parts.append(_leaves(batch if isinstance(batch, Batch) else _convert(batch)))
+    # Stacked parts agree in every axis; concatenated ones each have their own number of rows.
+    leads = [(_shared_length(part),) if new_axis is None else () for part in parts]
+    examples = {key: array for part in parts for key, array in part.items()}
+    columns = {}
+    for key, example in examples.items():
+        arrays = [
+            part[key] if key in part else _arrays.zeros(example, lead + example.shape[len(lead) :])
+            for part, lead in zip(parts, leads, strict=True)
+        ]
+        try:
+            columns[key] = _arrays.join(arrays, new_axis)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise SchemaError(f"cannot join the arrays of {key!r}: {error}") from None
+    return _convert(columns)
+
+
+def _describe(array: Any) -> str:
+    if not hasattr(array, "dtype"):
+        return repr(array)
+    text = f"{array.dtype}{list(array.shape)}"
+    if _arrays.is_tensor(array):
+        return f"{text} on {array.device}"
+    if isinstance(array, np.ndarray | np.generic) and 0 < array.size <= 8:
+        return f"{text} = {' '.join(np.array2string(np.asarray(array), precision=4).split())}"
+    return text
+
+
+def _shortcut(key: str) -> property:
+    def get(batch: Batch) -> Any:
+        try:
+            return batch._data[key]
+        except KeyError:
+            raise AttributeError(key) from None
+
+    return property(get)
+
+
+# Python reaches __getattr__ only after a failed lookup, which costs several times a property.
+_COMMON_KEYS = (
+    *("obs", "action", "reward", "next_obs", "terminated", "truncated"),
+    *("id", "discount", "weight", "mask"),
+)
+for _key in _COMMON_KEYS:
+    setattr(Batch, _key, _shortcut(_key))
+
+
+def _register_pytree(tree_util: ModuleType) -> None:
+    # Sorted like a dict's keys, so that the order of assignment never causes a new trace.
+    def flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+        keys = tuple(sorted(batch._data))
+        return [(tree_util.DictKey(key), batch._data[key]) for key in keys], keys
+
+    def unflatten(keys: tuple[str, ...], values: Iterable[Any]) -> Batch:
+        return _wrap(dict(zip(keys, values, strict=True)))
+
+    tree_util.register_pytree_with_keys(Batch, flatten, unflatten)
+
+
+when_jax_loads(_register_pytree)

@@ -1,0 +1,348 @@
+"""Field and Schema. The rules live in the core; this flattens nested dicts for it, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from . import _arrays, _core
+from ._batch import Batch
+from ._errors import SchemaError
+
+_MAX_DEPTH = 16
+_STEP_KEYS = ("obs", "action", "reward")
+_IMPLIED_KEYS = ("next_obs", "terminated", "truncated")
+
+Pad: TypeAlias = Literal["repeat", "zero"]
+Fields: TypeAlias = "Field | Mapping[str, Fields]"
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Field:
+    """The shape and type of one value of a step.
+
+    `dtype` is bool, an integer of 8 to 64 bits, a float of 16 to 64, or bytes such as `"S32"`.
+    With `stack=k` (observations only), `shape` is one frame, which is stored once; batches have
+    the last k, oldest first, padded at an episode's start as `pad` says. `Buffer.update` can
+    rewrite a `mutable` field.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    stack: int
+    pad: Pad
+    mutable: bool
+
+    def __init__(
+        self,
+        shape: int | Iterable[int],
+        dtype: npt.DTypeLike,
+        *,
+        stack: int = 1,
+        pad: Pad = "repeat",
+        mutable: bool = False,
+    ) -> None:
+        if not isinstance(pad, str):
+            raise SchemaError(f'pad must be "repeat" or "zero", not {pad!r}')
+        axes = shape if isinstance(shape, Iterable) else (shape,)
+        self.__dict__.update(
+            shape=tuple(_count(axis, "each axis of a shape") for axis in axes),
+            dtype=_supported_dtype(dtype),
+            stack=_count(stack, "stack"),
+            pad=pad,
+            mutable=bool(mutable),
+        )
+
+    def __repr__(self) -> str:
+        options = "".join(
+            f", {name}={getattr(self, name)!r}"
+            for name, default in (("stack", 1), ("pad", "repeat"), ("mutable", False))
+            if getattr(self, name) != default
+        )
+        return f"Field({self.shape}, {_dtype_name(self.dtype)!r}{options})"
+
+
+def _count(value: Any, what: str) -> int:
+    if not hasattr(value, "__index__") or not 0 <= operator.index(value) < 2**63:
+        raise SchemaError(f"{what} must be a whole number that is not negative, not {value!r}")
+    return operator.index(value)
+
+
+def _supported_dtype(dtype: Any) -> np.dtype[Any]:
+    refusal = SchemaError(
+        f"a field cannot have the type {dtype!r}: use bool, (u)int8 to 64, float16 to 64, "
+        'or bytes of a fixed width such as "S32"'
+    )
+    if dtype is None:
+        raise refusal
+    try:
+        found: np.dtype[Any] = np.dtype(dtype)
+    except (SyntaxError, TypeError, ValueError):
+        raise refusal from None
+    if not (
+        (found.kind in "biuf" and found.itemsize <= 8) or (found.kind == "S" and found.itemsize)
+    ):
+        raise refusal
+    return np.dtype(_dtype_name(found))
+
+
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return f"S{dtype.itemsize}" if dtype.kind == "S" else dtype.name
+
+
+_SCALAR_REWARD = Field((), "float32")
+
+
+class Schema:
+    """The fields of a buffer, fixed for its life.
+
+    `obs`, `action` and `reward` are each a Field or a nested dict of them. The keys of `extras`
+    become top-level keys of a batch. `next_obs`, `terminated` and `truncated` are implied.
+    For plain rows without episodes, see `Schema.table`.
+    """
+
+    __slots__ = ("_json",)
+    _json: str
+
+    def __init__(
+        self,
+        obs: Fields,
+        action: Fields,
+        reward: Fields = _SCALAR_REWARD,
+        extras: Mapping[str, Fields] | None = None,
+    ) -> None:
+        extras = {} if extras is None else _top_level(extras, "extras")
+        for key in (*_STEP_KEYS, *_IMPLIED_KEYS):
+            if key in extras:
+                raise SchemaError(f"every step has {key!r} already: give that extra another name")
+        self._json = _encode({"obs": obs, "action": action, "reward": reward, **extras}, True)
+
+    @classmethod
+    def table(cls, fields: Mapping[str, Fields]) -> Schema:
+        """Plain rows with no episodes: every row added is one step."""
+        return cls._from_json(_encode(_top_level(fields, "a table's fields"), False))
+
+    @classmethod
+    def from_env(
+        cls,
+        env: Any,
+        *,
+        stack: int | Mapping[str, Any] | None = None,
+        pad: Pad = "repeat",
+        reward: Fields | None = None,
+        extras: Mapping[str, Fields] | None = None,
+    ) -> Schema:
+        """Read the spaces of a Gymnasium environment, single or vector.
+
+        A Tuple's keys are `"0"`, `"1"`, ... `stack=k` says that the environment returns stacks of
+        k frames along the first axis; a dict says so for some keys of the observation only.
+        """
+        obs = _space_fields(_space_of(env, "observation_space"), "obs")
+        return cls(
+            obs if stack is None else _unstack(obs, stack, pad, "obs"),
+            _space_fields(_space_of(env, "action_space"), "action"),
+            _SCALAR_REWARD if reward is None else reward,
+            extras,
+        )
+
+    @classmethod
+    def from_example(cls, row: Batch | Mapping[str, Any]) -> Schema:
+        """Infer the schema from one row, such as `Writer.add` takes.
+
+        With `obs`, `action` and `next_obs` in it, the schema has episodes; otherwise it is a table.
+        Arrays keep their types and Python numbers get NumPy's, except that a reward is float32.
+        """
+        row = dict(_top_level(row.to_dict() if isinstance(row, Batch) else row, "an example"))
+        episodic = {"obs", "action", "next_obs"} <= row.keys()
+        ignored = {"priority", *(("has_next", *_IMPLIED_KEYS) if episodic else ())}
+        # Alone, one of these is the user's own column, which must be refused rather than lost.
+        from_read = {"id", "lane", *(("episode", "step") if episodic else ())}
+        if from_read <= row.keys():
+            ignored |= from_read
+        fields = {
+            key: _example_fields(value, key, episodic and key == "reward")
+            for key, value in row.items()
+            if key not in ignored
+        }
+        if not episodic:
+            return cls.table(fields)
+        obs, action = fields.pop("obs"), fields.pop("action")
+        return cls(obs, action, fields.pop("reward", _SCALAR_REWARD), fields)
+
+    @classmethod
+    def _from_json(cls, text: str) -> Schema:
+        schema = cls.__new__(cls)
+        schema.__setstate__(text)
+        return schema
+
+    @property
+    def episodic(self) -> bool:
+        """False for a table."""
+        return bool(json.loads(self._json)["episodic"])
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Every field that was declared, in nested dicts with sorted keys."""
+        fields: dict[str, Any] = {}
+        for entry in json.loads(self._json)["fields"]:
+            *parents, last = entry.pop("key").split("/")
+            node = fields
+            for key in parents:
+                node = node.setdefault(key, {})
+            node[last] = Field(**entry)
+        return fields
+
+    @property
+    def obs(self) -> Any:
+        """The observation's Field or dict of them; None for a table without that key."""
+        return self.fields.get("obs")
+
+    @property
+    def action(self) -> Any:
+        """The action's Field or dict of them; None for a table without that key."""
+        return self.fields.get("action")
+
+    @property
+    def reward(self) -> Any:
+        """The reward's Field or dict of them; None for a table without that key."""
+        return self.fields.get("reward")
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """The fields other than `obs`, `action` and `reward`."""
+        return {key: value for key, value in self.fields.items() if key not in _STEP_KEYS}
+
+    def __eq__(self, other: object) -> bool:
+        return self._json == other._json if isinstance(other, Schema) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._json)
+
+    def __repr__(self) -> str:
+        if not self.episodic:
+            return f"Schema.table({self.fields})"
+        extras = f", extras={self.extras}" if self.extras else ""
+        return f"Schema(obs={self.obs}, action={self.action}, reward={self.reward}{extras})"
+
+    def __getstate__(self) -> str:
+        return self._json
+
+    def __setstate__(self, text: str) -> None:
+        self._json = _core.check_schema(text)
+
+
+Field.__module__ = Schema.__module__ = "stepring"
+
+
+def _top_level(value: Any, what: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise SchemaError(f"{what} must be a dict, not {type(value).__name__}")
+    return value
+
+
+def _children(items: Iterable[tuple[Any, Any]], path: str) -> Iterator[tuple[str, Any, str]]:
+    """Each key with its value and its path, after the checks that a flat path would defeat."""
+    for key, value in items:
+        if not isinstance(key, str) or "/" in key or not key:
+            place = f" in {path!r}" if path else ""
+            raise SchemaError(f'{key!r}{place} cannot be a key: use a non-empty string without "/"')
+        child = f"{path}/{key}" if path else key
+        if child.count("/") >= _MAX_DEPTH:
+            raise SchemaError(
+                f"{child!r} is nested more than {_MAX_DEPTH} deep, or a dict contains itself: "
+                "flatten it"
+            )
+        yield key, value, child
+
+
+def _flatten(fields: Any, path: str) -> Iterator[dict[str, Any]]:
+    if isinstance(fields, Field):
+        yield {"key": path, **vars(fields), "dtype": _dtype_name(fields.dtype)}
+    elif not isinstance(fields, Mapping):
+        raise SchemaError(
+            f"{path!r} must be a Field or a dict of them, not {type(fields).__name__}"
+        )
+    elif not fields:
+        raise SchemaError(f"{repr(path) if path else 'the table'} has no fields: give at least one")
+    else:
+        for _, value, child in _children(fields.items(), path):
+            yield from _flatten(value, child)
+
+
+def _encode(fields: Mapping[str, Any], episodic: bool) -> str:
+    flat = list(_flatten(fields, ""))
+    return _core.check_schema(json.dumps({"episodic": episodic, "fields": flat}))
+
+
+def _numbered(values: Iterable[Any]) -> dict[str, Any]:
+    return {str(place): value for place, value in enumerate(values)}
+
+
+def _space_of(env: Any, name: str) -> Any:
+    for attribute in (f"single_{name}", name):
+        if hasattr(env, attribute):
+            return getattr(env, attribute)
+    raise SchemaError(f"{type(env).__name__} has no {name}: pass a Gymnasium environment")
+
+
+def _space_fields(space: Any, path: str) -> Any:
+    # By name, so that Gymnasium need not be imported.
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if kinds & {"Dict", "Tuple"}:
+        spaces = space.spaces if "Dict" in kinds else _numbered(space.spaces)
+        return {
+            key: _space_fields(value, child)
+            for key, value, child in _children(spaces.items(), path)
+        }
+    if "Text" in kinds:
+        widest = max(len(character.encode()) for character in space.character_set)
+        return Field((), f"S{space.max_length * widest}")
+    if getattr(space, "shape", None) is None or getattr(space, "dtype", None) is None:
+        raise SchemaError(
+            f"{path!r} is a {type(space).__name__}, not a space of fixed shape: "
+            "pad it with a wrapper, or declare the Fields yourself"
+        )
+    return Field(space.shape, space.dtype)
+
+
+def _unstack(fields: Any, stack: Any, pad: Pad, path: str) -> Any:
+    """Turn the first axis of the fields that `stack` names into a stack of frames."""
+    if isinstance(stack, Mapping):
+        for key, depth in stack.items():
+            first, _, rest = str(key).partition("/")
+            if isinstance(fields, Field) or first not in fields:
+                raise SchemaError(f"stack names {key!r}, but {path!r} has no such key")
+            inner = {rest: depth} if rest else depth
+            fields = fields | {first: _unstack(fields[first], inner, pad, f"{path}/{first}")}
+        return fields
+    if not isinstance(fields, Field):
+        return _unstack(fields, dict.fromkeys(fields, stack), pad, path)
+    if _count(stack, "stack") == 1:
+        return fields
+    if fields.shape[:1] != (stack,):
+        raise SchemaError(
+            f"{path!r} has shape {fields.shape}, which is not a stack of {stack} along the first "
+            "axis: stack the frames with a wrapper, or name the stacked keys in a dict"
+        )
+    return Field(fields.shape[1:], fields.dtype, stack=stack, pad=pad)
+
+
+def _example_fields(value: Any, path: str, is_reward: bool) -> Any:
+    if isinstance(value, Batch | Mapping | tuple):
+        items = (_numbered(value) if isinstance(value, tuple) else value).items()
+        return {
+            key: _example_fields(inner, child, is_reward)
+            for key, inner, child in _children(items, str(path))
+        }
+    try:
+        array = _arrays.to_numpy(value)
+        untyped_reward = is_reward and not hasattr(value, "dtype") and array.dtype.kind in "biuf"
+        return Field(array.shape, "float32" if untyped_reward else array.dtype)
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"{path!r}: {error}") from None
