@@ -1,0 +1,158 @@
+//! A borrowed array of any type: what writers accept.
+
+use std::ops::Deref;
+
+use ndarray::{ArrayBase, Dimension};
+use smallvec::{SmallVec, smallvec};
+
+use super::cast::{self, Number};
+use super::{Column, Shape};
+use crate::error::ensure;
+use crate::{DType, Element, Error, Result};
+
+/// Elements in row-major order and native byte order. A scalar needs no allocation.
+#[derive(Clone, Debug)]
+pub(crate) enum Bytes<'a> {
+    Borrowed(&'a [u8]),
+    Owned(SmallVec<[u8; 16]>),
+}
+
+impl Deref for Bytes<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Owned(bytes) => bytes,
+        }
+    }
+}
+
+/// An array on its way into a buffer: made `From` a scalar, a slice, an `ndarray` or a [`Column`].
+#[derive(Clone, Debug)]
+pub struct Value<'a> {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Shape,
+    pub(crate) bytes: Bytes<'a>,
+}
+
+impl<'a> Value<'a> {
+    /// Views `bytes` as an array, in row-major order and native byte order.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &'a [u8]) -> Result<Self> {
+        ensure!(
+            dtype.size() > 0 && super::byte_count(dtype, shape) == Some(bytes.len()),
+            Schema,
+            "{} bytes do not make an array of {dtype} with shape {shape:?}",
+            bytes.len()
+        );
+        Ok(Self { dtype, shape: Shape::from_slice(shape), bytes: Bytes::Borrowed(bytes) })
+    }
+
+    /// The elements as `dtype`, borrowed if they are that already. An error names `key`.
+    #[inline]
+    pub(crate) fn into_dtype(self, dtype: DType, key: &str) -> Result<Bytes<'a>> {
+        if self.dtype == dtype {
+            return Ok(self.bytes);
+        }
+        let mut out = smallvec![0; self.bytes.len() / self.dtype.size() * dtype.size()];
+        // An empty list has no type of its own to object to.
+        if !out.is_empty() {
+            cast::convert(self.dtype, &self.bytes, dtype, &mut out).map_err(|what| {
+                Error::Schema(format!(
+                    "{key:?} is {dtype} and cannot hold {what}; convert the value, or widen the field"
+                ))
+            })?;
+        }
+        Ok(Bytes::Owned(out))
+    }
+
+    /// Every element as a float. Bytes read as 0.
+    pub(crate) fn floats(&self) -> impl ExactSizeIterator<Item = f64> {
+        let elements = self.bytes.chunks_exact(self.dtype.size());
+        elements.map(|bytes| Number::read(self.dtype, bytes).as_f64())
+    }
+}
+
+impl<T: Element> From<T> for Value<'_> {
+    #[inline]
+    fn from(scalar: T) -> Self {
+        let bytes = Bytes::Owned(SmallVec::from_slice(bytemuck::bytes_of(&scalar)));
+        Self { dtype: T::DTYPE, shape: Shape::new(), bytes }
+    }
+}
+
+impl<'a, T: Element> From<&'a [T]> for Value<'a> {
+    #[inline]
+    fn from(elements: &'a [T]) -> Self {
+        let bytes = Bytes::Borrowed(bytemuck::cast_slice(elements));
+        Self { dtype: T::DTYPE, shape: smallvec![elements.len()], bytes }
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a [T; N]> for Value<'a> {
+    fn from(elements: &'a [T; N]) -> Self {
+        elements.as_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a Vec<T>> for Value<'a> {
+    fn from(elements: &'a Vec<T>) -> Self {
+        elements.as_slice().into()
+    }
+}
+
+impl<'a, T, S, D> From<&'a ArrayBase<S, D>> for Value<'a>
+where
+    T: Element,
+    S: ndarray::Data<Elem = T>,
+    D: Dimension,
+{
+    fn from(array: &'a ArrayBase<S, D>) -> Self {
+        let bytes = match array.as_slice() {
+            Some(elements) => Bytes::Borrowed(bytemuck::cast_slice(elements)),
+            None => Bytes::Owned(array.iter().flat_map(bytemuck::bytes_of).copied().collect()),
+        };
+        Self { dtype: T::DTYPE, shape: Shape::from_slice(array.shape()), bytes }
+    }
+}
+
+impl<'a> From<&'a Column> for Value<'a> {
+    fn from(column: &'a Column) -> Self {
+        let shape = Shape::from_slice(column.shape());
+        Self { dtype: column.dtype(), shape, bytes: Bytes::Borrowed(column.bytes()) }
+    }
+}
+
+/// Values by key: one row or many, or the parts of a nested observation, action or reward.
+///
+/// A lone [`Value`] converts into a record, and so does a [`Batch`](crate::Batch).
+#[derive(Clone, Debug, Default)]
+pub struct Record<'a>(pub(crate) SmallVec<[(&'a str, Value<'a>); 1]>);
+
+impl<'a> Record<'a> {
+    /// A record without keys.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a value. Nested keys are joined by `/`.
+    #[must_use]
+    pub fn with(mut self, key: &'a str, value: impl Into<Value<'a>>) -> Self {
+        self.0.push((key, value.into()));
+        self
+    }
+}
+
+impl<'a, V: Into<Value<'a>>> From<V> for Record<'a> {
+    #[inline]
+    fn from(value: V) -> Self {
+        Self(SmallVec::from_buf([("", value.into())]))
+    }
+}
+
+impl<'a> From<&'a super::Batch> for Record<'a> {
+    fn from(batch: &'a super::Batch) -> Self {
+        Self(batch.columns().map(|(key, column)| (key, column.into())).collect())
+    }
+}

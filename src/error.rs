@@ -1,0 +1,97 @@
+//! The one error type.
+
+use std::io;
+
+/// What went wrong. Each message gives the cause and, where there is one, the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No such buffer or file.
+    #[error("{0}")]
+    NotFound(String),
+    /// The name is taken.
+    #[error("{0}")]
+    AlreadyExists(String),
+    /// Memory, the disk or another resource of the system has run out.
+    #[error("{0}")]
+    NoSpace(String),
+    /// The lanes asked for all have writers.
+    #[error("{0}")]
+    NoFreeLane(String),
+    /// A step came with no episode open.
+    #[error("{0}")]
+    Episode(String),
+    /// A schema or an option is invalid, or data does not fit the schema.
+    #[error("{0}")]
+    Schema(String),
+    /// Too few items are eligible.
+    #[error("{0}")]
+    NotEnoughData(String),
+    /// A file or a segment is damaged, foreign or of a newer version.
+    #[error("{0}")]
+    Format(String),
+    /// A wait ran out, or could never end.
+    #[error("{0}")]
+    Timeout(String),
+    /// The buffer does not hold the step with this id.
+    #[error("the buffer holds no step with id {0}: it was overwritten, cleared or never written")]
+    Gone(i64),
+    /// The object was closed, or belongs to the process that this one was forked from.
+    #[error("{0}")]
+    Closed(String),
+    /// The [`Host`](crate::Host) asked for the work to stop.
+    #[error("interrupted")]
+    Interrupted,
+    /// The caller's own code failed while it was being called back.
+    #[error(transparent)]
+    Callback(Box<dyn std::error::Error + Send + Sync>),
+    /// Any other failure of the operating system.
+    #[error("{context}: {source}")]
+    Io {
+        /// What was being done.
+        context: String,
+        /// What the system answered.
+        source: io::Error,
+    },
+}
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// Sorts a system error into the variant that callers act on. `context` reads "cannot ...".
+    pub(crate) fn io(context: impl Into<String>, source: impl Into<io::Error>) -> Self {
+        let (context, source) = (context.into(), source.into());
+        let with = |remedy: &str| format!("{context}: {source}; {remedy}");
+        match source.raw_os_error() {
+            Some(libc::ENOSPC | libc::EDQUOT | libc::EFBIG) => {
+                Self::NoSpace(with("free some space there, or choose another place"))
+            }
+            Some(libc::ENOMEM) => Self::NoSpace(with("free some memory, or ask for less")),
+            Some(libc::EMFILE | libc::ENFILE) => {
+                Self::NoSpace(with("close some buffers, writers or files, or raise `ulimit -n`"))
+            }
+            _ if source.kind() == io::ErrorKind::NotFound => Self::NotFound(with("check the path")),
+            _ => Self::Io { context, source },
+        }
+    }
+}
+
+/// Returns an error of the given variant, with a formatted message.
+macro_rules! bail {
+    ($variant:ident, $($message:tt)+) => {
+        return Err($crate::Error::$variant(format!($($message)+)))
+    };
+}
+
+/// Like [`bail`], unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $variant:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            $crate::error::bail!($variant, $($message)+);
+        }
+    };
+}
+
+pub(crate) use {bail, ensure};

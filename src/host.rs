@@ -1,0 +1,84 @@
+//! How waits and long work talk to the program around them.
+
+use std::cell::RefCell;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::Result;
+
+/// Receives warnings and progress, and can interrupt any wait or long piece of work.
+///
+/// Without one, warnings go to standard error and nothing is interrupted.
+pub trait Host: Send + Sync {
+    /// Reports something that the user should know. An error ends the call that warned.
+    fn warn(&self, message: &str) -> Result<()> {
+        eprintln!("stepring: warning: {message}");
+        Ok(())
+    }
+
+    /// Called often during waits and long work. An error ends that work cleanly.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Says that `done` of `total` bytes of `task` are finished.
+    fn progress(&self, task: &str, done: u64, total: u64) {
+        let _ = (task, done, total);
+    }
+
+    /// Sleeps for one short slice of a wait.
+    fn sleep(&self, slice: Duration) {
+        std::thread::sleep(slice);
+    }
+}
+
+struct Plain;
+
+impl Host for Plain {}
+
+static PROCESS: OnceLock<Arc<dyn Host>> = OnceLock::new();
+
+thread_local! {
+    static THREAD: RefCell<Option<Arc<dyn Host>>> = const { RefCell::new(None) };
+}
+
+/// Sets the host of every thread that has none of its own. Only the first call counts.
+#[cfg(feature = "python")]
+pub(crate) fn set_default(host: Arc<dyn Host>) {
+    let _ = PROCESS.set(host);
+}
+
+/// Runs `work` with `host` as this thread's [`Host`].
+pub fn with_host<T>(host: Arc<dyn Host>, work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Arc<dyn Host>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            THREAD.set(self.0.take());
+        }
+    }
+    let _restore = Restore(THREAD.replace(Some(host)));
+    work()
+}
+
+/// This thread's host.
+pub(crate) fn current() -> Arc<dyn Host> {
+    THREAD
+        .with_borrow(Clone::clone)
+        .or_else(|| PROCESS.get().cloned())
+        .unwrap_or_else(|| Arc::new(Plain))
+}
+
+pub(crate) fn warn(message: &str) -> Result<()> {
+    current().warn(message)
+}
+
+pub(crate) fn check() -> Result<()> {
+    current().check()
+}
+
+/// Reports progress in bytes, and gives the host its chance to interrupt.
+pub(crate) fn progress(task: &str, done: u64, total: u64) -> Result<()> {
+    let host = current();
+    host.progress(task, done, total);
+    host.check()
+}

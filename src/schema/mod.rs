@@ -1,0 +1,318 @@
+//! What a row holds: fields, their types, and the limits on both.
+
+mod dtype;
+mod field;
+pub(crate) mod limits;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use dtype::{DType, Element};
+pub use field::{Field, Pad};
+
+use crate::error::{bail, ensure};
+use crate::{Error, Result};
+
+/// Top-level keys that batches add, and so no schema may use.
+pub(crate) const BATCH_KEYS: [&str; 13] = [
+    "id",
+    "lane",
+    "episode",
+    "step",
+    "priority",
+    "has_next",
+    "mask",
+    "is_first",
+    "is_last",
+    "discount",
+    "weight",
+    "probability",
+    "source",
+];
+
+/// Top-level keys that come with every schema that has episodes.
+pub(crate) const IMPLIED_KEYS: [&str; 3] = ["next_obs", "terminated", "truncated"];
+
+/// The part that a field plays in a step. All of a table's fields are extras.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    Obs,
+    Action,
+    Reward,
+    Extra,
+}
+
+/// A field with its full key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Leaf {
+    pub key: Arc<str>,
+    pub role: Role,
+    pub field: Field,
+    /// Bytes of one value or frame.
+    pub width: usize,
+}
+
+impl Leaf {
+    /// The key of an observation's successor.
+    pub fn next_key(&self) -> Arc<str> {
+        format!("next_{}", self.key).into()
+    }
+}
+
+/// The fixed layout of a buffer's rows. Nested keys are joined by `/`, as in `obs/pixels`.
+///
+/// ```
+/// use stepring::{DType, Field, Pad, Schema};
+///
+/// let schema = Schema::new([
+///     ("obs/pixels", Field::new([84, 84], DType::U8).stacked(4, Pad::Repeat)),
+///     ("action", Field::scalar(DType::I64)),
+/// ])?;
+/// assert_eq!(schema.field("reward"), Some(&Field::scalar(DType::F32)));
+/// # Ok::<(), stepring::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Schema(Arc<Parts>);
+
+#[derive(PartialEq, Eq)]
+struct Parts {
+    episodic: bool,
+    /// By role, then by key: so observations come first, and equal schemas have one layout.
+    leaves: Vec<Leaf>,
+    positions: HashMap<Arc<str>, usize>,
+    observations: usize,
+    stack: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    episodic: bool,
+    fields: Vec<StoredField>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredField {
+    key: String,
+    #[serde(flatten)]
+    field: Field,
+}
+
+impl Schema {
+    /// A schema with episodes. It needs `obs` and `action`; `reward` is a `float32` unless given,
+    /// and any other top-level key is an extra.
+    pub fn new<K: AsRef<str>>(fields: impl IntoIterator<Item = (K, Field)>) -> Result<Self> {
+        Self::build(true, fields)
+    }
+
+    /// Plain rows without episodes: every row added is one step.
+    pub fn table<K: AsRef<str>>(fields: impl IntoIterator<Item = (K, Field)>) -> Result<Self> {
+        Self::build(false, fields)
+    }
+
+    fn build<K: AsRef<str>>(
+        episodic: bool,
+        fields: impl IntoIterator<Item = (K, Field)>,
+    ) -> Result<Self> {
+        let mut leaves = (fields.into_iter().take(limits::FIELDS + 1))
+            .map(|(key, field)| leaf(episodic, key.as_ref(), field))
+            .collect::<Result<Vec<_>>>()?;
+        if episodic && !leaves.iter().any(|leaf| leaf.role == Role::Reward) {
+            leaves.push(leaf(true, "reward", Field::scalar(DType::F32))?);
+        }
+        ensure!(
+            leaves.len() <= limits::FIELDS,
+            Schema,
+            "the schema has more than the limit of {} fields; merge some into one array",
+            limits::FIELDS
+        );
+        ensure!(!leaves.is_empty(), Schema, "a table needs at least one field");
+        for (role, name) in [(Role::Obs, "obs"), (Role::Action, "action")] {
+            ensure!(
+                !episodic || leaves.iter().any(|leaf| leaf.role == role),
+                Schema,
+                "a schema with episodes needs {name:?}; add it, or use a table"
+            );
+        }
+        leaves.sort_by(|a, b| (a.role.cmp(&b.role)).then(a.key.split('/').cmp(b.key.split('/'))));
+        for pair in leaves.windows(2) {
+            let (outer, inner) = (&pair[0].key, &pair[1].key);
+            ensure!(
+                !is_under(inner, outer),
+                Schema,
+                "{inner:?} clashes with {outer:?}; rename one"
+            );
+        }
+        Ok(Self(Arc::new(Parts {
+            episodic,
+            positions: leaves.iter().map(|leaf| leaf.key.clone()).zip(0..).collect(),
+            observations: leaves.iter().filter(|leaf| leaf.role == Role::Obs).count(),
+            stack: leaves.iter().map(|leaf| leaf.field.stack).max().unwrap_or(1),
+            leaves,
+        })))
+    }
+
+    /// Whether rows form episodes. A table's do not.
+    pub fn has_episodes(&self) -> bool {
+        self.0.episodic
+    }
+
+    /// Every field with its key: observations, actions, rewards, then extras, each sorted by key.
+    pub fn fields(&self) -> impl ExactSizeIterator<Item = (&str, &Field)> {
+        self.leaves().iter().map(|leaf| (&*leaf.key, &leaf.field))
+    }
+
+    /// The field with this full key.
+    pub fn field(&self, key: &str) -> Option<&Field> {
+        self.position(key).map(|at| &self.leaves()[at].field)
+    }
+
+    pub(crate) fn position(&self, key: &str) -> Option<usize> {
+        self.0.positions.get(key).copied()
+    }
+
+    pub(crate) fn leaves(&self) -> &[Leaf] {
+        &self.0.leaves
+    }
+
+    /// The observations, which are the first leaves.
+    pub(crate) fn observations(&self) -> &[Leaf] {
+        &self.0.leaves[..self.0.observations]
+    }
+
+    /// The deepest stack; 1 without any.
+    pub(crate) fn stack(&self) -> usize {
+        self.0.stack
+    }
+
+    pub(crate) fn has_mutable(&self) -> bool {
+        self.leaves().iter().any(|leaf| leaf.field.mutable)
+    }
+
+    /// The form kept in segments and files. Equal schemas give equal text.
+    pub(crate) fn to_json(&self) -> String {
+        let stored =
+            |(key, field): (&str, &Field)| StoredField { key: key.into(), field: field.clone() };
+        let fields = self.fields().map(stored).collect();
+        serde_json::to_string(&Stored { episodic: self.has_episodes(), fields })
+            .expect("strings and numbers always serialise")
+    }
+
+    pub(crate) fn from_json(json: &[u8]) -> Result<Self> {
+        ensure!(
+            json.len() <= limits::SCHEMA_BYTES,
+            Schema,
+            "the schema is past the limit of 32 MiB"
+        );
+        let stored: Stored = serde_json::from_slice(json).map_err(|error| {
+            Error::Schema(format!("the schema is invalid: {}", error.to_string().escape_debug()))
+        })?;
+        Self::build(stored.episodic, stored.fields.into_iter().map(|it| (it.key, it.field)))
+    }
+
+    /// The first way in which `other` differs, in words.
+    pub(crate) fn difference(&self, other: &Self) -> Option<String> {
+        if self.has_episodes() != other.has_episodes() {
+            return Some("one has episodes and the other is a table".into());
+        }
+        let mut keys = self.fields().chain(other.fields()).map(|(key, _)| key);
+        let key = keys.find(|key| self.field(key) != other.field(key))?;
+        let show = |schema: &Self| schema.field(key).map_or("missing".into(), describe);
+        Some(format!("{key:?} is {} in one and {} in the other", show(self), show(other)))
+    }
+}
+
+impl fmt::Debug for Schema {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.fields()).finish()
+    }
+}
+
+/// A field in a few words, such as `uint8[84, 84] in stacks of 4`.
+pub(crate) fn describe(field: &Field) -> String {
+    let mut words = format!("{}{:?}", field.dtype, field.shape);
+    if field.stack > 1 {
+        let zeros = if field.pad == Pad::Zero { " padded with zeros" } else { "" };
+        words += &format!(" in stacks of {}{zeros}", field.stack);
+    }
+    if field.mutable {
+        words += " (mutable)";
+    }
+    words
+}
+
+/// Whether `key` is `group` or lies inside it.
+pub(crate) fn is_under(key: &str, group: &str) -> bool {
+    key.strip_prefix(group).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+/// The part of a key before any `/`.
+pub(crate) fn top_key(key: &str) -> &str {
+    key.split_once('/').map_or(key, |(top, _)| top)
+}
+
+fn leaf(episodic: bool, key: &str, mut field: Field) -> Result<Leaf> {
+    validate_key(key)?;
+    field.validate(key)?;
+    let top = top_key(key);
+    if BATCH_KEYS.contains(&top) || (episodic && IMPLIED_KEYS.contains(&top)) {
+        bail!(
+            Schema,
+            "the key {top:?} is one that batches have already; give the field another name"
+        );
+    }
+    let role = match top {
+        "obs" if episodic => Role::Obs,
+        "action" if episodic => Role::Action,
+        "reward" if episodic => Role::Reward,
+        _ => Role::Extra,
+    };
+    ensure!(
+        field.stack == 1 || role == Role::Obs,
+        Schema,
+        "{key:?} has a stack, which only the observations of a schema with episodes may have"
+    );
+    ensure!(
+        !field.mutable || role >= Role::Reward,
+        Schema,
+        "{key:?} cannot be mutable; only rewards, extras and a table's fields can"
+    );
+    ensure!(
+        role != Role::Reward || field.dtype.is_number(),
+        Schema,
+        "{key:?} is a reward, so it must be a number, not {}",
+        field.dtype
+    );
+    if field.stack == 1 {
+        field.pad = Pad::default();
+    }
+    Ok(Leaf { key: key.into(), role, width: field.width(), field })
+}
+
+fn validate_key(key: &str) -> Result<()> {
+    for (depth, part) in key.split('/').enumerate() {
+        ensure!(
+            depth < limits::NESTING,
+            Schema,
+            "keys under {:?} nest deeper than the limit of {}; flatten them",
+            top_key(key),
+            limits::NESTING
+        );
+        ensure!(
+            part.len() <= limits::KEY_BYTES,
+            Schema,
+            "a key of {} bytes is past the limit of {}; shorten it",
+            part.len(),
+            limits::KEY_BYTES
+        );
+        // None of these could name a dataset in a snapshot.
+        ensure!(
+            !matches!(part, "" | "." | "..") && !part.contains('\0'),
+            Schema,
+            "{part:?} cannot be a key; use one that is not empty, not just dots, and has no NUL"
+        );
+    }
+    Ok(())
+}
