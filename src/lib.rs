@@ -4,6 +4,8 @@ mod batch;
 mod error;
 mod host;
 mod schema;
+#[cfg(feature = "hdf5")]
+mod store;
 
 pub use batch::{Batch, Column, Record, Value};
 pub use error::{Error, Result};

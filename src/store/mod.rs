@@ -1,0 +1,7 @@
+//! Files: our own, and other libraries'.
+
+#![allow(dead_code, unused_imports)] // Until loading and saving use all of it.
+
+mod atomic;
+mod hdf5;
+mod source;
