@@ -4,4 +4,7 @@
 
 mod atomic;
 mod hdf5;
+mod import;
+mod pickle;
+mod placement;
 mod source;

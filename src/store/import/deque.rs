@@ -1,0 +1,142 @@
+//! What DI-engine's `DequeBuffer.save_data` writes: one pickle of all records, inside a hickle file.
+
+use std::collections::BTreeMap;
+
+use super::input::{Gathering, Values};
+use super::rings::{Ring, Rings};
+use super::spelling::{self, Keys};
+use super::table::Table;
+use crate::schema::limits;
+use crate::store::hdf5::{Dataset, Group};
+use crate::store::pickle::Item;
+use crate::store::source::Source;
+use crate::{Result, Value, host};
+
+const FORMAT: &str = "ding-deque";
+/// Entries of a record's `meta` that only its buffer can use, or that become the lane.
+const BOOKKEEPING: [&str; 3] = ["meta/env", "meta/priority_idx", "meta/priority_IS"];
+/// What a value costs to visit, counted as bytes of its column.
+const VISIT_BYTES: usize = 16;
+
+pub(super) fn is_its(root: &Group) -> Result<bool> {
+    Ok(root.attr("HICKLE_VERSION")?.is_some() && root.has("data/data0")?)
+}
+
+pub(super) fn open(root: &Group, keys: &Keys) -> Result<Box<dyn Source>> {
+    let dataset = root.dataset("data/data0")?;
+    super::with_pickle(root, &dataset, |deque, most_bytes| {
+        if !matches!(deque.call(), Some(("deque", _))) {
+            return Err(dataset.error("is not the deque of a DI-engine buffer"));
+        }
+        let mut by_env = BTreeMap::<_, Vec<_>>::new();
+        for record in deque.items() {
+            let env = record.get("meta").and_then(|meta| meta.get("env"));
+            by_env.entry(env.map(env_order)).or_default().push(record);
+        }
+        if by_env.is_empty() {
+            return Ok(super::empty(FORMAT, 1));
+        } else if by_env.len() > limits::LANES {
+            return Err(dataset.error(format_args!("has more than {} environments", limits::LANES)));
+        }
+        let (mut records, mut lanes) = (Vec::new(), Vec::new());
+        for own in by_env.into_values() {
+            lanes.push(Ring::straight(records.len()..records.len() + own.len()));
+            records.extend(own);
+        }
+        let columns = Walk { dataset: &dataset, budget: most_bytes }.columns(&records)?;
+        let table = Table::new(root, spelling::assign(root, columns, keys)?, false)?;
+        Rings::open(FORMAT, root, table, lanes, 1)
+    })
+}
+
+/// Sorts environments by number, or else by name.
+fn env_order<'a>(env: Item<'_, 'a>) -> (Option<i64>, Option<&'a str>) {
+    let number = env.items().len() == 0;
+    let value = number.then(|| env.value()).flatten();
+    (value.and_then(|value| value.floats().next()).map(|number| number as i64), env.text())
+}
+
+/// Goes through records. They may share their parts, so that a small pickle stands for any
+/// amount of data: hence the budget.
+struct Walk<'d> {
+    dataset: &'d Dataset,
+    budget: usize,
+}
+
+type Visit<'v, 'a> = dyn FnMut(&str, Option<Value<'a>>) -> Result<()> + 'v;
+
+impl Walk<'_> {
+    fn columns(mut self, records: &[Item<'_, '_>]) -> Result<Vec<(String, Values)>> {
+        let (rows, budget, dataset) = (records.len(), self.budget, self.dataset);
+        let mut columns = BTreeMap::<String, Gathering>::new();
+        for &record in records {
+            self.record(record, &mut |key, value| {
+                columns.entry(key.into()).or_default().measure(value.as_ref());
+                if columns.len() > 2 * limits::FIELDS {
+                    return Err(
+                        dataset.error(format_args!("has more than {} keys", limits::FIELDS))
+                    );
+                }
+                Ok(())
+            })?;
+        }
+        self.budget = budget;
+        columns.values_mut().try_for_each(|column| self.spend(column.settle(rows, rows)))?;
+        self.budget = budget;
+        for (row, &record) in records.iter().enumerate() {
+            self.record(record, &mut |key, value| match columns.get_mut(key).zip(value) {
+                Some((column, value)) => column.put(row, rows, value),
+                None => Ok(()),
+            })?;
+        }
+        if let Some(priority) = columns.remove("meta/priority") {
+            columns.insert("priority".into(), priority);
+        }
+        columns.retain(|key, _| !BOOKKEEPING.contains(&key.as_str()));
+        Ok(columns.into_iter().map(|(key, column)| (key, column.finish())).collect())
+    }
+
+    fn record<'a>(&mut self, record: Item<'_, 'a>, visit: &mut Visit<'_, 'a>) -> Result<()> {
+        host::check()?;
+        let Some(data) = record.get("data").filter(|data| data.entries().is_some()) else {
+            return Err(self.dataset.error("holds records that are not dicts of one step each"));
+        };
+        self.leaves(data, "", 0, visit)?;
+        let meta = record.get("meta").filter(|meta| !meta.is_none());
+        meta.map_or(Ok(()), |meta| self.leaves(meta, "meta", 1, visit))
+    }
+
+    fn leaves<'a>(
+        &mut self,
+        item: Item<'_, 'a>,
+        key: &str,
+        depth: usize,
+        visit: &mut Visit<'_, 'a>,
+    ) -> Result<()> {
+        let value = item.value();
+        let bytes = value.as_ref().map_or(item.items().len(), |value| value.bytes.len());
+        self.spend(VISIT_BYTES + bytes)?;
+        let entries = item.entries().filter(|_| value.is_none());
+        let Some(entries) = entries else { return visit(key, value) };
+        if depth >= limits::NESTING {
+            let limit = limits::NESTING;
+            return Err(self.dataset.error(format_args!("nests deeper than the limit of {limit}")));
+        }
+        for (name, inner) in entries {
+            // A key that could not be ours stands for the dict that has it.
+            match name.text().filter(|name| name.len() <= limits::KEY_BYTES) {
+                Some(name) if key.is_empty() => self.leaves(inner, name, depth + 1, visit)?,
+                Some(name) => self.leaves(inner, &format!("{key}/{name}"), depth + 1, visit)?,
+                None => return visit(key, None),
+            }
+        }
+        Ok(())
+    }
+
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        let left = self.budget.checked_sub(bytes);
+        self.budget =
+            left.ok_or_else(|| self.dataset.error("stands for far more data than it holds"))?;
+        Ok(())
+    }
+}
