@@ -51,6 +51,11 @@ pub(crate) struct Dataset {
 
 impl Dataset {
     pub(super) fn new(file: Rc<File>, inner: H5Dataset, place: String) -> Result<Self> {
+        if file.call(&place, || inner.storage_layout())? == StorageLayout::Virtual {
+            return Err(file.external(&place, "is a virtual dataset, made of external ones"));
+        } else if let [first, ..] = &file.call(&place, || inner.external_files())?[..] {
+            return Err(file.external(&place, &format!("has external storage in {:?}", first.name)));
+        }
         let (kind, shape, band) = file.call(&place, || {
             let kind = match inner.datatype()? {
                 _ if inner.is_null() => Kind::Unsupported,
@@ -91,8 +96,7 @@ impl Dataset {
         self.file.attr(&self.place, name, || self.inner.attr_names(), || self.inner.attr(name))
     }
 
-    /// Checks that the file can back the claimed size, and that the data lie within its folder.
-    /// Every read does this first.
+    /// Checks that the file can back the claimed size. Every read does this first.
     pub fn verify(&self) -> Result<()> {
         if self.verified.get().is_some() {
             return Ok(());
@@ -123,51 +127,9 @@ impl Dataset {
 
     /// The most bytes that its storage could stand for.
     fn backing(&self) -> Result<u64> {
-        if self.is_virtual()? {
-            return self.virtual_backing();
-        }
-        let external = self.call(H5Dataset::external_files)?;
-        if !external.is_empty() {
-            let sizes = external.iter().map(|segment| {
-                let path = self.file.neighbour(&self.place, &segment.name)?;
-                Ok(path.metadata().map_or(0, |metadata| metadata.len()))
-            });
-            return sizes.sum();
-        }
         let filters = self.call(H5Dataset::filters)?;
         let is_plain = filters.iter().all(|it| matches!(it.id, FILTER_SHUFFLE | FILTER_FLETCHER32));
         Ok(self.file.bytes.saturating_mul(if is_plain { 1 } else { COMPRESSION_RATIO }))
-    }
-
-    fn virtual_backing(&self) -> Result<u64> {
-        let mappings = self.call(H5Dataset::virtual_mappings)?;
-        let sources: HashSet<_> =
-            mappings.iter().map(|it| (&it.source_file_name, &it.source_dset_name)).collect();
-        let refusal = || {
-            self.error(
-                "is a virtual dataset whose sources are not plain datasets; copy the data into it",
-            )
-        };
-        sources.into_iter().try_fold(0, |bytes: u64, (file, path)| {
-            // `%` makes a name a pattern, which could match anything.
-            if file.contains('%') || path.contains('%') {
-                return Err(refusal());
-            }
-            let root = match file.as_str() {
-                "." => self.file.root(),
-                _ => self.file.open_neighbour(&self.place, file)?,
-            };
-            let source = root.dataset(path)?;
-            if source.is_virtual()? || !source.call(H5Dataset::external_files)?.is_empty() {
-                return Err(refusal());
-            }
-            source.verify()?;
-            Ok(bytes.saturating_add(source.backing()?))
-        })
-    }
-
-    fn is_virtual(&self) -> Result<bool> {
-        Ok(self.call(H5Dataset::storage_layout)? == StorageLayout::Virtual)
     }
 
     /// All of it, in native byte order.

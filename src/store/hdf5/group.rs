@@ -1,4 +1,4 @@
-//! Opening a file and finding what is in it, without leaving its folder.
+//! Opening a file and finding what is in it, without following it to other files.
 
 use std::cell::{OnceCell, RefCell};
 use std::path::{Path, PathBuf};
@@ -6,15 +6,14 @@ use std::rc::Rc;
 use std::{fmt, fs, io};
 
 use rust_hdf5::swmr::SwmrFileReader;
-use rust_hdf5::{DatasetAccess, FileLocking, H5Attribute, H5File, H5Group, LinkClass};
+use rust_hdf5::{FileLocking, H5Attribute, H5File, H5Group, LinkClass};
 
 use super::{Attr, Dataset, Failure, attempt};
 use crate::error::{bail, ensure};
 use crate::schema::limits;
-use crate::store::atomic::folder_of;
 use crate::{DType, Error, Result, host};
 
-/// Soft and external links followed to reach one member.
+/// Soft links followed to reach one member.
 const LINK_HOPS: usize = 16;
 /// Members that one [`Group::datasets`] visits. Links can make a small file an endless tree.
 const VISITS: usize = 16 * limits::FIELDS;
@@ -25,13 +24,11 @@ pub(super) struct File {
     /// The only reader that gives strings as raw bytes; opened when first needed.
     raw: OnceCell<RefCell<SwmrFileReader>>,
     path: PathBuf,
-    /// The folder that links may not leave: that of the file first opened, with symlinks resolved.
-    home: PathBuf,
     pub bytes: u64,
 }
 
 impl File {
-    fn open(path: &Path, home: Option<&Path>) -> Result<Rc<Self>> {
+    fn open(path: &Path) -> Result<Rc<Self>> {
         let failed = |error| Error::io(format!("cannot open {path:?}"), error);
         let metadata = fs::metadata(path).map_err(failed)?;
         ensure!(
@@ -39,7 +36,6 @@ impl File {
             Format,
             "{path:?} is not a file; give the path of an HDF5 file"
         );
-        let home = home.map_or_else(|| folder_of(path).canonicalize(), |home| Ok(home.into()));
         let inner = match attempt(|| H5File::options().no_locking().open(path)) {
             Ok(inner) => inner,
             Err(Failure::System(error)) if !is_bad_offset(&error) => return Err(failed(error)),
@@ -49,8 +45,7 @@ impl File {
                  check the path, or copy the file again"
             ),
         };
-        let (raw, home) = (OnceCell::new(), home.map_err(failed)?);
-        Ok(Rc::new(Self { inner, raw, path: path.into(), home, bytes: metadata.len() }))
+        Ok(Rc::new(Self { inner, raw: OnceCell::new(), path: path.into(), bytes: metadata.len() }))
     }
 
     /// An error about the member at `place`. `problem` continues the sentence.
@@ -89,24 +84,11 @@ impl File {
         })
     }
 
-    /// The file that the member at `place` calls `name`, provided that it lies in the home folder.
-    pub fn neighbour(&self, place: &str, name: &str) -> Result<PathBuf> {
-        let path = folder_of(&self.path).join(name);
-        match path.canonicalize() {
-            Ok(real) if real.starts_with(&self.home) && real.is_file() => Ok(path),
-            _ => Err(self.error(
-                place,
-                format_args!(
-                    "refers to the external file {name:?}, which is not a file inside this one's \
-                     folder; copy the data into this file"
-                ),
-            )),
-        }
-    }
-
-    /// The root of the file that the member at `place` calls `name`.
-    pub fn open_neighbour(&self, place: &str, name: &str) -> Result<Group> {
-        Ok(Self::open(&self.neighbour(place, name)?, Some(&self.home))?.root())
+    /// Refuses the member at `place`, which is `what`. A downloaded file could name any of the
+    /// user's own, and have its contents end up in a buffer.
+    pub fn external(&self, place: &str, what: &str) -> Error {
+        let remedy = "no other file is read, so load that one, or copy the data into this one";
+        self.error(place, format_args!("{what}; {remedy}"))
     }
 
     pub fn root(self: &Rc<Self>) -> Group {
@@ -165,7 +147,7 @@ pub(crate) struct Group {
 impl Group {
     /// The root group of the file at `path`.
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(File::open(path, None)?.root())
+        Ok(File::open(path)?.root())
     }
 
     /// The size of the file that holds it.
@@ -282,8 +264,8 @@ impl Group {
         match link {
             None | Some(LinkClass::UserDefined { .. }) => Ok(None),
             Some(LinkClass::Soft { path }) => self.walk(&path, hops),
-            Some(LinkClass::External { file: name, path }) => {
-                file.open_neighbour(&place, &name)?.walk(&path, hops)
+            Some(LinkClass::External { file: name, .. }) => {
+                Err(file.external(&place, &format!("is an external link to {name:?}")))
             }
             Some(LinkClass::Hard) => {
                 if let Some(inner) = file.call(&place, || unless_missing(self.inner.group(name)))? {
@@ -293,12 +275,8 @@ impl Group {
                         place,
                     })));
                 }
-                // By default, external storage is looked for in the working directory.
-                let access =
-                    DatasetAccess::new().efile_prefix(folder_of(&file.path).to_string_lossy());
-                let inner = file.call(&place, || {
-                    unless_missing(file.inner.dataset_with(&place[1..], access))
-                })?;
+                let inner =
+                    file.call(&place, || unless_missing(file.inner.dataset(&place[1..])))?;
                 inner
                     .map(|inner| Dataset::new(file.clone(), inner, place).map(Member::Dataset))
                     .transpose()
