@@ -6,6 +6,7 @@ mod host;
 mod schema;
 #[cfg(feature = "hdf5")]
 mod store;
+mod segment;
 
 pub use batch::{Batch, Column, Record, Value};
 pub use error::{Error, Result};

@@ -1,0 +1,194 @@
+//! Names and paths of buffers.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::layout::MAGIC;
+use super::lock::{self, Token};
+use super::os;
+use crate::error::{bail, ensure};
+use crate::{Error, Result};
+
+const PREFIX: &str = "stepring.";
+const NAME_BYTES: usize = 240;
+
+/// Where a buffer lives. A string converts to a name or, if it has a `/`, to a path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// Memory without a name, freed when its last user ends.
+    Temporary,
+    /// `stepring.NAME` in `/dev/shm`, or in the folder that `STEPRING_DIR` names.
+    Named(String),
+    /// A file, which may be larger than memory.
+    File(PathBuf),
+}
+
+impl From<&str> for Location {
+    fn from(name: &str) -> Self {
+        if name.contains('/') { Self::File(name.into()) } else { Self::Named(name.into()) }
+    }
+}
+
+impl From<&String> for Location {
+    fn from(name: &String) -> Self {
+        name.as_str().into()
+    }
+}
+
+impl From<&Path> for Location {
+    fn from(path: &Path) -> Self {
+        Self::File(path.into())
+    }
+}
+
+impl From<PathBuf> for Location {
+    fn from(path: PathBuf) -> Self {
+        Self::File(path)
+    }
+}
+
+/// Quoted and escaped, so that it is safe on a terminal.
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Temporary => f.write_str("the temporary buffer"),
+            Self::Named(name) => write!(f, "buffer {name:?}"),
+            Self::File(path) => write!(f, "buffer {path:?}"),
+        }
+    }
+}
+
+fn folder() -> PathBuf {
+    let chosen = std::env::var_os("STEPRING_DIR").filter(|folder| !folder.is_empty());
+    chosen.map_or(os::SHARED_MEMORY.into(), PathBuf::from)
+}
+
+fn is_valid(name: &str) -> bool {
+    (1..=NAME_BYTES).contains(&name.len()) && !name.contains(|c: char| c == '/' || c.is_control())
+}
+
+impl Location {
+    /// The absolute path of the file; none for a temporary buffer.
+    pub(crate) fn path(&self) -> Result<Option<PathBuf>> {
+        let path = match self {
+            Self::Temporary => return Ok(None),
+            Self::File(path) => path.clone(),
+            Self::Named(name) if is_valid(name) => folder().join(format!("{PREFIX}{name}")),
+            Self::Named(name) => bail!(
+                Schema,
+                "{name:.60?} cannot name a buffer; use 1 to {NAME_BYTES} bytes, with no control character"
+            ),
+        };
+        std::path::absolute(&path)
+            .map(Some)
+            .map_err(|error| Error::io(format!("cannot use {path:?}"), error))
+    }
+
+    pub(super) fn existing_path(&self) -> Result<PathBuf> {
+        self.path()?
+            .ok_or_else(|| Error::NotFound("a temporary buffer has no name to find it by".into()))
+    }
+
+    /// Opens the file at `path`. In the shared folder, a link or a stranger's file may be a trap.
+    pub(super) fn open(&self, path: &Path, any_owner: bool) -> Result<File> {
+        let shared = matches!(self, Self::Named(_));
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY | if shared { libc::O_NOFOLLOW } else { 0 };
+        let file = match File::options().read(true).write(true).custom_flags(flags).open(path) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ELOOP | libc::EISDIR)) => {
+                bail!(
+                    Format,
+                    "{path:?} is a link or a folder, not a buffer; remove it, or use another name"
+                )
+            }
+            opened => opened.map_err(|error| self.failure("open", path, error))?,
+        };
+        let metadata = file.metadata().map_err(|error| self.failure("open", path, error))?;
+        ensure!(
+            metadata.is_file(),
+            Format,
+            "{path:?} is not a buffer; remove it, or use another name"
+        );
+        if shared && !any_owner && metadata.uid() != rustix::process::geteuid().as_raw() {
+            return Err(Error::Io {
+                context: format!(
+                    "{self} belongs to user {}; if you trust them, attach with `any_owner`",
+                    metadata.uid()
+                ),
+                source: ErrorKind::PermissionDenied.into(),
+            });
+        }
+        Ok(file)
+    }
+
+    pub(super) fn missing(&self, path: &Path) -> Error {
+        Error::NotFound(format!(
+            "there is no {self} (looked for {path:?}); create it first, or see `stepring ls`"
+        ))
+    }
+
+    fn failure(&self, verb: &str, path: &Path, error: std::io::Error) -> Error {
+        match error.kind() {
+            ErrorKind::NotFound => self.missing(path),
+            _ => Error::io(format!("cannot {verb} {self}"), error),
+        }
+    }
+}
+
+fn is_segment(file: &File) -> bool {
+    let mut magic = [0; MAGIC.len()];
+    file.read_exact_at(&mut magic, 0).is_ok() && magic == MAGIC
+}
+
+/// Removes a buffer's name. Processes that have it open go on; the last of them frees it.
+///
+/// A path that holds anything but a buffer is left alone, with [`Error::Format`].
+pub fn remove(location: impl Into<Location>) -> Result<()> {
+    let location = location.into();
+    let path = location.existing_path()?;
+    if let Location::File(_) = location {
+        let ours = is_segment(&location.open(&path, true)?);
+        ensure!(ours, Format, "{path:?} is not a buffer, so it was left alone");
+    }
+    fs::remove_file(&path).map_err(|error| location.failure("remove", &path, error))
+}
+
+/// Removes a named buffer of this user unless a process has it open. Says whether it was unused.
+#[cfg(feature = "cli")]
+pub(crate) fn remove_if_unused(name: &str, dry_run: bool) -> Result<bool> {
+    let location = Location::Named(name.into());
+    let path = location.existing_path()?;
+    let file = location.open(&path, false)?;
+    if dry_run {
+        return Ok(is_segment(&file) && !lock::is_held(&file, &Token::Attached)?);
+    }
+    // Nobody can attach while we hold this, and a file that was replaced meanwhile has no links.
+    let unused = is_segment(&file)
+        && lock::try_lock_file(&file, &Token::Attached, false)?
+        && file.metadata().is_ok_and(|metadata| metadata.nlink() > 0);
+    if unused {
+        remove(location)?;
+    }
+    Ok(unused)
+}
+
+/// The names of the buffers in the shared folder, sorted.
+pub fn list_buffers() -> Result<Vec<String>> {
+    let entries = match fs::read_dir(folder()) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => {
+            entries.map_err(|error| Error::io(format!("cannot list {:?}", folder()), error))?
+        }
+    };
+    let mut names: Vec<String> = entries
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()))
+        .filter_map(|entry| Some(entry.file_name().to_str()?.strip_prefix(PREFIX)?.to_owned()))
+        .filter(|name| is_valid(name))
+        .collect();
+    names.sort();
+    Ok(names)
+}

@@ -1,0 +1,131 @@
+//! The shared file: its layout, its map, its locks and the racy copy. The home of `unsafe`.
+#![allow(unsafe_code)]
+
+mod copy;
+pub(crate) mod layout;
+pub(crate) mod location;
+mod lock;
+mod map;
+mod open;
+pub(crate) mod os;
+mod wait;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+
+pub(crate) use copy::{NO_SLOT, Span, Strip, prefetch};
+pub(crate) use layout::Geometry;
+use layout::{Control, Head, LedgerEntry, PlaceWords, ReaderHead};
+pub use location::Location;
+pub(crate) use lock::{Generation, Locks, Token, thread_mark};
+use map::Map;
+pub use wait::FOREVER;
+pub(crate) use wait::Wait;
+
+use crate::{Error, Result, Schema};
+
+/// One process's view of a buffer's file.
+pub(crate) struct Segment {
+    pub schema: Schema,
+    pub geometry: Geometry,
+    pub location: Location,
+    /// Tells this buffer from any other, of the same name too.
+    pub identity: u64,
+    path: Option<PathBuf>,
+    /// Holds [`Token::Attached`] and no other lock, so that it sees everyone else's.
+    file: File,
+    map: Arc<Map>,
+    warmed: AtomicBool,
+}
+
+impl Segment {
+    #[inline]
+    pub fn control(&self) -> &Control {
+        &self.map.slice(layout::CONTROL_OFFSET, 1)[0]
+    }
+
+    #[inline]
+    pub fn heads(&self) -> &[Head] {
+        self.map.slice(self.geometry.heads, self.geometry.lanes)
+    }
+
+    pub fn ledger(&self, lane: usize) -> &[LedgerEntry] {
+        let Geometry { ledgers, ledger_entries, .. } = self.geometry;
+        self.map.slice(ledgers + lane * ledger_entries * size_of::<LedgerEntry>(), ledger_entries)
+    }
+
+    /// A reader slot's head, its pin for each lane, and its log.
+    #[inline]
+    pub fn reader(&self, slot: usize) -> (&ReaderHead, &[AtomicU64], &[AtomicU32]) {
+        let Geometry { readers, reader_bytes, lanes, log_entries, .. } = self.geometry;
+        let head = readers + slot * reader_bytes;
+        let pins = head + size_of::<ReaderHead>();
+        let log = pins + Geometry::pin_bytes(lanes);
+        (&self.map.slice(head, 1)[0], self.map.slice(pins, lanes), self.map.slice(log, log_entries))
+    }
+
+    #[inline]
+    pub fn flags(&self) -> &[AtomicU8] {
+        self.map.slice(self.geometry.flags, self.geometry.slots)
+    }
+
+    #[inline]
+    pub fn places(&self) -> &[PlaceWords] {
+        self.map.slice(self.geometry.places, self.geometry.slots)
+    }
+
+    #[inline]
+    pub fn priorities(&self) -> &[AtomicU64] {
+        self.map.slice(self.geometry.priorities, self.geometry.slots)
+    }
+
+    /// A word for each slot; none without mutable fields.
+    #[inline]
+    pub fn versions(&self) -> &[AtomicU64] {
+        let Geometry { versions, ref fields, slots, .. } = self.geometry;
+        self.map.slice(versions, if fields[0] == versions { 0 } else { slots })
+    }
+
+    /// The column of a leaf of the schema. Only mutable fields have a `copy` of 1.
+    #[inline]
+    pub fn strip(&self, leaf: usize, copy: usize) -> Strip<'_> {
+        let width = self.schema.leaves()[leaf].width;
+        let bytes = self.geometry.column_bytes(width);
+        let memory = self.map.slice(self.geometry.fields[leaf] + copy * bytes, bytes);
+        Strip::new(memory, width, self.geometry.slots)
+    }
+
+    /// A new holder of locks, which conflict with those of every other.
+    pub fn locks(&self) -> Result<Locks> {
+        Locks::open(&self.file)
+    }
+
+    /// Whether a live process holds `token`, or a part of it.
+    pub fn is_held(&self, token: &Token) -> Result<bool> {
+        lock::is_held(&self.file, token)
+    }
+
+    /// Starts, once, the move onto huge pages. That also maps them before the hot path needs them.
+    pub fn warm(&self) {
+        if !self.warmed.swap(true, Relaxed) && os::is_in_memory(&self.file) {
+            self.map.collapse_in_background();
+        }
+    }
+
+    /// Waits until everything written so far is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_data().map_err(|error| self.sync_failure(error))
+    }
+
+    /// Waits until one word of the segment is on the disk.
+    pub fn sync_word(&self, word: &AtomicU64) -> Result<()> {
+        self.map.sync(word).map_err(|error| self.sync_failure(error))
+    }
+
+    fn sync_failure(&self, error: std::io::Error) -> Error {
+        Error::io(format!("cannot flush {}", self.location), error)
+    }
+}
