@@ -1,14 +1,27 @@
 //! A replay buffer for reinforcement learning: lock-free columnar rings in shared memory.
 
 mod batch;
+mod buffer;
 mod error;
 mod host;
+mod lane;
+mod sample;
 mod schema;
+mod segment;
 #[cfg(feature = "hdf5")]
 mod store;
-mod segment;
+mod write;
 
 pub use batch::{Batch, Column, Record, Value};
+pub use buffer::{AttachOptions, Buffer, CreateOptions, LaneStats, Stats};
 pub use error::{Error, Result};
 pub use host::{Host, with_host};
+pub use lane::RateLimit;
+pub use sample::{
+    Batches, ClosingRows, Episodes, Epochs, Fifo, Lease, Normalize, Order, Prioritized, Sampler,
+    SamplerBuilder, SamplerState, Sequences, Transitions, Uniform, Unit,
+};
 pub use schema::{DType, Element, Field, Pad, Schema};
+pub use segment::location::{list_buffers, remove};
+pub use segment::{FOREVER, Location};
+pub use write::{Autoreset, Envs, Step, VectorWriter, Writer};

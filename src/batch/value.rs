@@ -67,6 +67,15 @@ impl<'a> Value<'a> {
         Ok(Bytes::Owned(out))
     }
 
+    /// A copy of one row of the first axis. An error names `key`.
+    pub(crate) fn row(&self, row: usize, key: &str) -> Result<Value<'static>> {
+        let rows = self.shape.first().copied().unwrap_or(0);
+        ensure!(row < rows, Schema, "{key:?} has {rows} rows, and row {row} is needed");
+        let width = self.bytes.len() / rows;
+        let bytes = Bytes::Owned(self.bytes[row * width..][..width].into());
+        Ok(Value { dtype: self.dtype, shape: self.shape[1..].into(), bytes })
+    }
+
     /// Every element as a float. Bytes read as 0.
     pub(crate) fn floats(&self) -> impl ExactSizeIterator<Item = f64> {
         let elements = self.bytes.chunks_exact(self.dtype.size());

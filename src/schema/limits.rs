@@ -16,5 +16,7 @@ pub(crate) const VALUE_BYTES: usize = 1 << 30;
 pub(crate) const SCHEMA_BYTES: usize = 32 << 20;
 /// Lanes in a buffer.
 pub(crate) const LANES: usize = 1 << 16;
-/// Rows in a buffer. With the spare ones, a slot's number still fits 32 bits.
-pub(crate) const CAPACITY: usize = 4_000_000_000;
+/// Rows in a buffer. With the spare ones, twice a slot's number still fits 32 bits.
+pub(crate) const CAPACITY: usize = 2_000_000_000;
+/// Steps in one drawn batch, over all its items.
+pub(crate) const BATCH_STEPS: usize = 1 << 27;

@@ -56,6 +56,12 @@ pub(crate) struct Leaf {
 }
 
 impl Leaf {
+    /// Values stored for each row: a mutable field has an idle one to rewrite.
+    #[inline]
+    pub fn copies(&self) -> usize {
+        1 + usize::from(self.field.mutable)
+    }
+
     /// The key of an observation's successor.
     pub fn next_key(&self) -> Arc<str> {
         format!("next_{}", self.key).into()

@@ -61,10 +61,10 @@ pub(crate) struct Control {
     pub pace_thread: AtomicU64,
     /// The boot of the machine in which the segment was last used.
     pub boot: AtomicU64,
-    /// Set while mutable fields may differ from those flushed.
-    pub unflushed_updates: AtomicU64,
-    /// Set once somebody has warned of unused lanes.
-    pub warned_of_lanes: AtomicU64,
+    /// 1 while the disk holds a whole state: after a flush, until a mutable field is rewritten.
+    pub recoverable: AtomicU64,
+    /// Set once a lane has wrapped, so that only its writer warns of unused ones.
+    pub wrapped: AtomicU64,
     _pad_settings: [AtomicU64; 9],
     /// Reader slots that may hold pins.
     pub pinning: [AtomicU64; READERS / 64],
@@ -74,6 +74,9 @@ pub(crate) struct Control {
     _pad_logging: [AtomicU64; 14],
     /// The bits of the samples owed under the rate limit, an `f64`.
     pub pace_balance: AtomicU64,
+    _pad_balance: [AtomicU64; 15],
+    /// Items drawn, ever; for display only.
+    pub drawn: AtomicU64,
 }
 
 /// One lane's counters. Three lines, an odd number, so that lanes spread over the cache's sets.
@@ -91,7 +94,10 @@ pub(crate) struct Head {
     _pad_reclaimed: [AtomicU64; 6],
     /// For display only.
     pub writer_pid: AtomicU64,
-    _pad_writer: [AtomicU64; 7],
+    /// The steps written and the episodes begun, for as long as the lane has no row to tell them.
+    pub earlier_steps: AtomicU64,
+    pub earlier_episodes: AtomicU64,
+    _pad_writer: [AtomicU64; 5],
 }
 
 /// A recently finished episode.
@@ -114,9 +120,7 @@ pub(crate) struct ReaderHead {
     pub thread: AtomicU64,
     /// For display only.
     pub pid: AtomicU64,
-    /// Items drawn through this slot, ever; for display only.
-    pub drawn: AtomicU64,
-    _pad_state: [AtomicU64; 4],
+    _pad_state: [AtomicU64; 5],
     pub begun: AtomicU64,
     pub done: AtomicU64,
     _pad_log: [AtomicU64; 6],
@@ -157,7 +161,7 @@ pub(crate) struct Geometry {
     pub(super) places: usize,
     pub(super) priorities: usize,
     pub(super) versions: usize,
-    /// The first copy of each field. A mutable one's second follows at [`Self::column_bytes`].
+    /// The column of each field.
     pub(super) fields: Vec<usize>,
 }
 
@@ -199,7 +203,7 @@ impl Geometry {
             lane_slots: lane_slots as u64,
             schema_bytes: schema.to_json().len() as u64,
             ledger_entries: 100_u64.div_ceil(lanes as u64).max(4),
-            log_entries: (capacity as u64 / 128).clamp(256, 8192).next_power_of_two(),
+            log_entries: (capacity as u64 / 32).clamp(256, 8192).next_power_of_two(),
             ..Header::zeroed()
         };
         Self::from_sizes(schema, &sizes)
@@ -213,7 +217,7 @@ impl Geometry {
                 && lane_capacity > 0
                 && lane_slots.saturating_sub(lane_capacity)
                     >= 2 * rows_of_first_step(schema) as u64
-                && lane_slots.saturating_mul(lanes) < u64::from(u32::MAX)
+                && lane_slots.saturating_mul(lanes) < 1 << 31
                 && (2..=1 << 16).contains(&sizes.ledger_entries)
                 && sizes.log_entries.is_power_of_two()
                 && (16..=1 << 20).contains(&sizes.log_entries),
@@ -252,8 +256,7 @@ impl Geometry {
             file_bytes: 0,
         };
         for leaf in schema.leaves() {
-            let copies = 1 + usize::from(leaf.field.mutable);
-            geometry.fields.push(next(copies * geometry.column_bytes(leaf.width)));
+            geometry.fields.push(next(slots * leaf.copies() * leaf.width));
         }
         geometry.file_bytes = next(0);
         ensure!(
@@ -262,10 +265,6 @@ impl Geometry {
             "the buffer would take more than 64 TiB; lower the capacity"
         );
         Ok(geometry)
-    }
-
-    pub(super) fn column_bytes(&self, width: usize) -> usize {
-        (self.slots * width).next_multiple_of(LINE)
     }
 
     pub(super) fn pin_bytes(lanes: usize) -> usize {

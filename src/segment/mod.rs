@@ -89,13 +89,21 @@ impl Segment {
         self.map.slice(versions, if fields[0] == versions { 0 } else { slots })
     }
 
-    /// The column of a leaf of the schema. Only mutable fields have a `copy` of 1.
+    /// The column of a leaf of the schema. A mutable field has a slot's two copies side by side.
     #[inline]
-    pub fn strip(&self, leaf: usize, copy: usize) -> Strip<'_> {
-        let width = self.schema.leaves()[leaf].width;
-        let bytes = self.geometry.column_bytes(width);
-        let memory = self.map.slice(self.geometry.fields[leaf] + copy * bytes, bytes);
-        Strip::new(memory, width, self.geometry.slots)
+    pub fn strip(&self, at: usize) -> Strip<'_> {
+        let leaf = &self.schema.leaves()[at];
+        let values = self.geometry.slots * leaf.copies();
+        Strip::new(
+            self.map.slice(self.geometry.fields[at], values * leaf.width),
+            leaf.width,
+            values,
+        )
+    }
+
+    /// Whether the file is on a disk, and so outlives a reboot.
+    pub fn is_durable(&self) -> bool {
+        !os::is_in_memory(&self.file)
     }
 
     /// A new holder of locks, which conflict with those of every other.
@@ -110,7 +118,7 @@ impl Segment {
 
     /// Starts, once, the move onto huge pages. That also maps them before the hot path needs them.
     pub fn warm(&self) {
-        if !self.warmed.swap(true, Relaxed) && os::is_in_memory(&self.file) {
+        if !self.warmed.swap(true, Relaxed) && !self.is_durable() {
             self.map.collapse_in_background();
         }
     }

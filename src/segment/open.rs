@@ -63,6 +63,10 @@ impl Segment {
         self.path.as_deref().map_or(Ok(true), |path| os::link(&self.file, path))
     }
 
+    pub fn is_published(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
+    }
+
     pub fn open(location: Location, any_owner: bool) -> Result<Self> {
         let path = location.existing_path()?;
         Self::open_at(location, path, any_owner)

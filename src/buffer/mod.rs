@@ -1,0 +1,187 @@
+//! The handle that hands out writers and samplers.
+
+mod open;
+mod stats;
+mod update;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use open::{AttachOptions, CreateOptions};
+pub use stats::{LaneStats, Stats};
+
+use crate::lane::Lanes;
+use crate::sample::{self, Output};
+use crate::segment::{Segment, Wait};
+use crate::write::{Crew, Fleet, Wanted};
+use crate::{
+    Autoreset, Batch, Error, Location, Result, SamplerBuilder, Schema, VectorWriter, Writer,
+};
+
+/// A handle of a replay buffer. Clones, writers, samplers and leases all keep it open.
+///
+/// Nothing is removed when the last is dropped, unless it is [temporary](Location::Temporary):
+/// see [`remove`](crate::remove).
+#[derive(Clone)]
+pub struct Buffer {
+    pub(crate) lanes: Arc<Lanes>,
+    read_outputs: Arc<[Output]>,
+}
+
+impl Buffer {
+    fn new(lanes: Arc<Lanes>) -> Self {
+        Self { read_outputs: sample::of_read(&lanes.schema).into(), lanes }
+    }
+
+    pub(crate) fn from_segment(segment: Segment) -> Result<Self> {
+        let lanes = Lanes::new(segment);
+        lanes.recover()?;
+        Ok(Self::new(lanes))
+    }
+
+    /// Begins to describe a buffer of `capacity` rows over all lanes.
+    ///
+    /// An episode's first observation takes a row, and so does each step.
+    pub fn options(schema: &Schema, capacity: usize) -> CreateOptions {
+        CreateOptions::new(schema, capacity)
+    }
+
+    /// Opens a buffer that exists. [`AttachOptions`] can wait for one.
+    pub fn attach(location: impl Into<Location>) -> Result<Self> {
+        AttachOptions::new().attach(location)
+    }
+
+    /// Its name or path.
+    pub fn location(&self) -> &Location {
+        &self.lanes.location
+    }
+
+    /// What its rows hold.
+    pub fn schema(&self) -> &Schema {
+        &self.lanes.schema
+    }
+
+    /// Rows over all lanes.
+    pub fn capacity(&self) -> usize {
+        self.lanes() * self.lanes.geometry.lane_capacity as usize
+    }
+
+    /// How many lanes it has.
+    pub fn lanes(&self) -> usize {
+        self.lanes.geometry.lanes
+    }
+
+    /// The size of its file.
+    pub fn nbytes(&self) -> usize {
+        self.lanes.geometry.file_bytes
+    }
+
+    /// The steps held: those whose row, and every frame of whose `obs`, is still there.
+    pub fn len(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.census().steps_held as usize).sum()
+    }
+
+    /// Whether it holds no step.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// All steps ever, those before a snapshot that it came from too.
+    pub fn steps_written(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.census().steps_written).sum()
+    }
+
+    /// Waits until [`steps_written`](Self::steps_written) is at least `steps`.
+    pub fn wait_for(&self, steps: u64, timeout: Duration) -> Result<()> {
+        let mut wait = Wait::new(timeout);
+        loop {
+            let (written, location) = (self.steps_written(), self.location());
+            if written >= steps {
+                return Ok(());
+            }
+            wait.pause(Error::Timeout(format!(
+                "{written} of {steps} steps have been written to {location}; see that its collectors run"
+            )))?;
+        }
+    }
+
+    /// Drops every step held. Open episodes go on, and the default priority is 1 again.
+    pub fn clear(&self) {
+        self.lanes.iter().for_each(|lane| lane.clear());
+        self.lanes.reset_default_priority();
+    }
+
+    /// Waits until every step written so far would survive a reboot, if the buffer is on a disk.
+    pub fn flush(&self) -> Result<()> {
+        self.lanes.flush()
+    }
+
+    /// Copies every step held, lane after lane, oldest first.
+    ///
+    /// Besides the fields it has `id`, `lane` and `priority` and, with episodes, `episode`, `step`
+    /// and `has_next`.
+    pub fn read(&self) -> Result<Batch> {
+        sample::read(&self.lanes, 0..self.lanes(), &self.read_outputs)
+    }
+
+    /// Like [`read`](Self::read), for one lane.
+    pub fn read_lane(&self, lane: usize) -> Result<Batch> {
+        sample::read(
+            &self.lanes,
+            self.lanes.checked_lane(lane)?.index..lane + 1,
+            &self.read_outputs,
+        )
+    }
+
+    /// The steps with these ids, as [`read`](Self::read) shows them, and zeros for -1.
+    ///
+    /// Fails with [`Error::Gone`] if one is not held.
+    pub fn get(&self, ids: &[i64]) -> Result<Batch> {
+        sample::get(&self.lanes, ids, &self.read_outputs)
+    }
+
+    /// Claims the free lane that was written least.
+    ///
+    /// `timeout` bounds the wait for one, and each later wait for a reader or a rate limit.
+    pub fn writer(&self, timeout: Duration) -> Result<Writer> {
+        Ok(Writer { crew: Crew::new(&self.lanes, Wanted::Any(1), timeout)? })
+    }
+
+    /// Like [`writer`](Self::writer), for the given lane.
+    pub fn lane_writer(&self, lane: usize, timeout: Duration) -> Result<Writer> {
+        Ok(Writer { crew: Crew::new(&self.lanes, Wanted::Lane(lane), timeout)? })
+    }
+
+    /// Claims a lane for each of `envs` environments, or none.
+    pub fn vector_writer(
+        &self,
+        envs: usize,
+        autoreset: Autoreset,
+        timeout: Duration,
+    ) -> Result<VectorWriter> {
+        let crew = Crew::new(&self.lanes, Wanted::Any(envs), timeout)?;
+        Ok(VectorWriter { fleet: Fleet::new(crew, autoreset) })
+    }
+
+    /// Begins to describe a sampler, by default of uniform transitions.
+    pub fn sampler(&self) -> SamplerBuilder {
+        SamplerBuilder::new(&self.lanes)
+    }
+
+    /// Draws `n` transitions uniformly. A [`sampler`](Self::sampler) that is kept is faster.
+    pub fn sample(&self, n: usize) -> Result<Batch> {
+        self.sampler().build()?.sample(n)
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("location", self.location())
+            .field("steps", &self.len())
+            .field("capacity", &self.capacity())
+            .field("lanes", &self.lanes())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,98 @@
+//! What a buffer holds and who writes it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::Serialize;
+
+use super::Buffer;
+use crate::Result;
+use crate::lane::{Finished, Lane};
+
+/// A buffer's totals. Each lane's are of one moment.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Rows over all lanes.
+    pub capacity: usize,
+    /// The size of its file.
+    pub nbytes: usize,
+    /// Steps held.
+    pub steps: u64,
+    /// Steps ever written.
+    pub steps_written: u64,
+    /// Episodes that have terminated or been truncated, ever.
+    pub episodes: u64,
+    /// Over the newest episodes of each lane: about 100 in all, and at least 4 a lane.
+    pub mean_return: Option<f64>,
+    /// In steps, over the same episodes.
+    pub mean_length: Option<f64>,
+    /// Items that samplers have drawn.
+    pub samples: u64,
+    /// The same for each lane.
+    pub lanes: Vec<LaneStats>,
+}
+
+/// One lane's totals.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct LaneStats {
+    /// Steps held.
+    pub steps: u64,
+    /// Steps ever written.
+    pub steps_written: u64,
+    /// Episodes that have terminated or been truncated, ever.
+    pub episodes: u64,
+    /// Over its newest episodes. All elements of a reward count.
+    pub mean_return: Option<f64>,
+    /// In steps, over the same episodes.
+    pub mean_length: Option<f64>,
+    /// The process that writes it, by the id that it has in its own container.
+    pub writer_pid: Option<u32>,
+    /// The process whose lease or snapshot leaves the writer no room.
+    pub blocked_by_pid: Option<u32>,
+}
+
+fn mean(episodes: &[Finished], of: impl Fn(&Finished) -> f64) -> Option<f64> {
+    (!episodes.is_empty()).then(|| episodes.iter().map(of).sum::<f64>() / episodes.len() as f64)
+}
+
+fn of_lane(lane: Lane<'_>, all_recent: &mut Vec<Finished>) -> Result<LaneStats> {
+    let (census, recent) = loop {
+        let census = lane.census();
+        let recent = lane.finished(census.window.end);
+        // A fast writer may have replaced every entry that was finished by then.
+        if !recent.is_empty() || lane.finished(lane.window().end).is_empty() {
+            break (census, recent);
+        }
+    };
+    all_recent.extend(&recent);
+    Ok(LaneStats {
+        steps: census.steps_held,
+        steps_written: census.steps_written,
+        episodes: recent.last().map_or(0, |episode| episode.number),
+        mean_return: mean(&recent, |episode| episode.total_reward),
+        mean_length: mean(&recent, |episode| episode.length as f64),
+        writer_pid: lane.writer_pid()?,
+        blocked_by_pid: lane.segment.obstructing_pid(lane.index)?,
+    })
+}
+
+impl Buffer {
+    /// Counts, recent returns and writers.
+    pub fn stats(&self) -> Result<Stats> {
+        let mut recent = Vec::new();
+        let lanes = self.lanes.iter().map(|lane| of_lane(lane, &mut recent));
+        let lanes = lanes.collect::<Result<Vec<_>>>()?;
+        Ok(Stats {
+            capacity: self.capacity(),
+            nbytes: self.nbytes(),
+            steps: lanes.iter().map(|lane| lane.steps).sum(),
+            steps_written: lanes.iter().map(|lane| lane.steps_written).sum(),
+            episodes: lanes.iter().map(|lane| lane.episodes).sum(),
+            mean_return: mean(&recent, |episode| episode.total_reward),
+            mean_length: mean(&recent, |episode| episode.length as f64),
+            samples: self.lanes.control().drawn.load(Relaxed),
+            lanes,
+        })
+    }
+}

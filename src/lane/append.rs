@@ -1,0 +1,167 @@
+//! The writing side of a lane: making room, and committing.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use super::protocol::Pin;
+use super::{Lane, Lanes};
+use crate::error::{bail, ensure};
+use crate::segment::{Locks, Token, Wait, thread_mark};
+use crate::{Error, Result, host};
+
+/// The private state of a lane's one writer.
+pub(crate) struct Appender {
+    pub lane: usize,
+    committed: u64,
+    /// The row that is filled next. Those from `committed` up to it are filled but unseen.
+    next: u64,
+    next_slot: u32,
+    /// Rows below this one can be filled without a look at the pins. It starts at 0, and grows
+    /// only after such a look.
+    limit: u64,
+    /// Kept across calls, so that a writer with a short timeout revokes pins too.
+    stalled_since: Option<Instant>,
+}
+
+impl Appender {
+    /// Goes on where the lane's last writer stopped. The caller holds the lane's lock.
+    pub fn resume(lane: Lane<'_>) -> Self {
+        let end = lane.window().end;
+        lane.forget_finished_after(end);
+        lane.head.writer_pid.store(std::process::id().into(), Relaxed);
+        let mut appender = Self {
+            lane: lane.index,
+            committed: end,
+            next: end,
+            next_slot: 0,
+            limit: 0,
+            stalled_since: None,
+        };
+        appender.cut(lane);
+        appender
+    }
+
+    pub fn next_row(&self) -> u64 {
+        self.next
+    }
+
+    /// Makes room for `rows` more. With those not yet committed, they must fit the spare rows.
+    #[inline]
+    pub fn reserve(
+        &mut self,
+        lanes: &Lanes,
+        locks: &Locks,
+        rows: u64,
+        wait: &mut Wait,
+    ) -> Result<()> {
+        let end = self.next + rows;
+        if end <= self.limit { Ok(()) } else { self.reclaim(lanes, locks, end, wait) }
+    }
+
+    /// Takes the next reserved row, and gives its number and slot.
+    #[inline]
+    pub fn advance(&mut self, lanes: &Lanes) -> (u64, u32) {
+        debug_assert!(self.next < self.limit);
+        let taken = (self.next, self.next_slot);
+        let slots = lanes.geometry.lane_slots as u32;
+        self.next += 1;
+        self.next_slot += 1;
+        if self.next_slot == (self.lane as u32 + 1) * slots {
+            self.next_slot -= slots;
+        }
+        taken
+    }
+
+    #[inline]
+    pub fn commit(&mut self, lanes: &Lanes) {
+        self.committed = self.next;
+        lanes.lane(self.lane).counters().commit(self.next);
+    }
+
+    /// Ends the lane's episode where it stands, and forgets the rows not yet committed.
+    pub fn cut(&mut self, lane: Lane<'_>) {
+        self.next = self.committed;
+        self.next_slot = lane.slot(self.next);
+        lane.head.cut_at.store(self.committed, Release);
+    }
+
+    #[cold]
+    fn reclaim(&mut self, lanes: &Lanes, locks: &Locks, end: u64, wait: &mut Wait) -> Result<()> {
+        let (lane, geometry) = (lanes.lane(self.lane), &lanes.geometry);
+        let (capacity, slots) = (geometry.lane_capacity, geometry.lane_slots);
+        let (reclaimed, _) = lane.counters().load();
+        ensure!(
+            reclaimed <= self.committed && end < geometry.row_limit(),
+            Format,
+            "the counters of lane {} of {} are damaged; restore it from a snapshot",
+            self.lane,
+            lanes.location
+        );
+        let wanted = (end + geometry.spare() / 2).saturating_sub(slots);
+        let target = wanted.min(self.committed.saturating_sub(capacity)).max(reclaimed);
+        lane.counters().reclaim(target);
+        lane.before_overwriting(self.limit.saturating_sub(slots))?;
+        let free_below = loop {
+            match lanes.lowest_pin(self.lane) {
+                Some((slot, pin)) if pin.row.saturating_add(slots) < end => {
+                    self.wait_for_reader(lanes, locks, slot, pin, wait)?;
+                }
+                lowest => break lowest.map_or(target, |(_, pin)| pin.row.min(target)),
+            }
+        };
+        self.stalled_since = None;
+        // Stopping at the end of the first lap brings us back here to look at the other lanes.
+        self.limit = if end <= capacity { capacity } else { free_below + slots };
+        if end > capacity { warn_of_unused_lanes(lanes, self.lane) } else { Ok(()) }
+    }
+
+    fn wait_for_reader(
+        &mut self,
+        lanes: &Lanes,
+        locks: &Locks,
+        slot: usize,
+        pin: Pin,
+        wait: &mut Wait,
+    ) -> Result<()> {
+        if locks.try_lock(&Token::Reader(slot))? {
+            lanes.forget_pins(slot);
+            locks.unlock(&Token::Reader(slot));
+            return Ok(());
+        }
+        let (reader, patience) = (lanes.reader(slot).0, Duration::from_millis(pin.patience_ms()));
+        let stalled = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
+        if !patience.is_zero() && stalled >= patience {
+            lanes.pin_words(slot).revoke(pin);
+            return Ok(());
+        }
+        let lane = self.lane;
+        if patience.is_zero() && reader.thread.load(Relaxed) == thread_mark() {
+            bail!(
+                Timeout,
+                "lane {lane} is full up to rows that this thread has leased; end the lease first"
+            );
+        }
+        wait.pause(Error::Timeout(format!(
+            "lane {lane} of {} is full up to rows that process {} holds in a lease or a snapshot; \
+             let it finish, or end it",
+            lanes.location,
+            reader.pid.load(Relaxed)
+        )))
+    }
+}
+
+fn warn_of_unused_lanes(lanes: &Lanes, wrapping: usize) -> Result<()> {
+    let wrapped = &lanes.control().wrapped;
+    if wrapped.load(Relaxed) != 0 || wrapped.swap(1, Relaxed) != 0 {
+        return Ok(());
+    }
+    let is_unused = |lane: &Lane<'_>| lane.index != wrapping && lane.window().end == 0;
+    match lanes.iter().filter(is_unused).count() {
+        0 => Ok(()),
+        unused => host::warn(&format!(
+            "lane {wrapping} of {} is overwriting its oldest steps while {unused} of {} lanes were \
+             never written; capacity is split evenly, so create as many lanes as you have envs",
+            lanes.location, lanes.geometry.lanes
+        )),
+    }
+}

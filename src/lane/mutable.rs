@@ -1,0 +1,61 @@
+//! Rewriting mutable fields, and reading them whole.
+
+use std::sync::Arc;
+
+use super::protocol::{Copied, Version};
+use super::{Flags, Lanes, Pins};
+use crate::Result;
+use crate::segment::{NO_SLOT, Segment};
+
+impl Lanes {
+    /// Rewrites the steps that are still held, and says which those were. `value` gives a leaf's
+    /// new value for the id at a position, or none to keep the old one.
+    pub fn update<'v>(
+        self: &Arc<Self>,
+        ids: &[i64],
+        value: impl Fn(usize, usize) -> Option<&'v [u8]>,
+    ) -> Result<Vec<bool>> {
+        let _updating = self.lock_updates()?;
+        self.before_updating()?;
+        let mut pins = Pins::new(self)?;
+        let mut slots = vec![NO_SLOT; ids.len()];
+        self.find_held(ids, |at, lane, row, window| {
+            if self.flags_at(window.slot(row)).has(Flags::STEP) {
+                pins.need(lane, row);
+                slots[at] = window.slot(row);
+            }
+        });
+        pins.narrow();
+        let leaves = self.schema.leaves();
+        let mutable: Vec<_> =
+            (0..leaves.len()).filter(|&leaf| leaves[leaf].field.mutable).collect();
+        for (at, &slot) in slots.iter().enumerate().filter(|&(_, &slot)| slot != NO_SLOT) {
+            Version(&self.versions()[slot as usize]).rewrite(|idle| {
+                for &leaf in &mutable {
+                    let strip = self.strip(leaf);
+                    let kept = || strip.frozen(2 * slot + (1 - idle), 1);
+                    strip.write(2 * slot + idle, value(leaf, at).unwrap_or_else(kept));
+                }
+            });
+        }
+        Ok(slots.into_iter().map(|slot| slot != NO_SLOT).collect())
+    }
+}
+
+impl Segment {
+    /// Reads mutable fields so that each row is of one version. `copy` is given a position in
+    /// `slots`, and what to gather from there on. It is called again for rows that were rewritten.
+    pub fn read_mutable(&self, slots: &[u32], mut copy: impl FnMut(usize, &[u32])) {
+        let version = |slot: u32| self.versions().get(slot as usize).map(Version);
+        let load = |&slot: &u32| version(slot).map_or(0, Version::load);
+        let current = |(&slot, &seen): (&u32, &u64)| slot.saturating_mul(2) | seen as u32 & 1;
+        let seen: Vec<u64> = slots.iter().map(load).collect();
+        copy(0, &slots.iter().zip(&seen).map(current).collect::<Vec<_>>());
+        for (at, (slot, mut seen)) in slots.iter().zip(seen).enumerate() {
+            while version(*slot).is_some_and(|word| !word.is_still(seen, Copied::now())) {
+                seen = load(slot);
+                copy(at, &[current((slot, &seen))]);
+            }
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Reader slots, and the pins that keep writers off the rows that a reader needs.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Lanes;
+use super::protocol::{Copied, Pin, PinWords};
+use crate::Result;
+use crate::error::bail;
+use crate::segment::layout::READERS;
+use crate::segment::{Locks, Segment, Token, thread_mark};
+
+/// Reader slots that a process keeps for its next use, of those that it has finished with.
+const IDLE_READERS: usize = 4;
+
+/// A claimed reader slot. The claim ends with this value, or with its process.
+pub(super) struct Reader {
+    pub slot: usize,
+    locks: Locks,
+}
+
+impl Lanes {
+    pub(super) fn claim_reader(&self) -> Result<Reader> {
+        if let Some(mut idle) = self.idle_readers.try_lock() {
+            idle.retain(|reader| reader.locks.is_ours());
+            if let Some(reader) = idle.pop() {
+                return Ok(reader);
+            }
+        }
+        let locks = self.locks()?;
+        for slot in 0..READERS {
+            if locks.try_lock(&Token::Reader(slot))? {
+                self.forget_pins(slot);
+                self.reader(slot).0.pid.store(std::process::id().into(), Relaxed);
+                return Ok(Reader { slot, locks });
+            }
+        }
+        bail!(
+            NoSpace,
+            "all {READERS} reader slots of {} are taken by leases, snapshots and processes that \
+             update it; end some leases, or close the buffer where it is no longer needed",
+            self.location
+        )
+    }
+
+    /// Keeps a reader slot for the next claim, which then needs no system call.
+    pub(super) fn keep_reader(&self, reader: Reader) {
+        if let Some(mut idle) = self.idle_readers.try_lock()
+            && idle.len() < IDLE_READERS
+        {
+            idle.push(reader);
+        }
+    }
+}
+
+impl Segment {
+    #[inline]
+    pub(super) fn pin_words(&self, slot: usize) -> PinWords<'_> {
+        let (head, lanes, _) = self.reader(slot);
+        let bitmap = &self.control().pinning[slot / 64];
+        PinWords { state: &head.state, lanes, bitmap, bit: 1 << (slot % 64) }
+    }
+
+    /// Drops what a slot's last owner left pinned. The caller holds the slot's lock.
+    pub(super) fn forget_pins(&self, slot: usize) {
+        let words = self.pin_words(slot);
+        words.release();
+        (0..words.lanes.len()).for_each(|lane| words.set(lane, None));
+    }
+
+    /// The lowest pin in `lane`, with its reader slot.
+    pub(super) fn lowest_pin(&self, lane: usize) -> Option<(usize, Pin)> {
+        let slots = set_bits(self.control().pinning.iter().map(PinWords::pinning));
+        let pins = slots.filter_map(|slot| Some((slot, self.pin_words(slot).find(lane)?)));
+        pins.min_by_key(|(_, pin)| pin.row)
+    }
+
+    /// The live process whose pins leave the writer of `lane` no room for a step.
+    pub fn obstructing_pid(&self, lane: usize) -> Result<Option<u32>> {
+        let Some((slot, pin)) = self.lowest_pin(lane) else { return Ok(None) };
+        let needed = self.heads()[lane].committed.load(Relaxed).saturating_add(self.depth() + 1);
+        let obstructs = needed > pin.row.saturating_add(self.geometry.lane_slots)
+            && self.is_held(&Token::Reader(slot))?;
+        Ok(obstructs.then(|| self.reader(slot).0.pid.load(Relaxed) as u32))
+    }
+}
+
+/// The positions of the bits that are set in a bitmap.
+pub(super) fn set_bits(words: impl Iterator<Item = u64>) -> impl Iterator<Item = usize> {
+    words.enumerate().flat_map(|(at, word)| {
+        let rests = std::iter::successors(Some(word), |rest| Some(rest & rest.wrapping_sub(1)));
+        rests
+            .take_while(|&rest| rest != 0)
+            .map(move |rest| at * 64 + rest.trailing_zeros() as usize)
+    })
+}
+
+/// Rows that no writer will overwrite while this lives.
+///
+/// It begins with every row. Load windows, say what you [`need`](Self::need) of them, and
+/// [`narrow`](Self::narrow) soon: until then, every writer that runs out of spare rows waits.
+pub(crate) struct Pins {
+    lanes: Arc<Lanes>,
+    /// Taken out only by the drop.
+    reader: Option<Reader>,
+    slot: usize,
+    /// The lanes that have a pin of their own.
+    needed: Vec<u32>,
+}
+
+impl Pins {
+    pub fn new(lanes: &Arc<Lanes>) -> Result<Self> {
+        Self::take(lanes, 0)
+    }
+
+    /// Pins that a writer breaks once they have stalled it for `max_stall`. See [`Self::held`].
+    pub fn revocable(lanes: &Arc<Lanes>, max_stall: Duration) -> Result<Self> {
+        Self::take(lanes, u32::try_from(max_stall.as_millis()).map_or(0, |ms| ms.max(1)))
+    }
+
+    fn take(lanes: &Arc<Lanes>, patience_ms: u32) -> Result<Self> {
+        let reader = lanes.claim_reader()?;
+        let slot = reader.slot;
+        lanes.reader(slot).0.thread.store(thread_mark(), Relaxed);
+        lanes.pin_words(slot).pin_all(patience_ms);
+        Ok(Self { lanes: lanes.clone(), reader: Some(reader), slot, needed: Vec::new() })
+    }
+
+    pub fn lanes(&self) -> &Arc<Lanes> {
+        &self.lanes
+    }
+
+    /// False in a forked child, where the pins are the parent's and may end at any time.
+    pub fn are_ours(&self) -> bool {
+        self.reader.as_ref().is_some_and(|reader| reader.locks.is_ours())
+    }
+
+    /// Asks to keep `lane` from `row` on. Only before [`Self::narrow`].
+    #[inline]
+    pub fn need(&mut self, lane: usize, row: u64) {
+        let words = self.lanes.pin_words(self.slot);
+        let pinned = words.lanes[lane].load(Relaxed).checked_sub(1);
+        if pinned.is_none() {
+            self.needed.push(lane as u32);
+        }
+        words.set(lane, Some(pinned.map_or(row, |pinned| pinned.min(row))));
+    }
+
+    /// Lets go of all that was not asked for.
+    pub fn narrow(&self) {
+        self.lanes.pin_words(self.slot).narrow();
+    }
+
+    /// Lets go of the rows of `lane` below `row`, or of all of them.
+    pub fn raise(&mut self, lane: usize, row: Option<u64>) {
+        self.lanes.pin_words(self.slot).set(lane, row);
+    }
+
+    /// Whether everything copied so far was whole: false once revocable pins were broken.
+    pub fn held(&self) -> bool {
+        self.lanes.pin_words(self.slot).held(Copied::now())
+    }
+
+    /// Pinned rows of an immutable field, in place. Not for revocable pins.
+    pub fn view(&self, leaf: usize, slot: u32, rows: usize) -> &[u8] {
+        self.lanes.strip(leaf).frozen(slot, rows)
+    }
+}
+
+impl Drop for Pins {
+    fn drop(&mut self) {
+        if let Some(reader) = self.reader.take().filter(|reader| reader.locks.is_ours()) {
+            let words = self.lanes.pin_words(self.slot);
+            words.release();
+            self.needed.iter().for_each(|&lane| words.set(lane as usize, None));
+            self.lanes.keep_reader(reader);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Changing priorities, and following the changes that others make.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::pins::set_bits;
+use super::protocol::{Log, PriorityCell};
+use super::{Lanes, Window};
+use crate::Result;
+use crate::error::ensure;
+use crate::segment::layout::READERS;
+use crate::segment::{Segment, prefetch};
+
+/// What is stored for a priority that a user gives. Never 0, so that every step can be drawn.
+#[inline]
+pub(crate) fn stored_priority(value: f64) -> Result<f32> {
+    let stored = (value.abs() + 1e-6) as f32;
+    ensure!(
+        stored.is_finite(),
+        Schema,
+        "a \"priority\" of {value:?} is no finite float32; look for a loss that has diverged"
+    );
+    Ok(stored)
+}
+
+impl Segment {
+    /// The priority of a step that is written without one: the largest so far.
+    #[inline]
+    pub fn default_priority(&self) -> f32 {
+        let priority = f32::from_bits(self.control().max_priority.load(Relaxed) as u32);
+        if priority > 0.0 && priority.is_finite() { priority } else { 1.0 }
+    }
+
+    #[inline]
+    pub fn raise_default_priority(&self, priority: f32) {
+        if priority > self.default_priority() {
+            // Positive floats are ordered as their bits are.
+            self.control().max_priority.fetch_max(priority.to_bits().into(), Relaxed);
+        }
+    }
+
+    pub fn reset_default_priority(&self) {
+        self.control().max_priority.store(1_f32.to_bits().into(), Relaxed);
+    }
+
+    fn log(&self, slot: usize) -> Log<'_> {
+        let (head, _, entries) = self.reader(slot);
+        Log { begun: &head.begun, done: &head.done, entries }
+    }
+}
+
+impl Lanes {
+    /// Finds the rows of `ids` that are in the held part of their lanes, loading few windows.
+    /// `found` gets the id's position, its lane, its row and the lane's window.
+    #[inline]
+    pub fn find_held(&self, ids: &[i64], mut found: impl FnMut(usize, usize, u64, &Window)) {
+        const CACHED: usize = 32;
+        let mut cache = [(usize::MAX, Window::default()); CACHED];
+        for (at, &id) in ids.iter().enumerate() {
+            let Some((lane, row)) = self.geometry.locate(id) else { continue };
+            let (cached, window) = &mut cache[lane % CACHED];
+            if *cached != lane {
+                (*cached, *window) = (lane, self.lane(lane).window());
+            }
+            if window.holds(row) {
+                found(at, lane, row, window);
+            }
+        }
+    }
+
+    /// Sets the priorities of the steps that are still held, and says how many those were.
+    pub fn update_priorities(
+        &self,
+        ids: &[i64],
+        values: impl ExactSizeIterator<Item = f64>,
+    ) -> Result<usize> {
+        ensure!(
+            ids.len() == values.len(),
+            Schema,
+            "{} priorities were given for {} ids; give one for each",
+            values.len(),
+            ids.len()
+        );
+        let mut stored = Vec::with_capacity(ids.len());
+        for (value, &id) in values.zip(ids) {
+            // A masked loss is often NaN at padding.
+            stored.push(if id == -1 { 0.0 } else { stored_priority(value)? });
+        }
+        let cells = self.priorities();
+        let mut changes = Vec::with_capacity(ids.len());
+        self.find_held(ids, |at, _, row, window| {
+            let slot = window.slot(row);
+            prefetch(&cells[slot as usize]);
+            changes.push((slot, stored[at], row));
+        });
+        if changes.is_empty() {
+            return Ok(0);
+        }
+
+        let reader = self.claim_reader()?;
+        let (logging, bit) = (&self.control().logging[reader.slot / 64], 1 << (reader.slot % 64));
+        if logging.load(Relaxed) & bit == 0 {
+            logging.fetch_or(bit, Relaxed);
+        }
+        let log = self.log(reader.slot);
+        let (mut count, mut largest) = (0, 0.0_f32);
+        for chunk in changes.chunks(log.chunk()) {
+            log.record(chunk.iter().map(|&(slot, ..)| slot), || {
+                for &(slot, priority, row) in chunk {
+                    if PriorityCell(&cells[slot as usize]).update(row, priority) {
+                        (count, largest) = (count + 1, largest.max(priority));
+                    }
+                }
+            });
+        }
+        self.raise_default_priority(largest);
+        self.keep_reader(reader);
+        Ok(count)
+    }
+}
+
+/// How far one sampler has read every reader's log.
+pub(crate) struct Follower {
+    cursors: Box<[u64; READERS]>,
+}
+
+impl Follower {
+    /// Starts from now: cells read after this are up to date but for what it will report.
+    pub fn new(segment: &Segment) -> Self {
+        let mut follower = Self { cursors: Box::new([0; READERS]) };
+        follower.follow(segment, |_| {});
+        follower
+    }
+
+    /// Visits the slots, untrusted, whose priorities may have changed. False if any may have.
+    pub fn follow(&mut self, segment: &Segment, mut visit: impl FnMut(u32)) -> bool {
+        let slots = set_bits(segment.control().logging.iter().map(|word| word.load(Relaxed)));
+        slots.fold(true, |complete, slot| {
+            segment.log(slot).follow(&mut self.cursors[slot], &mut visit) && complete
+        })
+    }
+}

@@ -1,0 +1,339 @@
+//! What a lane's rows are, and which of them it holds.
+//!
+//! Counters and metadata are untrusted. Whatever they say, a row maps to a slot of its lane.
+
+use std::ops::BitOr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::protocol::{Copied, Counters, PriorityCell, Version};
+use crate::Result;
+use crate::segment::layout::Head;
+use crate::segment::{Segment, Token};
+
+/// The byte of a row's metadata that sampling reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Flags(pub u8);
+
+impl Flags {
+    /// A step. Any other row leads into an episode, and holds only a frame.
+    pub const STEP: Self = Self(1);
+    pub const TERMINATED: Self = Self(2);
+    pub const TRUNCATED: Self = Self(4);
+    /// A step whose successor is unknown. It is the last of its episode.
+    pub const NO_NEXT: Self = Self(8);
+    /// An episode's step 0.
+    pub const FIRST: Self = Self(16);
+    /// An episode's first row.
+    pub const HEAD: Self = Self(32);
+    pub const ENDED: Self = Self(Self::TERMINATED.0 | Self::TRUNCATED.0);
+
+    /// Whether any of `other` is set.
+    #[inline]
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    #[inline]
+    pub fn when(self, condition: bool) -> Self {
+        Self(self.0 * u8::from(condition))
+    }
+
+    /// Whether a learner would bootstrap from this step's successor, and there is none.
+    #[inline]
+    pub fn lacks_successor(self) -> bool {
+        self.0 & (Self::NO_NEXT.0 | Self::TERMINATED.0) == Self::NO_NEXT.0
+    }
+}
+
+impl BitOr for Flags {
+    type Output = Self;
+
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// Where a row stands. A table is one episode that never ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Place {
+    /// A step's number in its episode; 0 in other rows.
+    pub step: u64,
+    /// The rows that lead into the episode, up to and including this one.
+    pub lead: u64,
+    pub episode: u64,
+    /// Steps in the lane up to and including this row.
+    pub count: u64,
+}
+
+/// A lane's rows at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Window {
+    /// The oldest row, which may serve only as a frame.
+    pub start: u64,
+    /// The steps from this row on are held.
+    pub first: u64,
+    pub end: u64,
+    /// Whether the newest episode was cut.
+    pub cut: bool,
+    start_position: u32,
+    base: u32,
+    slots: u32,
+}
+
+impl Window {
+    /// The slot of a row from `start` on, without a division.
+    #[inline]
+    pub fn slot(&self, row: u64) -> u32 {
+        let offset = row.wrapping_sub(self.start).min(u64::from(self.slots) - 1) as u32;
+        let position = self.start_position + offset;
+        self.base + position.min(position.wrapping_sub(self.slots))
+    }
+
+    /// The row from `start` on that has this slot of the lane.
+    #[inline]
+    pub fn row(&self, slot: u32) -> u64 {
+        let offset = slot - self.base + self.slots - self.start_position;
+        self.start + u64::from(offset.min(offset.wrapping_sub(self.slots)))
+    }
+
+    #[inline]
+    pub fn holds(&self, row: u64) -> bool {
+        (self.first..self.end).contains(&row)
+    }
+}
+
+impl Segment {
+    #[inline]
+    pub fn flags_at(&self, slot: u32) -> Flags {
+        Flags(self.flags().get(slot as usize).map_or(0, |flags| flags.load(Relaxed)))
+    }
+
+    /// Zeros for a slot that does not exist. Numbers are capped so that their sums never overflow.
+    #[inline]
+    pub fn place_at(&self, slot: u32) -> Place {
+        self.places().get(slot as usize).map_or_else(Place::default, |words| {
+            let step = words.step.load(Relaxed);
+            let [episode, count] =
+                [&words.episode, &words.count].map(|it| capped(it.load(Relaxed)));
+            Place { step: step >> 16, lead: step & 0xffff, episode, count }
+        })
+    }
+
+    #[inline]
+    pub fn priority_at(&self, slot: u32) -> f32 {
+        self.priorities().get(slot as usize).map_or(0.0, |cell| PriorityCell(cell).get())
+    }
+
+    /// Sets all of a row's metadata. For its lane's writer, which has put mutable fields in copy 0.
+    #[inline]
+    pub fn describe(&self, slot: u32, row: u64, flags: Flags, place: Place, priority: f32) {
+        let slot = slot as usize;
+        self.flags()[slot].store(flags.0, Relaxed);
+        let words = &self.places()[slot];
+        words.step.store(place.step << 16 | place.lead, Relaxed);
+        words.episode.store(place.episode, Relaxed);
+        words.count.store(place.count, Relaxed);
+        PriorityCell(&self.priorities()[slot]).init(row, priority);
+        if let Some(version) = self.versions().get(slot) {
+            Version(version).init();
+        }
+    }
+
+    /// The slot before this one in its lane.
+    #[inline]
+    pub fn slot_before(&self, slot: u32) -> u32 {
+        let slots = self.geometry.lane_slots as u32;
+        if slot.is_multiple_of(slots) { slot + slots - 1 } else { slot - 1 }
+    }
+
+    /// How many rows before a step its `obs` can reach.
+    #[inline]
+    pub fn depth(&self) -> u64 {
+        if self.schema.has_episodes() { self.schema.stack() as u64 } else { 0 }
+    }
+}
+
+/// Low enough that a sum over all lanes fits an `i64`.
+pub(super) fn capped(count: u64) -> u64 {
+    count.min(1 << 46)
+}
+
+/// A lane's totals at one moment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Census {
+    pub window: Window,
+    pub steps_held: u64,
+    pub steps_written: u64,
+    /// The number that the next episode gets.
+    pub episodes_begun: u64,
+}
+
+/// One ring.
+#[derive(Clone, Copy)]
+pub(crate) struct Lane<'a> {
+    pub segment: &'a Segment,
+    pub index: usize,
+    pub head: &'a Head,
+}
+
+impl<'a> Lane<'a> {
+    #[inline]
+    pub(super) fn new(segment: &'a Segment, index: usize) -> Self {
+        Self { segment, index, head: &segment.heads()[index] }
+    }
+
+    #[inline]
+    pub(super) fn counters(self) -> Counters<'a> {
+        Counters { committed: &self.head.committed, reclaimed: &self.head.reclaimed }
+    }
+
+    #[inline]
+    pub fn slot(self, row: u64) -> u32 {
+        let slots = self.segment.geometry.lane_slots;
+        (self.index as u64 * slots + row % slots) as u32
+    }
+
+    /// Whether the rows from `row` on were whole during the copies that `copied` followed.
+    #[inline]
+    pub fn was_intact(self, row: u64, copied: Copied) -> bool {
+        self.bounded(self.counters().oldest_intact(copied)) <= row
+    }
+
+    #[inline]
+    fn bounded(self, row: u64) -> u64 {
+        row.min(self.segment.geometry.row_limit())
+    }
+
+    /// Changes whenever the window does, and costs one cache line.
+    #[inline]
+    pub fn revision(self) -> u64 {
+        let Head { committed, floor, cut_at, .. } = self.head;
+        [committed, floor, cut_at].iter().fold(1, |sum, word| sum.wrapping_add(word.load(Acquire)))
+    }
+
+    #[inline]
+    pub fn window(self) -> Window {
+        if self.segment.depth() <= 1 { self.racy_window() } else { self.read(|window| *window) }
+    }
+
+    /// Runs `look` over a window's metadata, again if that was overwritten meanwhile.
+    pub fn read<T>(self, mut look: impl FnMut(&Window) -> T) -> T {
+        loop {
+            let window = self.racy_window();
+            let seen = look(&window);
+            if window.start == window.end || self.was_intact(window.start, Copied::now()) {
+                return seen;
+            }
+        }
+    }
+
+    #[inline]
+    fn racy_window(self) -> Window {
+        let geometry = &self.segment.geometry;
+        let (reclaimed, end) = self.counters().load();
+        let end = self.bounded(end);
+        let start = end.saturating_sub(geometry.lane_capacity).max(reclaimed).min(end);
+        let slots = geometry.lane_slots as u32;
+        let mut window = Window {
+            start,
+            first: start + self.segment.depth(),
+            end,
+            cut: self.head.cut_at.load(Acquire) == end && self.segment.schema.has_episodes(),
+            start_position: (start % geometry.lane_slots) as u32,
+            base: self.index as u32 * slots,
+            slots,
+        };
+        // The steps of an episode that begins here need none of the frames that are gone.
+        let is_head = |&row: &u64| self.segment.flags_at(window.slot(row)).has(Flags::HEAD);
+        let head = (start..window.first.min(end).saturating_sub(1)).find(is_head);
+        let first = head.map_or(window.first, |head| head + 1);
+        window.first = first.max(self.head.floor.load(Acquire)).min(end);
+        window
+    }
+
+    /// The steps ever written before `row`, which lies in the window or at its end.
+    pub fn steps_before(self, window: &Window, row: u64) -> u64 {
+        if row > window.start {
+            self.segment.place_at(window.slot(row - 1)).count
+        } else if row < window.end {
+            let is_step = self.segment.flags_at(window.slot(row)).has(Flags::STEP);
+            self.segment.place_at(window.slot(row)).count.saturating_sub(is_step.into())
+        } else {
+            capped(self.head.earlier_steps.load(Relaxed))
+        }
+    }
+
+    /// The row of the oldest of the newest `steps` steps, or `window.first` if fewer are held.
+    pub fn row_of_newest(self, window: &Window, steps: u64) -> u64 {
+        let older = self.steps_before(window, window.end).saturating_sub(steps);
+        let mut row = window.end;
+        // No row holds two steps, so a jump by the difference never goes too far.
+        while row > window.first {
+            match self.steps_before(window, row).saturating_sub(older) {
+                0 => break,
+                surplus => row = row.saturating_sub(surplus).max(window.first),
+            }
+        }
+        row
+    }
+
+    /// Whether no step will follow the one in `row`, whose flags these are, in its episode.
+    #[inline]
+    pub fn is_final(self, window: &Window, row: u64, flags: Flags) -> bool {
+        flags.has(Flags::ENDED | Flags::NO_NEXT)
+            || if row + 1 < window.end {
+                !self.segment.flags_at(window.slot(row + 1)).has(Flags::STEP)
+            } else {
+                window.cut
+            }
+    }
+
+    pub fn census(self) -> Census {
+        self.read(|window| {
+            let steps_written = self.steps_before(window, window.end);
+            let steps_held = steps_written.saturating_sub(self.steps_before(window, window.first));
+            Census {
+                window: *window,
+                steps_held: steps_held.min(window.end - window.first),
+                steps_written,
+                episodes_begun: if window.start < window.end {
+                    self.segment.place_at(window.slot(window.end - 1)).episode + 1
+                } else {
+                    capped(self.head.earlier_episodes.load(Relaxed))
+                },
+            }
+        })
+    }
+
+    /// The steps that were written before the last `clear`.
+    pub fn cleared_steps(self) -> u64 {
+        capped(self.head.cleared_steps.load(Relaxed))
+    }
+
+    /// Drops every step held.
+    pub fn clear(self) {
+        let Census { window, steps_written, .. } = self.census();
+        self.head.cleared_steps.fetch_max(steps_written, Relaxed);
+        self.head.floor.fetch_max(window.end, Release);
+    }
+
+    /// The id of the live process that writes this lane, as that process knows it.
+    pub fn writer_pid(self) -> Result<Option<u32>> {
+        let pid = self.head.writer_pid.load(Relaxed) as u32;
+        Ok((pid != 0 && self.has_writer()?).then_some(pid))
+    }
+
+    fn has_writer(self) -> Result<bool> {
+        self.segment.is_held(&Token::Lanes(self.index..self.index + 1))
+    }
+
+    /// Cuts the episode that a dead writer left open. Says whether there was one.
+    pub fn cut_if_abandoned(self) -> Result<bool> {
+        let Window { end, cut, .. } = self.window();
+        let open = !cut && end > 0 && self.segment.schema.has_episodes();
+        // Whoever has the lane next begins a new episode, so the cut is true even if we are late.
+        let abandoned = open && !self.has_writer()? && self.window().end == end;
+        Ok(abandoned && self.head.cut_at.fetch_max(end, Release) < end)
+    }
+}

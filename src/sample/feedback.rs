@@ -1,0 +1,73 @@
+//! Priorities on their way back from a learner.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use crate::error::{bail, ensure};
+use crate::lane::Lanes;
+use crate::{DType, Result, Value};
+
+/// Knows which steps of an item its priority belongs to. It needs nothing of the sampler's state,
+/// so it can be used while another thread draws.
+#[derive(Clone)]
+pub(crate) struct Feedback {
+    pub lanes: Arc<Lanes>,
+    /// The positions before an item's anchor, if items have positions.
+    pub burn_in: Option<usize>,
+}
+
+/// Ids of any shape and any numeric type, flat.
+pub(crate) fn flat_ids<'a>(ids: &'a Value<'_>) -> Result<Cow<'a, [i64]>> {
+    if let (DType::I64, Ok(ids)) = (ids.dtype, bytemuck::try_cast_slice(&ids.bytes)) {
+        return Ok(Cow::Borrowed(ids));
+    }
+    ensure!(ids.dtype != DType::Bool, Schema, "\"ids\" is a mask; give the ids that it selects");
+    let bytes = ids.clone().into_dtype(DType::I64, "ids")?;
+    Ok(Cow::Owned(bytemuck::pod_collect_to_vec(&bytes)))
+}
+
+impl Feedback {
+    pub fn update_priorities(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<usize> {
+        ensure!(
+            values.dtype.is_number(),
+            Schema,
+            "priorities must be numbers, not {}",
+            values.dtype
+        );
+        let flat = flat_ids(ids)?;
+        let without_ones = |shape: &[usize]| -> crate::batch::Shape {
+            shape.iter().copied().filter(|&axis| axis != 1).collect()
+        };
+        let fits = |shape: &[usize]| without_ones(shape) == without_ones(&values.shape);
+        let floats = values.floats();
+        match (self.burn_in, &ids.shape[..]) {
+            (Some(burn_in), &[items, length]) if burn_in < length => {
+                let learnt = flat.chunks_exact(length).map(|ids| &ids[burn_in..]);
+                let ids: Vec<i64> = if fits(&[items]) {
+                    learnt.map(|ids| ids[0]).collect()
+                } else if fits(&[items, length - burn_in]) {
+                    learnt.flatten().copied().collect()
+                } else if fits(&[items, length]) {
+                    let masked = flat.iter().enumerate();
+                    masked.map(|(at, &id)| if at % length < burn_in { -1 } else { id }).collect()
+                } else {
+                    bail!(
+                        Schema,
+                        "priorities of shape {:?} do not fit; give [{items}] or [{items}, {length}]",
+                        values.shape
+                    )
+                };
+                self.lanes.update_priorities(&ids, floats)
+            }
+            (_, shape) if fits(shape) => self.lanes.update_priorities(&flat, floats),
+            _ if values.shape.is_empty() => {
+                self.lanes.update_priorities(&flat, std::iter::repeat_n(floats.sum(), flat.len()))
+            }
+            (_, shape) => bail!(
+                Schema,
+                "priorities of shape {:?} do not fit ids of shape {shape:?}; give one for each",
+                values.shape
+            ),
+        }
+    }
+}

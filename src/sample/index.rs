@@ -1,0 +1,169 @@
+//! A lane's anchors, kept up to date at a cost for each episode and none for each row.
+
+use std::collections::VecDeque;
+
+use super::rule::{Rule, Stretch};
+use super::view::View;
+use crate::lane::{Flags, Lanes};
+
+/// Anchors a stride apart.
+#[derive(Clone, Copy)]
+struct Run {
+    row: u64,
+    count: u64,
+    /// Anchors before it, those that have left included.
+    rank: u64,
+}
+
+/// Anchors that have become eligible, or have ceased to be.
+#[derive(Clone, Copy)]
+pub(super) struct Change {
+    pub entered: bool,
+    pub lane: usize,
+    row: u64,
+    count: u64,
+    stride: u64,
+}
+
+impl Change {
+    pub fn rows(self) -> impl Iterator<Item = u64> {
+        (0..self.count).map(move |at| self.row + at * self.stride)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Index {
+    runs: VecDeque<Run>,
+    /// The ranks of the oldest anchor, and after the newest.
+    first_rank: u64,
+    end_rank: u64,
+    /// Every row below this one is known to be an anchor, or never to become one.
+    decided: u64,
+    stride: u64,
+    /// What it was last refreshed from.
+    seen: (u64, u64, u64, bool),
+}
+
+impl Index {
+    pub fn new(rule: &Rule) -> Self {
+        Self { stride: rule.stride(), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.end_rank - self.first_rank
+    }
+
+    /// The row of the anchor with `older` before it. There must be one.
+    #[inline]
+    pub fn row(&self, older: u64) -> u64 {
+        let rank = self.first_rank + older;
+        let run = self.runs[self.runs.partition_point(|run| run.rank <= rank) - 1];
+        run.row + (rank - run.rank) * self.stride
+    }
+
+    /// How many anchors lie below `row`.
+    pub fn below(&self, row: u64) -> u64 {
+        self.runs.partition_point(|run| run.row < row).checked_sub(1).map_or(0, |last| {
+            let run = self.runs[last];
+            run.rank - self.first_rank + (row - run.row).div_ceil(self.stride).min(run.count)
+        })
+    }
+
+    /// Every anchor, as if it had just entered.
+    pub fn all(&self, lane: usize) -> impl Iterator<Item = Change> {
+        let stride = self.stride;
+        self.runs.iter().map(move |&Run { row, count, .. }| Change {
+            entered: true,
+            lane,
+            row,
+            count,
+            stride,
+        })
+    }
+
+    #[inline]
+    pub fn refresh(
+        &mut self,
+        lanes: &Lanes,
+        rule: &Rule,
+        view: &View,
+        report: &mut impl FnMut(Change),
+    ) {
+        let seen = (view.first, view.end, view.window.end, view.window.cut);
+        if std::mem::replace(&mut self.seen, seen) != seen {
+            let (lane, stride) = (view.lane as usize, self.stride);
+            let lowest = rule.lowest_anchor(lanes, view);
+            self.drop_below(lowest, |row, count| {
+                report(Change { entered: false, lane, row, count, stride })
+            });
+            self.decided = self.decided.max(lowest);
+            for (row, count) in self.scan(lanes, rule, view).into_iter().rev() {
+                self.push(row, count);
+                report(Change { entered: true, lane, row, count, stride });
+            }
+        }
+    }
+
+    fn drop_below(&mut self, lowest: u64, mut report: impl FnMut(u64, u64)) {
+        while let Some(run) = self.runs.front_mut().filter(|run| run.row < lowest) {
+            let gone = (lowest - run.row).div_ceil(self.stride).min(run.count);
+            report(run.row, gone);
+            self.first_rank += gone;
+            *run = Run {
+                row: run.row + gone * self.stride,
+                count: run.count - gone,
+                rank: self.first_rank,
+            };
+            if run.count == 0 {
+                self.runs.pop_front();
+            }
+        }
+    }
+
+    /// Finds the new anchors, newest first, hopping from each episode's end to the one before.
+    ///
+    /// Metadata that is being overwritten can only spoil anchors that are older still. A draw of
+    /// those fails its check, and the next refresh drops them.
+    fn scan(
+        &mut self,
+        lanes: &Lanes,
+        rule: &Rule,
+        view: &View,
+    ) -> smallvec::SmallVec<[(u64, u64); 4]> {
+        let (from, mut found) = (self.decided, smallvec::SmallVec::new());
+        let (mut end, mut undecided, mut later) = (view.end, view.end, 0);
+        while end > from {
+            let (last, slot) = (end - 1, view.window.slot(end - 1));
+            let (flags, place) = (lanes.flags_at(slot), lanes.place_at(slot));
+            if !flags.has(Flags::STEP) {
+                end = end.saturating_sub(place.lead.max(1));
+                continue;
+            }
+            let stretch = Stretch { flags, place, is_final: view.is_final(lanes, last, flags) };
+            let anchors = rule.anchors(&stretch, &mut later);
+            let row_of = |step: u64| (last + step).saturating_sub(place.step);
+            let oldest_step = place.step.saturating_sub(last - from);
+            let skipped = oldest_step.saturating_sub(anchors.steps.start);
+            let start = anchors.steps.start.saturating_add(skipped.next_multiple_of(self.stride));
+            if start < anchors.steps.end {
+                found.push((row_of(start), (anchors.steps.end - start).div_ceil(self.stride)));
+            }
+            if !anchors.settled {
+                undecided = row_of(anchors.steps.end);
+            }
+            end = last.saturating_sub(place.step + place.lead);
+        }
+        let newest = found.first().map_or(0, |&(row, count)| row + (count - 1) * self.stride + 1);
+        self.decided = from.max(undecided).max(newest);
+        found
+    }
+
+    fn push(&mut self, row: u64, count: u64) {
+        match self.runs.back_mut() {
+            Some(run) if run.row + run.count * self.stride == row => run.count += count,
+            _ => self.runs.push_back(Run { row, count, rank: self.end_rank }),
+        }
+        self.end_rank += count;
+    }
+}

@@ -1,0 +1,139 @@
+//! Items read in place.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ndarray::{ArrayD, ArrayViewD, CowArray, IxDyn, ShapeBuilder};
+
+use super::gather::{copy, frames};
+use super::output::{Output, Source};
+use super::plan::Plan;
+use crate::batch::{Shape, byte_count, typed};
+use crate::error::{bail, ensure};
+use crate::lane::Pins;
+use crate::segment::NO_SLOT;
+use crate::{Batch, Column, Element, Error, Result};
+
+/// Items whose rows no writer overwrites until this is dropped, so that they need no copy.
+///
+/// A writer that comes round to them waits, so hold a lease briefly.
+pub struct Lease {
+    pub(super) pins: Pins,
+    pub(super) plan: Plan,
+    pub(super) outputs: Arc<[Output]>,
+    /// Mutable and computed keys, for all items, in the order of the outputs.
+    pub(super) copied: Batch,
+}
+
+/// One key of one leased item.
+pub(crate) enum Leased<'a> {
+    /// Strides are in bytes. The stacks of a sequence overlap.
+    InPlace {
+        bytes: &'a [u8],
+        shape: Shape,
+        strides: Shape,
+    },
+    Copied(Column),
+}
+
+impl Lease {
+    /// How many items it has.
+    pub fn len(&self) -> usize {
+        self.plan.items
+    }
+
+    /// Whether it has no items.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The ids, flat, as a batch would have them.
+    pub fn ids(&self) -> &[i64] {
+        &self.plan.main.ids
+    }
+
+    /// The keys that an item has.
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.outputs.iter().map(|output| &*output.key)
+    }
+
+    /// One key of one item, with no batch axis.
+    ///
+    /// It points into the buffer, except for mutable and computed keys, and where the item wraps
+    /// the ring or needs padding. Fails if there is no such item or key, or `T` is not its type.
+    pub fn view<T: Element>(&self, item: usize, key: &str) -> Result<CowArray<'_, T, IxDyn>> {
+        let Some(output) = self.outputs.iter().find(|output| &*output.key == key) else {
+            bail!(
+                Schema,
+                "the lease has no key {key:?}; it has {:?}",
+                self.keys().collect::<Vec<_>>()
+            )
+        };
+        let array = match self.value(item, output)? {
+            Leased::InPlace { bytes, shape, strides } => {
+                let elements = typed(output.dtype, bytes)?;
+                let strides: Shape = strides.iter().map(|bytes| bytes / size_of::<T>()).collect();
+                ArrayViewD::from_shape(IxDyn(&shape).strides(IxDyn(&strides)), elements)
+                    .map(Into::into)
+            }
+            Leased::Copied(column) => {
+                ArrayD::from_shape_vec(column.shape(), column.as_slice()?.to_vec()).map(Into::into)
+            }
+        };
+        array.map_err(|error| Error::Schema(format!("{key:?} cannot be viewed: {error}")))
+    }
+
+    #[cfg(feature = "python")]
+    pub(crate) fn parts(&self) -> (&Arc<crate::lane::Lanes>, &[Output], &Batch) {
+        (self.pins.lanes(), &self.outputs, &self.copied)
+    }
+
+    pub(crate) fn value(&self, item: usize, output: &Output) -> Result<Leased<'_>> {
+        ensure!(
+            self.pins.are_ours(),
+            Closed,
+            "this lease belongs to the process that this one was forked from; take a new one here"
+        );
+        ensure!(item < self.len(), Schema, "item {item} is not among the {} leased", self.len());
+        let lanes = self.pins.lanes();
+        let shape = Shape::from_slice(&output.column_shape(1, self.plan.length)[1..]);
+        let Some(leaf) = output.in_place(lanes) else {
+            let row = self.copied.column(&output.key)?.take(&[item])?;
+            return row.reshaped(&shape).map(Leased::Copied);
+        };
+        let positions = if output.slots.side { item..item + 1 } else { self.plan.positions(item) };
+        let slots = &output.slots.of(&self.plan)[positions];
+        let (stored, frames) = (&lanes.schema.leaves()[leaf], frames(lanes, leaf, slots));
+        let stack = stored.field.stack;
+        let is_in_line = |(at, &slot): (usize, &u32)| {
+            slot != NO_SLOT && slot as usize == frames[0] as usize + at / stack + at % stack
+        };
+        if frames.iter().enumerate().all(is_in_line) {
+            let row_axes = shape.len() - stored.field.shape.len();
+            let strides = (0..shape.len()).map(|axis| {
+                byte_count(output.dtype, &shape[row_axes.max(axis + 1)..]).unwrap_or(0)
+            });
+            let bytes = self.pins.view(leaf, frames[0], slots.len() + stack - 1);
+            return Ok(Leased::InPlace { bytes, strides: strides.collect(), shape });
+        }
+        let mut column = Column::unfilled(output.dtype, &shape)?;
+        copy(lanes, leaf, slots, true, column.bytes_mut());
+        Ok(Leased::Copied(column))
+    }
+}
+
+impl Output {
+    /// The leaf, if a lease can point at this output.
+    pub(super) fn in_place(&self, lanes: &crate::lane::Lanes) -> Option<usize> {
+        match self.source {
+            Source::Stored(leaf) if !lanes.schema.leaves()[leaf].field.mutable => Some(leaf),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease").field("items", &self.len()).finish_non_exhaustive()
+    }
+}

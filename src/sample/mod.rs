@@ -1,0 +1,31 @@
+//! Samplers: what to draw, in which order, the gather, and leases.
+
+mod feedback;
+mod gather;
+mod index;
+mod lease;
+mod options;
+mod order;
+mod output;
+mod plan;
+mod pool;
+mod read;
+mod rule;
+mod sampler;
+mod staleness;
+mod unit;
+mod view;
+
+pub(crate) use feedback::{Feedback, flat_ids};
+#[cfg(feature = "python")]
+pub(crate) use gather::Sink;
+pub use lease::Lease;
+#[cfg(feature = "python")]
+pub(crate) use lease::Leased;
+pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerBuilder, Uniform};
+pub(crate) use output::{Output, of_read};
+pub(crate) use read::{get, read};
+pub(crate) use sampler::Supply;
+pub use sampler::{Batches, Sampler, SamplerState};
+pub(crate) use unit::setters;
+pub use unit::{ClosingRows, Episodes, Sequences, Transitions, Unit};

@@ -1,0 +1,206 @@
+//! In which order items are drawn, and from what.
+
+use std::sync::Arc;
+
+use super::unit::{setters, strings, variants};
+use super::{Sampler, Transitions, Unit};
+use crate::lane::Lanes;
+use crate::{RateLimit, Result};
+
+/// In which order items are drawn. Each kind converts into this.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Order {
+    /// Every item alike.
+    Uniform(Uniform),
+    /// By priority.
+    Prioritized(Prioritized),
+    /// As a queue.
+    Fifo(Fifo),
+    /// In passes.
+    Epochs(Epochs),
+}
+
+variants!(Order: Uniform, Prioritized, Fifo, Epochs);
+
+/// Every eligible item alike, however uneven the lanes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Uniform {
+    pub(crate) replace: bool,
+}
+
+impl Default for Uniform {
+    fn default() -> Self {
+        Self { replace: true }
+    }
+}
+
+impl Uniform {
+    /// With replacement.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Whether a batch may hold an item twice.
+        replace(replace: bool) = replace;
+    }
+}
+
+/// Which importance weight becomes 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Normalize {
+    /// The largest in the batch.
+    Batch,
+    /// The largest among all eligible items.
+    Buffer,
+}
+
+/// In proportion to priority^alpha. Batches have `probability` and `weight`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Prioritized {
+    pub(crate) alpha: f64,
+    pub(crate) beta: f64,
+    pub(crate) replace: bool,
+    pub(crate) normalize: Normalize,
+}
+
+impl Default for Prioritized {
+    fn default() -> Self {
+        Self::new(0.6, 0.4)
+    }
+}
+
+impl Prioritized {
+    /// With replacement; `weight` is probability^-beta, over the largest in the batch.
+    pub fn new(alpha: f64, beta: f64) -> Self {
+        Self { alpha, beta, replace: true, normalize: Normalize::Batch }
+    }
+
+    setters! {
+        /// Whether a batch may hold an item twice.
+        replace(replace: bool) = replace;
+        /// Which weight becomes 1.
+        normalize(normalize: Normalize) = normalize;
+    }
+}
+
+/// Each item once, oldest first within a lane. The position is the sampler's own.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Fifo {
+    pub(crate) partial: bool,
+}
+
+impl Fifo {
+    /// Whole batches only.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Whether a batch may be short.
+        partial(partial: bool) = partial;
+    }
+}
+
+/// In passes over the items eligible when the pass began. A pass's last batch may be short.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Epochs {
+    pub(crate) shuffle: bool,
+}
+
+impl Default for Epochs {
+    fn default() -> Self {
+        Self { shuffle: true }
+    }
+}
+
+impl Epochs {
+    /// Shuffled anew for each pass.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Whether to shuffle, or to go lane after lane, oldest first.
+        shuffle(shuffle: bool) = shuffle;
+    }
+}
+
+/// The options of a [`Sampler`], from [`Buffer::sampler`](crate::Buffer::sampler).
+#[derive(Clone)]
+pub struct SamplerBuilder {
+    pub(super) source: Arc<Lanes>,
+    pub(crate) unit: Unit,
+    pub(crate) order: Order,
+    pub(crate) seed: Option<u64>,
+    pub(crate) fields: Option<Vec<String>>,
+    pub(crate) lanes: Option<Vec<usize>>,
+    pub(crate) newest: Option<usize>,
+    pub(crate) skip_newest: usize,
+    pub(crate) max_uses: Option<u32>,
+    pub(crate) max_staleness: Option<(String, u64)>,
+    pub(crate) rate_limit: Option<RateLimit>,
+}
+
+impl SamplerBuilder {
+    pub(crate) fn new(source: &Arc<Lanes>) -> Self {
+        Self {
+            source: source.clone(),
+            unit: Transitions::new().into(),
+            order: Uniform::new().into(),
+            seed: None,
+            fields: None,
+            lanes: None,
+            newest: None,
+            skip_newest: 0,
+            max_uses: None,
+            max_staleness: None,
+            rate_limit: None,
+        }
+    }
+
+    setters! {
+        /// What an item is. By default, a step.
+        unit(unit: impl Into<Unit>) = unit.into();
+        /// How items are drawn. By default, uniformly with replacement.
+        order(order: impl Into<Order>) = order.into();
+        /// The same seed on the same rows gives the same batches.
+        seed(seed: u64) = Some(seed);
+        /// Gives only these keys or groups of keys, which may be those that `read` adds.
+        fields(keys: impl IntoIterator<Item = impl Into<String>>) = Some(strings(keys));
+        /// Draws from these lanes only.
+        lanes(lanes: impl IntoIterator<Item = usize>) = Some(lanes.into_iter().collect());
+        /// Keeps to each lane's newest steps.
+        newest(steps: usize) = Some(steps);
+        /// Leaves out each lane's newest steps.
+        skip_newest(steps: usize) = steps;
+        /// Draws no item more often than this. The count is the sampler's own.
+        max_uses(draws: u32) = Some(draws);
+        /// Holds the items drawn near a multiple of the steps written.
+        rate_limit(limit: RateLimit) = Some(limit);
+    }
+
+    /// Leaves out steps whose integer field `key` is more than `lag` behind the
+    /// [policy version](Sampler::set_policy_version), and all before them in their lane.
+    #[must_use]
+    pub fn max_staleness(self, key: &str, lag: u64) -> Self {
+        Self { max_staleness: Some((key.into(), lag)), ..self }
+    }
+
+    /// Makes the sampler. Fails if an option is invalid, or no item could ever fit in a lane.
+    pub fn build(&self) -> Result<Sampler> {
+        Sampler::new(self)
+    }
+}
+
+impl std::fmt::Debug for SamplerBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { unit, order, .. } = self;
+        f.debug_struct("SamplerBuilder")
+            .field("unit", unit)
+            .field("order", order)
+            .finish_non_exhaustive()
+    }
+}

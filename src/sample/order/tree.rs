@@ -1,0 +1,151 @@
+//! A 16-way sum tree, walked level by level for a whole batch so that cache misses overlap.
+
+use std::ops::Range;
+
+use memmap2::{Advice, MmapMut, MmapOptions};
+use rand::Rng;
+
+use super::Generator;
+use crate::segment::prefetch;
+use crate::{Error, Result};
+
+/// One cache line of children.
+type Node = [f32; 16];
+
+/// Every sum is recomputed from its children, so none can drift.
+pub(super) struct Tree {
+    /// The sums, leaves first, and then the minima if there are any. Untouched pages cost nothing.
+    memory: MmapMut,
+    /// The nodes of each level of sums. The last level has one.
+    levels: Vec<Range<usize>>,
+    /// How far after a node of sums above the leaves lies its node of least positive leaves.
+    minima: Option<usize>,
+    /// Nodes of leaves that changed since the last repair.
+    dirty: Vec<u32>,
+}
+
+impl Tree {
+    pub fn new(leaves: usize, with_minima: bool) -> Result<Self> {
+        let mut levels = Vec::new();
+        let (mut values, mut end) = (leaves, 0);
+        while levels.is_empty() || values > 1 {
+            values = values.div_ceil(16);
+            levels.push(end..end + values);
+            end += values;
+        }
+        let upper = end - levels[0].end;
+        let bytes = (end + if with_minima { upper } else { 0 }) * size_of::<Node>();
+        let memory = MmapOptions::new().len(bytes).map_anon();
+        let memory =
+            memory.map_err(|error| Error::io("cannot allocate the priority tree", error))?;
+        // Small pages serve as well, if more slowly.
+        let _ = memory.advise(Advice::HugePage);
+        Ok(Self { memory, levels, minima: with_minima.then_some(upper), dirty: Vec::new() })
+    }
+
+    #[inline]
+    fn nodes(&self) -> &[Node] {
+        bytemuck::cast_slice(&self.memory)
+    }
+
+    /// 0 for a leaf that does not exist.
+    #[inline]
+    pub fn get(&self, leaf: u32) -> f32 {
+        let leaves = self.nodes()[self.levels[0].clone()].as_flattened();
+        leaves.get(leaf as usize).copied().unwrap_or(0.0)
+    }
+
+    /// Takes effect with the next [`Self::repair`].
+    #[inline]
+    pub fn set(&mut self, leaf: u32, value: f32) {
+        bytemuck::cast_slice_mut(&mut self.memory)[leaf as usize] = value;
+        if self.dirty.last() != Some(&(leaf / 16)) {
+            self.dirty.push(leaf / 16);
+        }
+    }
+
+    pub fn repair(&mut self) {
+        let nodes: &mut [Node] = bytemuck::cast_slice_mut(&mut self.memory);
+        for (height, pair) in self.levels.windows(2).enumerate() {
+            let (below, above) = (&pair[0], &pair[1]);
+            if self.dirty.len() > below.len() {
+                self.dirty.clear();
+                self.dirty.extend(0..below.len() as u32);
+            }
+            for node in &mut self.dirty {
+                let (child, parent) =
+                    (below.start + *node as usize, above.start + *node as usize / 16);
+                nodes[parent][*node as usize % 16] = sum(&nodes[child]);
+                if let Some(offset) = self.minima {
+                    let child = if height == 0 { child } else { child + offset };
+                    nodes[parent + offset][*node as usize % 16] = least(&nodes[child]);
+                }
+                *node /= 16;
+            }
+            self.dirty.dedup();
+        }
+        self.dirty.clear();
+    }
+
+    fn root(&self) -> usize {
+        self.levels[self.levels.len() - 1].start
+    }
+
+    pub fn total(&self) -> f32 {
+        sum(&self.nodes()[self.root()])
+    }
+
+    /// The least positive leaf, if the tree keeps minima.
+    pub fn least(&self) -> Option<f32> {
+        let offset = self.minima.map(|offset| if self.root() == 0 { 0 } else { offset })?;
+        Some(least(&self.nodes()[self.root() + offset]))
+    }
+
+    /// Fills `leaves` with independent draws. The total must be positive.
+    pub fn draw(&self, generator: &mut Generator, leaves: &mut [u32]) {
+        let nodes = self.nodes();
+        leaves.fill(0);
+        for (height, level) in self.levels.iter().enumerate().rev() {
+            let (level, below) =
+                (&nodes[level.clone()], &nodes[self.levels[height.saturating_sub(1)].clone()]);
+            for at in leaves.iter_mut() {
+                // Fresh bits at each level: a remainder carried down would run out of precision.
+                *at = *at * 16 + descend(&level[*at as usize], generator.next_u64());
+                if height > 0 {
+                    prefetch(&below[*at as usize]);
+                }
+            }
+        }
+    }
+}
+
+/// The sums of the children whose positions are equal modulo 4: three vector additions.
+#[inline]
+fn columns(node: &Node) -> [f32; 4] {
+    std::array::from_fn(|at| (node[at] + node[at + 4]) + (node[at + 8] + node[at + 12]))
+}
+
+#[inline]
+fn sum(node: &Node) -> f32 {
+    let [a, b, c, d] = columns(node);
+    (a + b) + (c + d)
+}
+
+fn least(node: &Node) -> f32 {
+    node.iter().copied().filter(|&value| value > 0.0).reduce(f32::min).unwrap_or(0.0)
+}
+
+#[inline]
+fn descend(node: &Node, bits: u64) -> u32 {
+    let column = one_of_four(columns(node), bits as u32);
+    let row = one_of_four(std::array::from_fn(|row| node[row * 4 + column]), (bits >> 32) as u32);
+    (row * 4 + column) as u32
+}
+
+/// Never one of weight 0, since the point stays below the total even when rounded.
+#[inline]
+fn one_of_four([a, b, c, d]: [f32; 4], bits: u32) -> usize {
+    let (two, three) = (a + b, a + b + c);
+    let point = (bits >> 8) as f32 / (1 << 24) as f32 * (three + d);
+    usize::from(point >= a) + usize::from(point >= two) + usize::from(point >= three)
+}

@@ -1,0 +1,170 @@
+//! Drawing by priority, from a private tree that follows the shared cells.
+
+use std::collections::HashMap;
+
+use super::tree::Tree;
+use super::{Generator, Uses};
+use crate::Result;
+use crate::error::ensure;
+use crate::lane::{Follower, Lanes};
+use crate::sample::index::Change;
+use crate::sample::plan::Plan;
+use crate::sample::pool::{Pick, Pool};
+use crate::sample::{Normalize, Prioritized, Supply};
+
+/// Leaves are scaled down so that the sum of any number of them is finite.
+const SCALE: f32 = 1.0 / (1_u64 << 32) as f32;
+const LIGHTEST: f32 = f32::MIN_POSITIVE * 64.0;
+
+pub(crate) struct Weighted {
+    pub options: Prioritized,
+    /// A leaf for each slot, positive just where that anchors an eligible item.
+    tree: Tree,
+    follower: Follower,
+    uses: Option<Uses>,
+    /// The position of each lane's view.
+    view_of_lane: Vec<u32>,
+    slots: Vec<u32>,
+}
+
+pub(crate) fn check_exponent(name: &str, value: f64) -> Result<()> {
+    ensure!(value >= 0.0 && value.is_finite(), Schema, "{name} is {value}; use 0 or more");
+    Ok(())
+}
+
+impl Weighted {
+    pub(super) fn new(options: Prioritized, uses: Option<Uses>, pool: &Pool) -> Result<Self> {
+        check_exponent("alpha", options.alpha)?;
+        check_exponent("beta", options.beta)?;
+        let mut view_of_lane = vec![0; pool.lanes.geometry.lanes];
+        (0..).zip(&pool.views).for_each(|(at, view)| view_of_lane[view.lane as usize] = at);
+        let tree = Tree::new(pool.lanes.geometry.slots, options.normalize == Normalize::Buffer)?;
+        let follower = Follower::new(&pool.lanes);
+        Ok(Self { options, tree, follower, uses, view_of_lane, slots: Vec::new() })
+    }
+
+    #[inline]
+    fn weigh(&mut self, priority: f32, slot: u32) {
+        let leaf = priority.powf(self.options.alpha as f32) * SCALE;
+        // Unlike `clamp`, these also make a number of a NaN from a damaged cell.
+        self.tree.set(slot, if leaf >= LIGHTEST { leaf.min(f32::MAX * SCALE) } else { LIGHTEST });
+    }
+
+    fn apply(&mut self, lanes: &Lanes, change: Change) {
+        let lane = lanes.lane(change.lane);
+        for (row, slot) in change.rows().map(|row| (row, lane.slot(row))) {
+            if change.entered && self.uses.as_ref().is_none_or(|uses| uses.left(slot, row) > 0) {
+                self.weigh(lanes.priority_at(slot), slot);
+            } else {
+                self.tree.set(slot, 0.0);
+            }
+        }
+    }
+
+    /// Brings the tree up to date with new and evicted rows, and with everyone's updates.
+    pub(in crate::sample) fn catch_up(&mut self, pool: &mut Pool) -> Supply {
+        let lanes = pool.lanes.clone();
+        let items = pool.refresh(|change| self.apply(&lanes, change));
+        let mut changed = std::mem::take(&mut self.slots);
+        changed.clear();
+        if self.follower.follow(&lanes, |slot| changed.push(slot)) {
+            for &slot in &changed {
+                if self.tree.get(slot) > 0.0 {
+                    self.weigh(lanes.priority_at(slot), slot);
+                }
+            }
+        } else {
+            let all = pool.indexes.iter().zip(&pool.views);
+            all.flat_map(|(index, view)| index.all(view.lane as usize))
+                .for_each(|it| self.apply(&lanes, it));
+        }
+        self.slots = changed;
+        self.tree.repair();
+        let unscaled = |leaf: f32| f64::from(leaf) / f64::from(SCALE);
+        Supply { items, mass: unscaled(self.tree.total()), least: self.tree.least().map(unscaled) }
+    }
+
+    #[inline]
+    fn pick(&self, pool: &Pool, slot: u32) -> Pick {
+        let view = self.view_of_lane[(slot / pool.lanes.geometry.lane_slots as u32) as usize];
+        Pick { view, row: pool.views[view as usize].window.row(slot) }
+    }
+
+    pub(super) fn choose(
+        &mut self,
+        pool: &mut Pool,
+        generator: &mut Generator,
+        n: usize,
+        picks: &mut Vec<Pick>,
+        plan: &mut Plan,
+    ) -> Result<()> {
+        let items = self.catch_up(pool).items;
+        let total = self.tree.total();
+        if total > 0.0 && self.options.replace && self.uses.is_none() {
+            self.slots.resize(n, 0);
+            self.tree.draw(generator, &mut self.slots);
+        } else if total > 0.0 && (self.options.replace || items >= n as u64) {
+            self.draw_limited(pool, generator, n);
+        } else {
+            self.slots.clear();
+        }
+        if self.slots.len() < n {
+            let (found, because) = match &self.uses {
+                Some(uses) if items >= n as u64 || self.options.replace => {
+                    (self.slots.len() as u64, uses.explain())
+                }
+                _ => (items, String::new()),
+            };
+            return Err(pool.shortage(n, found, &because));
+        }
+        picks.extend(self.slots.iter().map(|&slot| self.pick(pool, slot)));
+
+        let leaves = || self.slots.iter().map(|&slot| self.tree.get(slot));
+        let least = self.tree.least().unwrap_or_else(|| leaves().fold(f32::MAX, f32::min));
+        plan.probability.clear();
+        plan.probability.extend(leaves().map(|leaf| leaf / total));
+        plan.weight.clear();
+        plan.weight.extend(leaves().map(|leaf| (least / leaf).powf(self.options.beta as f32)));
+        Ok(())
+    }
+
+    /// Draws in rounds, hiding an item once the batch has it as often as it may. Every round adds
+    /// an item, and passing over a hidden one is the same as drawing among the rest.
+    fn draw_limited(&mut self, pool: &Pool, generator: &mut Generator, n: usize) {
+        let (mut hidden, mut counts, mut round) = (Vec::new(), HashMap::new(), Vec::new());
+        self.slots.clear();
+        while self.slots.len() < n && self.tree.total() > 0.0 {
+            round.resize(n - self.slots.len(), 0);
+            self.tree.draw(generator, &mut round);
+            for &slot in &round {
+                let leaf = self.tree.get(slot);
+                if leaf == 0.0 {
+                    continue;
+                }
+                self.slots.push(slot);
+                let may_repeat =
+                    self.uses.as_ref().filter(|_| self.options.replace).is_some_and(|uses| {
+                        let count = counts.entry(slot).and_modify(|count| *count += 1).or_insert(1);
+                        *count < uses.left(slot, self.pick(pool, slot).row)
+                    });
+                if !may_repeat {
+                    hidden.push((slot, leaf));
+                    self.tree.set(slot, 0.0);
+                }
+            }
+            self.tree.repair();
+        }
+        hidden.into_iter().for_each(|(slot, leaf)| self.tree.set(slot, leaf));
+        self.tree.repair();
+    }
+
+    pub(super) fn accept(&mut self, pool: &Pool, picks: &[Pick]) {
+        let Some(uses) = &mut self.uses else { return };
+        for pick in picks {
+            let slot = pool.views[pick.view as usize].window.slot(pick.row);
+            if uses.spend(slot, pick.row) {
+                self.tree.set(slot, 0.0);
+            }
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The slots that a batch is made of.
+
+use std::ops::Range;
+
+use super::pool::Pick;
+use super::rule::{Rule, SequenceRule, StepRule};
+use super::view::View;
+use crate::Result;
+use crate::error::ensure;
+use crate::lane::{Copied, Flags, Lanes, Pins};
+use crate::schema::limits;
+use crate::segment::NO_SLOT;
+
+/// Positions of a batch: steps, closing rows and padding.
+#[derive(Clone, Default)]
+pub(super) struct Track {
+    /// -1 but for steps.
+    pub ids: Vec<i64>,
+    /// The step's own slot, which has its `next_obs` too.
+    pub step: Vec<u32>,
+    /// The slot of the newest frame of `obs`. A closing row has only this.
+    pub obs: Vec<u32>,
+}
+
+impl Track {
+    fn clear(&mut self) {
+        self.ids.clear();
+        self.step.clear();
+        self.obs.clear();
+    }
+
+    /// Adds consecutive steps of one episode.
+    #[inline]
+    pub fn push_steps(&mut self, lanes: &Lanes, view: &View, rows: Range<u64>) {
+        self.ids.extend(rows.clone().map(|row| lanes.geometry.id(view.lane as usize, row)));
+        self.step.extend(rows.clone().map(|row| view.window.slot(row)));
+        self.obs.extend(rows.map(|row| view.window.slot(row.wrapping_sub(1))));
+    }
+
+    /// Adds one step for each pick.
+    #[inline]
+    fn push_picks(
+        &mut self,
+        lanes: &Lanes,
+        views: &[View],
+        picks: impl Iterator<Item = Pick> + Clone,
+    ) {
+        let steps = picks.map(|pick| (&views[pick.view as usize], pick.row));
+        self.ids
+            .extend(steps.clone().map(|(view, row)| lanes.geometry.id(view.lane as usize, row)));
+        self.step.extend(steps.clone().map(|(view, row)| view.window.slot(row)));
+        self.obs.extend(steps.map(|(view, row)| view.window.slot(row.wrapping_sub(1))));
+    }
+
+    pub fn pad_to(&mut self, len: usize) {
+        self.ids.resize(len, -1);
+        self.step.resize(len, NO_SLOT);
+        self.obs.resize(len, NO_SLOT);
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Plan {
+    pub items: usize,
+    /// Positions in an item, if items have such an axis.
+    pub length: Option<usize>,
+    /// Whether the items are steps in the order of the ring.
+    pub is_scan: bool,
+    pub main: Track,
+    /// One step for each item: the last of an n-step return, or the first real one of a sequence.
+    pub side: Track,
+    /// With a gamma: how many steps each item covers, and their slots.
+    pub reach: Vec<u32>,
+    pub summed: Vec<u32>,
+    pub probability: Vec<f32>,
+    pub weight: Vec<f32>,
+    /// Lanes, each with the oldest row that some item needs of it.
+    pub oldest: Vec<(u32, u64)>,
+}
+
+impl Plan {
+    /// Lays out the items that `picks` anchor. Metadata that is being overwritten gives nonsense
+    /// within bounds, which [`Self::was_intact`] then rejects.
+    pub fn lay_out(
+        &mut self,
+        lanes: &Lanes,
+        rule: &Rule,
+        views: &[View],
+        picks: &[Pick],
+    ) -> Result<()> {
+        self.items = picks.len();
+        [&mut self.main, &mut self.side].map(Track::clear);
+        self.oldest.clear();
+        let behind = rule.burn_in() + lanes.depth();
+        self.oldest.extend(picks.iter().map(|pick| {
+            let view = &views[pick.view as usize];
+            (view.lane, pick.row.saturating_sub(behind).max(view.window.start))
+        }));
+        let anchored = || picks.iter().map(|pick| (&views[pick.view as usize], pick.row));
+        match rule {
+            Rule::Transitions(rule) => self.transitions(lanes, rule, views, picks),
+            Rule::Sequences(rule) => {
+                self.set_length(rule.burn_in + rule.length)?;
+                anchored().for_each(|(view, row)| self.sequence(lanes, rule, view, row));
+            }
+            Rule::Episodes { max_length } => {
+                let most = max_length.unwrap_or(u64::MAX);
+                let ends: Vec<_> =
+                    anchored().map(|(view, row)| steps_from(lanes, view, row, most)).collect();
+                let longest = ends.iter().map(|rows| rows.end - rows.start).max();
+                let length = self.set_length(max_length.or(longest).unwrap_or(0))?;
+                for (item, ((view, _), rows)) in anchored().zip(ends).enumerate() {
+                    self.main.push_steps(lanes, view, rows);
+                    self.main.pad_to((item + 1) * length);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn set_length(&mut self, length: u64) -> Result<usize> {
+        check_size((self.items as u64).saturating_mul(length))?;
+        Ok(*self.length.insert(length as usize))
+    }
+
+    fn transitions(&mut self, lanes: &Lanes, rule: &StepRule, views: &[View], picks: &[Pick]) {
+        self.main.push_picks(lanes, views, picks.iter().copied());
+        if rule.gamma.is_none() {
+            return;
+        }
+        self.reach.clear();
+        self.summed.clear();
+        for &Pick { view, row } in picks {
+            let view = &views[view as usize];
+            let reach = rule.reach(lanes, view, row).unwrap_or(1);
+            self.reach.push(reach as u32);
+            (row..row + reach).for_each(|row| self.summed.push(view.window.slot(row)));
+        }
+        let lasts = picks.iter().zip(&self.reach);
+        let lasts =
+            lasts.map(|(pick, &reach)| Pick { row: pick.row + u64::from(reach) - 1, ..*pick });
+        self.side.push_picks(lanes, views, lasts);
+    }
+
+    fn sequence(&mut self, lanes: &Lanes, rule: &SequenceRule, view: &View, anchor: u64) {
+        let (track, start) =
+            (&mut self.main, self.side.ids.len() * (rule.burn_in + rule.length) as usize);
+        let end = start + (rule.burn_in + rule.length) as usize;
+        let earlier = match rule.burn_in {
+            0 => 0,
+            burn_in => burn_in.min(lanes.place_at(view.window.slot(anchor)).step).min(anchor),
+        };
+        self.side.push_steps(lanes, view, anchor - earlier..anchor - earlier + 1);
+        track.pad_to(start + (rule.burn_in - earlier) as usize);
+        track.push_steps(lanes, view, anchor - earlier..anchor);
+        let mut row = anchor;
+        while track.ids.len() < end {
+            let rows = steps_from(lanes, view, row, (end - track.ids.len()) as u64);
+            let last = rows.end - 1;
+            track.push_steps(lanes, view, rows);
+            if track.ids.len() < end && rule.closes(view.flags(lanes, last)) {
+                track.obs.push(view.window.slot(last));
+                track.pad_to(track.obs.len());
+            }
+            let mut rest = last + 1..if rule.cross_episodes { view.end } else { 0 };
+            let Some(next) = rest.find(|&row| view.flags(lanes, row).has(Flags::STEP)) else {
+                break;
+            };
+            row = next;
+        }
+        track.pad_to(end);
+    }
+
+    /// Notes that the steps of `view` from `row` on are needed, with their frames.
+    pub fn need(&mut self, lanes: &Lanes, view: &View, row: u64) {
+        self.oldest.push((view.lane, row.saturating_sub(lanes.depth()).max(view.window.start)));
+    }
+
+    /// Whether every row copied so far was whole.
+    pub fn was_intact(&self, lanes: &Lanes) -> bool {
+        let copied = Copied::now();
+        self.oldest.iter().all(|&(lane, row)| lanes.lane(lane as usize).was_intact(row, copied))
+    }
+
+    /// Narrows `pins`, which were taken before the views were refreshed, to what this needs.
+    pub fn keep(&self, pins: &mut Pins) {
+        self.oldest.iter().for_each(|&(lane, row)| pins.need(lane as usize, row));
+        pins.narrow();
+    }
+
+    /// The positions of one item in the main track.
+    pub fn positions(&self, item: usize) -> Range<usize> {
+        let length = self.length.unwrap_or(1);
+        item * length..(item + 1) * length
+    }
+}
+
+pub(super) fn check_size(steps: u64) -> Result<()> {
+    ensure!(
+        steps <= limits::BATCH_STEPS as u64,
+        NoSpace,
+        "a batch of {steps} steps is past the limit of {}; draw several smaller ones",
+        limits::BATCH_STEPS
+    );
+    Ok(())
+}
+
+/// The visible steps of an episode from `row` on: at least that one, and at most `most`.
+#[inline]
+fn steps_from(lanes: &Lanes, view: &View, row: u64, most: u64) -> Range<u64> {
+    let end = row.saturating_add(most).min(view.end).max(row + 1);
+    row..(row + 1..end).find(|&row| !view.flags(lanes, row).has(Flags::STEP)).unwrap_or(end)
+}

@@ -1,0 +1,188 @@
+//! The items that a sampler can draw from, over all of its lanes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::SamplerBuilder;
+use super::index::{Change, Index};
+use super::rule::Rule;
+use super::staleness::Staleness;
+use super::view::{Scope, View};
+use crate::error::ensure;
+use crate::lane::{Copied, Lanes};
+use crate::{Error, Order, Result};
+
+/// A chosen item: its anchor, and the position of its lane's view.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pick {
+    pub view: u32,
+    pub row: u64,
+}
+
+pub(super) struct Pool {
+    pub lanes: Arc<Lanes>,
+    pub rule: Rule,
+    /// By rising lane.
+    pub views: Vec<View>,
+    /// Empty until an order asks for them.
+    pub indexes: Vec<Index>,
+    pub staleness: Option<Staleness>,
+    scope: Scope,
+    draw: u32,
+    next_probe: Instant,
+}
+
+impl Pool {
+    pub fn new(options: &SamplerBuilder, rule: Rule) -> Result<Self> {
+        let lanes = options.source.clone();
+        let mut chosen =
+            options.lanes.clone().unwrap_or_else(|| (0..lanes.geometry.lanes).collect());
+        chosen.sort_unstable();
+        chosen.dedup();
+        lanes.checked_lane(chosen.last().copied().unwrap_or(0))?;
+        ensure!(!chosen.is_empty(), Schema, "lanes is empty; name a lane, or leave it out for all");
+        let scope = Scope {
+            newest: options.newest.map(|steps| steps as u64),
+            skip_newest: options.skip_newest as u64,
+            counts: matches!(options.order, Order::Fifo(_)),
+        };
+        let most = lanes.geometry.lane_capacity - u64::from(lanes.schema.has_episodes());
+        let room =
+            scope.newest.map_or(most, |newest| newest.min(most)).saturating_sub(scope.skip_newest);
+        ensure!(
+            room > 0,
+            Schema,
+            "newest and skip_newest leave none of the {most} steps of a lane"
+        );
+        rule.check_fit(&lanes, room)?;
+        let staleness = options.max_staleness.as_ref();
+        let staleness = staleness.map(|(key, lag)| Staleness::new(&lanes, key, *lag, chosen.len()));
+        Ok(Self {
+            views: chosen.into_iter().map(View::new).collect(),
+            indexes: Vec::new(),
+            staleness: staleness.transpose()?,
+            next_probe: Instant::now(),
+            draw: 0,
+            lanes,
+            rule,
+            scope,
+        })
+    }
+
+    /// Lets every view be refreshed once more. No more than once, since picks depend on theirs.
+    pub fn next_draw(&mut self) {
+        self.draw = self.draw.wrapping_add(1).max(1);
+    }
+
+    pub fn begin_draw(&mut self) -> Result<()> {
+        self.next_draw();
+        if self.rule.minds_cuts() && Instant::now() >= self.next_probe {
+            self.cut_abandoned()?;
+        }
+        Ok(())
+    }
+
+    /// Cuts the episodes of dead writers, and says whether that may have completed an item.
+    pub fn cut_abandoned(&mut self) -> Result<bool> {
+        // It costs a system call for each lane, so draws that succeed do it only now and then.
+        self.next_probe = Instant::now() + Duration::from_millis(20 + self.views.len() as u64);
+        let views = if self.rule.minds_cuts() { &self.views[..] } else { &[] };
+        views
+            .iter()
+            .try_fold(false, |any, view| Ok(view.lane(&self.lanes).cut_if_abandoned()? || any))
+    }
+
+    /// Whether a view can be refreshed on its own, and reaches as far as its lane's capacity.
+    pub fn has_whole_views(&self) -> bool {
+        self.scope.is_whole() && self.staleness.is_none()
+    }
+
+    #[inline]
+    pub fn refresh_view(&mut self, at: usize) -> &View {
+        let view = &mut self.views[at];
+        if view.draw != self.draw {
+            view.draw = self.draw;
+            view.refresh(&self.lanes, &self.scope);
+        }
+        view
+    }
+
+    pub fn refresh_views(&mut self) {
+        for at in 0..self.views.len() {
+            self.refresh_view(at);
+        }
+        if let Some(staleness) = &mut self.staleness {
+            staleness.apply(&self.lanes, &mut self.views);
+        }
+    }
+
+    /// Refreshes views and indexes, and counts the eligible items.
+    pub fn refresh(&mut self, mut report: impl FnMut(Change)) -> u64 {
+        self.refresh_views();
+        self.indexes.resize_with(self.views.len(), || Index::new(&self.rule));
+        let indexes = self.indexes.iter_mut().zip(&self.views);
+        indexes.fold(0, |items, (index, view)| {
+            index.refresh(&self.lanes, &self.rule, view, &mut report);
+            items + index.len()
+        })
+    }
+
+    /// Whether no writer has run into a view since it was refreshed.
+    pub fn is_intact(&self) -> bool {
+        let copied = Copied::now();
+        let current = self.views.iter().filter(|view| view.draw == self.draw && view.rows() > 0);
+        current.into_iter().all(|view| view.lane(&self.lanes).was_intact(view.window.start, copied))
+    }
+
+    /// The error for `found` items where `wanted` were. `because` is the order's own reason, if any.
+    #[cold]
+    pub fn shortage(&self, wanted: usize, found: u64, because: &str) -> Error {
+        let held: u64 =
+            self.views.iter().map(|view| view.lane(&self.lanes).census().steps_held).sum();
+        let mut reasons = Vec::new();
+        if held > found {
+            reasons.extend((!because.is_empty()).then(|| because.to_owned()));
+            reasons.push(self.rule.explain());
+            let Scope { newest, skip_newest, .. } = self.scope;
+            reasons.extend(newest.map(|steps| format!("only a lane's newest {steps} steps count")));
+            reasons.extend(
+                (skip_newest > 0).then(|| format!("a lane's newest {skip_newest} are skipped")),
+            );
+            reasons.extend(self.staleness.as_ref().map(|_| "stale steps are left out".to_owned()));
+        }
+        let why =
+            if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join("; ")) };
+        Error::NotEnoughData(format!(
+            "{found} items are eligible for a batch of {wanted}, among {held} steps held in {}{why}; \
+             write more, or wait for it by giving a timeout",
+            self.lanes.location
+        ))
+    }
+}
+
+/// Finds the lane of an item by its number over all lanes.
+pub(super) struct Shares {
+    /// The items up to and including each lane.
+    ends: Vec<u64>,
+}
+
+impl Shares {
+    pub fn new(counts: impl Iterator<Item = u64>) -> Self {
+        let running = counts.scan(0, |total, count| {
+            *total += count;
+            Some(*total)
+        });
+        Self { ends: running.collect() }
+    }
+
+    pub fn total(&self) -> u64 {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    /// The position of the lane, and the item's number in it.
+    #[inline]
+    pub fn locate(&self, item: u64) -> (usize, u64) {
+        let view = self.ends.partition_point(|&end| end <= item);
+        (view, item - view.checked_sub(1).map_or(0, |before| self.ends[before]))
+    }
+}

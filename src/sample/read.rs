@@ -1,0 +1,84 @@
+//! Copying steps out by lane or by id, and the retry that every reader shares.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::gather::gather;
+use super::output::Output;
+use super::plan::Plan;
+use super::view::View;
+use crate::lane::{Flags, Lanes, Pins};
+use crate::{Batch, Error, Result};
+
+/// Runs `attempt` until it gives something, as it must once it has pins.
+///
+/// Without pins a reader costs writers nothing, and only a fast writer on a small ring defeats it.
+#[inline]
+pub(super) fn until_whole<T>(
+    lanes: &Arc<Lanes>,
+    mut attempt: impl FnMut(Option<&mut Pins>) -> Result<Option<T>>,
+) -> Result<T> {
+    const UNPINNED_TRIES: usize = 3;
+    for tries in 0.. {
+        let mut pins = (tries >= UNPINNED_TRIES).then(|| Pins::new(lanes)).transpose()?;
+        if let Some(done) = attempt(pins.as_mut())? {
+            return Ok(done);
+        }
+    }
+    unreachable!("the range has no end")
+}
+
+/// Gathers a plan. With pins, that cannot fail to be whole.
+fn copy(
+    lanes: &Lanes,
+    mut plan: Plan,
+    outputs: &[Output],
+    mut pins: Option<&mut Pins>,
+) -> Result<Option<Batch>> {
+    if let Some(pins) = &mut pins {
+        plan.keep(pins);
+    }
+    plan.items = plan.main.ids.len();
+    let mut batch = Batch::new();
+    gather(lanes, &plan, outputs, &mut batch)?;
+    Ok((pins.is_some() || plan.was_intact(lanes)).then_some(batch))
+}
+
+/// Every step held in `chosen`, lane after lane, oldest first.
+pub(crate) fn read(lanes: &Arc<Lanes>, chosen: Range<usize>, outputs: &[Output]) -> Result<Batch> {
+    // The oldest rows are always among them, so a try without pins would be wasted.
+    let mut pins = Pins::new(lanes)?;
+    let views: Vec<_> = chosen.map(|lane| View::whole(lane, lanes.lane(lane).window())).collect();
+    let mut plan = Plan { is_scan: true, ..Plan::default() };
+    views.iter().filter(|view| view.rows() > 0).for_each(|view| plan.need(lanes, view, view.first));
+    plan.keep(&mut pins);
+    views.iter().for_each(|view| plan.push_held(lanes, view, view.first..view.end));
+    copy(lanes, plan, outputs, Some(&mut pins)).map(Option::unwrap_or_default)
+}
+
+/// The steps with these ids, and zeros for -1.
+pub(crate) fn get(lanes: &Arc<Lanes>, ids: &[i64], outputs: &[Output]) -> Result<Batch> {
+    until_whole(lanes, |pins| {
+        let mut plan = Plan::default();
+        lanes.find_held(ids, |at, lane, row, window| {
+            let view = View::whole(lane, *window);
+            plan.main.pad_to(at);
+            plan.push_held(lanes, &view, row..row + 1);
+            plan.need(lanes, &view, row);
+        });
+        plan.main.pad_to(ids.len());
+        match ids.iter().zip(&plan.main.ids).find(|(wanted, found)| wanted != found) {
+            Some((&id, _)) => Err(Error::Gone(id)),
+            None => copy(lanes, plan, outputs, pins),
+        }
+    })
+}
+
+impl Plan {
+    /// Adds the steps among `rows`, each as an item.
+    fn push_held(&mut self, lanes: &Lanes, view: &View, rows: Range<u64>) {
+        for row in rows.filter(|&row| view.flags(lanes, row).has(Flags::STEP)) {
+            self.main.push_steps(lanes, view, row..row + 1);
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! Which rows can anchor an item of a unit.
+//!
+//! An item is known by its anchor: a transition's step, a sequence's first step after the burn-in,
+//! an episode's first.
+
+use std::ops::Range;
+
+use super::Unit;
+use super::view::View;
+use crate::error::ensure;
+use crate::lane::{Flags, Lanes, Place};
+use crate::{Result, host};
+
+/// A unit, checked against a buffer.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Rule {
+    Transitions(StepRule),
+    Sequences(SequenceRule),
+    Episodes { max_length: Option<u64> },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct StepRule {
+    pub n_step: u64,
+    pub gamma: Option<f64>,
+    pub min_step: u64,
+    /// Whether batches have `next_obs`, so that a step without one is of no use.
+    pub needs_next: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SequenceRule {
+    pub length: u64,
+    pub burn_in: u64,
+    pub stride: u64,
+    pub pad: bool,
+    pub cross_episodes: bool,
+    pub closing_rows: bool,
+}
+
+/// The visible end of one episode.
+pub(super) struct Stretch {
+    /// Of its last visible step.
+    pub flags: Flags,
+    pub place: Place,
+    /// Whether no step will follow.
+    pub is_final: bool,
+}
+
+/// The steps of a [`Stretch`] that are anchors.
+pub(super) struct Anchors {
+    /// Numbers of steps. Of these, the first and every stride after it.
+    pub steps: Range<u64>,
+    /// Whether later steps can add none.
+    pub settled: bool,
+}
+
+impl Rule {
+    pub fn new(unit: &Unit, lanes: &Lanes, needs_next: bool) -> Result<Self> {
+        let episodic = lanes.schema.has_episodes();
+        let needs_episodes = |wanted: bool, what: &str| {
+            ensure!(
+                episodic || !wanted,
+                Schema,
+                "a table has no episodes or rewards, which {what} needs"
+            );
+            Ok(())
+        };
+        let positive = |value: usize, name: &str| {
+            ensure!(value > 0, Schema, "{name} is 0; use 1 or more");
+            Ok((value as u64).min(1 << 46))
+        };
+        Ok(match unit {
+            Unit::Transitions(unit) => {
+                let (n_step, gamma) = (positive(unit.n_step, "n_step")?, unit.gamma);
+                needs_episodes(n_step > 1 || gamma.is_some(), "an n-step return")?;
+                ensure!(n_step == 1 || gamma.is_some(), Schema, "n_step={n_step} needs a gamma");
+                let gamma_fits = gamma.is_none_or(|gamma| (0.0..=1.0).contains(&gamma));
+                ensure!(gamma_fits, Schema, "gamma must lie between 0 and 1");
+                Self::Transitions(StepRule {
+                    n_step,
+                    gamma,
+                    min_step: unit.min_step as u64,
+                    needs_next,
+                })
+            }
+            Unit::Sequences(unit) => {
+                needs_episodes(unit.closing_rows.is_some(), "closing_rows")?;
+                Self::Sequences(SequenceRule {
+                    length: positive(unit.length, "length")?,
+                    burn_in: (unit.burn_in as u64).min(1 << 46),
+                    stride: positive(unit.stride, "stride")?,
+                    pad: unit.pad && !unit.cross_episodes,
+                    cross_episodes: unit.cross_episodes,
+                    closing_rows: unit.closing_rows.is_some(),
+                })
+            }
+            Unit::Episodes(unit) => {
+                needs_episodes(true, "Episodes")?;
+                let max_length =
+                    unit.max_length.map(|it| positive(it, "max_length")).transpose()?;
+                Self::Episodes { max_length }
+            }
+        })
+    }
+
+    /// Refuses a unit that could never be drawn from `room` steps a lane, and warns of a blind spot.
+    pub fn check_fit(&self, lanes: &Lanes, room: u64) -> Result<()> {
+        let steps = match *self {
+            Self::Transitions(rule) => rule.n_step,
+            Self::Sequences(rule) if rule.pad && lanes.schema.has_episodes() => 1,
+            Self::Sequences(rule) => rule.length - u64::from(rule.closing_rows),
+            Self::Episodes { .. } => 1,
+        };
+        ensure!(
+            steps <= room,
+            Schema,
+            "an item needs {steps} steps in one lane, and the sampler sees at most {room} there; \
+             shorten the unit, raise the capacity or use fewer lanes"
+        );
+        match self {
+            Self::Sequences(SequenceRule {
+                stride: stride @ 2..,
+                pad: false,
+                cross_episodes: false,
+                ..
+            }) if lanes.schema.has_episodes() => host::warn(&format!(
+                "with stride={stride} and no pad, most episodes' last steps are never drawn; \
+                     set pad to see them"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn stride(&self) -> u64 {
+        if let Self::Sequences(rule) = self { rule.stride } else { 1 }
+    }
+
+    pub fn burn_in(&self) -> u64 {
+        if let Self::Sequences(rule) = self { rule.burn_in } else { 0 }
+    }
+
+    /// Whether cutting an episode can complete an item.
+    pub fn minds_cuts(&self) -> bool {
+        match self {
+            Self::Transitions(rule) => rule.n_step > 1,
+            Self::Sequences(rule) => rule.pad || rule.closing_rows,
+            Self::Episodes { .. } => false,
+        }
+    }
+
+    /// The lowest row that has its burn-in, or as much of it as its episode has, in view.
+    pub fn lowest_anchor(&self, lanes: &Lanes, view: &View) -> u64 {
+        let mut rows = view.first..(view.first + self.burn_in()).min(view.end);
+        let end = rows.end;
+        rows.find(|&row| view.flags(lanes, row).has(Flags::FIRST)).unwrap_or(end)
+    }
+
+    /// `later` counts the positions of the stretches after this one, and is advanced past it.
+    pub fn anchors(&self, stretch: &Stretch, later: &mut u64) -> Anchors {
+        let Stretch { flags, place, is_final } = *stretch;
+        let length = place.step + 1;
+        let steps = match *self {
+            Self::Transitions(rule) if is_final => {
+                rule.min_step..length - u64::from(rule.skips(flags))
+            }
+            Self::Transitions(rule) => rule.min_step..length.saturating_sub(rule.n_step - 1),
+            Self::Sequences(rule) if rule.pad && is_final => 0..length,
+            Self::Sequences(rule) => {
+                let own = length + u64::from(is_final && rule.closes(flags));
+                *later = if rule.cross_episodes { later.saturating_add(own) } else { own };
+                let end = later.saturating_sub(rule.length - 1).min(length);
+                if rule.cross_episodes {
+                    let before = place.count.saturating_sub(length);
+                    let start = before.next_multiple_of(rule.stride) - before;
+                    return Anchors { steps: start..end, settled: end == length };
+                }
+                0..end
+            }
+            Self::Episodes { max_length } => {
+                0..u64::from(
+                    flags.has(Flags::ENDED) && max_length.is_none_or(|most| length <= most),
+                )
+            }
+        };
+        Anchors { steps, settled: is_final }
+    }
+
+    /// Why steps that are held may anchor nothing.
+    pub fn explain(&self) -> String {
+        match *self {
+            Self::Transitions(StepRule { n_step: 1, min_step: 0, .. }) => {
+                "a step needs its next_obs".into()
+            }
+            Self::Transitions(StepRule { n_step, min_step, .. }) => format!(
+                "a transition begins at step {min_step} of its episode or later, and needs \
+                 {n_step} steps or the episode's end"
+            ),
+            Self::Sequences(SequenceRule {
+                length, burn_in, stride, cross_episodes, pad, ..
+            }) => format!(
+                "a sequence begins at a multiple of {stride}, and needs {length} steps of one {}{}, \
+                 with {burn_in} of burn-in still held",
+                if cross_episodes { "lane" } else { "episode" },
+                if pad { " or its end" } else { "" }
+            ),
+            Self::Episodes { max_length } => format!(
+                "an episode must be held from its reset to its terminated or truncated step{}",
+                max_length.map_or(String::new(), |most| format!(", and have at most {most} steps"))
+            ),
+        }
+    }
+}
+
+impl StepRule {
+    #[inline]
+    fn skips(&self, flags: Flags) -> bool {
+        self.needs_next && flags.lacks_successor()
+    }
+
+    /// Whether `row` anchors a transition: the same answer as [`Rule::anchors`], for one row.
+    #[inline]
+    pub fn admits(&self, lanes: &Lanes, view: &View, row: u64) -> bool {
+        self.reach(lanes, view, row).is_some()
+            && (self.min_step == 0 || lanes.place_at(view.window.slot(row)).step >= self.min_step)
+    }
+
+    /// How many steps the transition from `row` covers, if it is complete.
+    #[inline]
+    pub fn reach(&self, lanes: &Lanes, view: &View, row: u64) -> Option<u64> {
+        let is_usable = |flags: Flags| flags.has(Flags::STEP) && !self.skips(flags);
+        let mut flags = Some(view.flags(lanes, row)).filter(|&flags| is_usable(flags))?;
+        for steps in 1..self.n_step {
+            if row + steps >= view.end {
+                return view.is_final(lanes, row + steps - 1, flags).then_some(steps);
+            }
+            // A step that ends its episode is followed by a row that is none.
+            flags = view.flags(lanes, row + steps);
+            if !is_usable(flags) {
+                return Some(steps);
+            }
+        }
+        Some(self.n_step)
+    }
+}
+
+impl SequenceRule {
+    /// Whether an episode whose last step has these flags gets a closing row.
+    #[inline]
+    pub fn closes(&self, flags: Flags) -> bool {
+        self.closing_rows && !flags.lacks_successor()
+    }
+}

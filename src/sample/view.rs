@@ -1,0 +1,84 @@
+//! What a sampler sees of a lane.
+
+use crate::lane::{Flags, Lane, Lanes, Window};
+
+/// Which of a lane's steps a sampler may see.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Scope {
+    pub newest: Option<u64>,
+    pub skip_newest: u64,
+    /// Whether views count the steps that have left them.
+    pub counts: bool,
+}
+
+impl Scope {
+    pub fn is_whole(&self) -> bool {
+        self.newest.is_none() && self.skip_newest == 0 && !self.counts
+    }
+}
+
+/// The visible rows of a lane. Older ones are as if overwritten, newer ones as if not yet written.
+#[derive(Clone, Copy, Default)]
+pub(super) struct View {
+    pub window: Window,
+    pub first: u64,
+    pub end: u64,
+    /// The steps before `first`, if the scope counts them.
+    pub steps_before: u64,
+    revision: u64,
+    pub lane: u32,
+    /// The draw that it was last refreshed for.
+    pub draw: u32,
+}
+
+impl View {
+    /// An empty view, until it is refreshed.
+    pub fn new(lane: usize) -> Self {
+        Self { lane: lane as u32, ..Self::default() }
+    }
+
+    /// Every step held in `window`.
+    pub fn whole(lane: usize, window: Window) -> Self {
+        Self { window, first: window.first, end: window.end, ..Self::new(lane) }
+    }
+
+    #[inline]
+    pub fn refresh(&mut self, lanes: &Lanes, scope: &Scope) {
+        let lane = self.lane(lanes);
+        let revision = lane.revision();
+        if revision != self.revision {
+            let view = if scope.is_whole() {
+                Self::whole(lane.index, lane.window())
+            } else {
+                lane.read(|window| Self::scoped(lane, window, scope))
+            };
+            *self = Self { revision, draw: self.draw, ..view };
+        }
+    }
+
+    fn scoped(lane: Lane<'_>, window: &Window, scope: &Scope) -> Self {
+        let first = scope.newest.map_or(window.first, |steps| lane.row_of_newest(window, steps));
+        let end = lane.row_of_newest(window, scope.skip_newest).max(first);
+        let steps_before = lane.steps_before(window, first);
+        Self { first, end, steps_before, ..Self::whole(lane.index, *window) }
+    }
+
+    #[inline]
+    pub fn lane<'a>(&self, lanes: &'a Lanes) -> Lane<'a> {
+        lanes.lane(self.lane as usize)
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.end - self.first
+    }
+
+    #[inline]
+    pub fn flags(&self, lanes: &Lanes, row: u64) -> Flags {
+        lanes.flags_at(self.window.slot(row))
+    }
+
+    #[inline]
+    pub fn is_final(&self, lanes: &Lanes, row: u64, flags: Flags) -> bool {
+        self.lane(lanes).is_final(&self.window, row, flags)
+    }
+}

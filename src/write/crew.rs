@@ -1,0 +1,262 @@
+//! Resetting, stepping and adding in any number of lanes: check all, reserve all, then write all.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Autoreset;
+use super::claim::{Claim, Wanted};
+use super::input::{Input, Ports, Rows};
+use super::pen::{State, check_older_frames, lead_rows};
+use crate::error::{bail, ensure};
+use crate::lane::{Flags, Lanes};
+use crate::segment::Wait;
+use crate::{Error, Result};
+
+/// The envs of one call.
+pub(crate) struct Selection<'s> {
+    pub rows: Rows,
+    /// Each env, with its row among the values.
+    pub pairs: &'s [(usize, usize)],
+}
+
+impl Selection<'_> {
+    pub const SINGLE: Selection<'static> = Selection { rows: Rows::One, pairs: &[(0, 0)] };
+}
+
+/// What every kind of writer is made of. `fill` functions put a call's values into an [`Input`].
+pub(crate) struct Crew {
+    claim: Claim,
+    ports: Ports,
+}
+
+impl Crew {
+    pub fn new(lanes: &Arc<Lanes>, wanted: Wanted, timeout: Duration) -> Result<Self> {
+        Ok(Self { claim: Claim::new(lanes, wanted, timeout)?, ports: Ports::new(&lanes.schema) })
+    }
+
+    /// The lane of each env.
+    pub fn lanes(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.claim.pens.iter().map(|pen| pen.appender.lane)
+    }
+
+    pub fn close(mut self) -> Result<()> {
+        self.claim.release()
+    }
+
+    pub fn cut(&mut self, envs: &Selection<'_>) {
+        if self.claim.locks.is_ours() {
+            envs.pairs.iter().for_each(|&(env, _)| self.claim.pens[env].cut(&self.claim.lanes));
+        }
+    }
+
+    #[inline]
+    fn ensure_episodes(&self) -> Result<()> {
+        let episodic = self.ports.schema.has_episodes();
+        ensure!(episodic, Schema, "a table has no episodes; write its rows with add or extend");
+        self.claim.ensure_ours()
+    }
+
+    pub fn reset<'a>(
+        &mut self,
+        envs: &Selection<'_>,
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        self.ensure_episodes()?;
+        self.cut(envs);
+        let mut input = Input::new(&self.ports, envs.rows);
+        fill(&mut input)?;
+        input.require_obs()?;
+        let Claim { lanes, locks, pens, timeout } = &mut self.claim;
+        let mut wait = Wait::new(*timeout);
+        for &(env, row) in envs.pairs {
+            let rows = lead_rows(lanes, |leaf| input.obs(leaf, row));
+            pens[env].appender.reserve(lanes, locks, rows, &mut wait)?;
+        }
+        for &(env, row) in envs.pairs {
+            pens[env].begin(lanes, |leaf| input.obs(leaf, row));
+        }
+        Ok(())
+    }
+
+    /// Sets `ids` at the rows that became steps. In [`Autoreset::SameStep`], `fill_final` is given
+    /// the row of each env that ended, and puts its last observation in as `obs`.
+    #[inline]
+    pub fn step<'a>(
+        &mut self,
+        envs: &Selection<'_>,
+        autoreset: Autoreset,
+        ids: &mut [i64],
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+        fill_final: impl FnMut(usize, &mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        self.ensure_episodes()?;
+        self.try_step(envs, autoreset, ids, fill, fill_final)
+            .map_err(|error| self.fail(envs, error))
+    }
+
+    /// Cuts the episodes of a step that was lost, so that going on cannot pair the wrong steps.
+    #[cold]
+    pub fn fail(&mut self, envs: &Selection<'_>, error: Error) -> Error {
+        self.cut(envs);
+        let remedy = "The step is lost and its episode is cut: reset with the current observation";
+        match error {
+            Error::Schema(cause) => Error::Schema(format!("{cause}. {remedy}")),
+            Error::Timeout(cause) => Error::Timeout(format!("{cause}. {remedy}")),
+            other => other,
+        }
+    }
+
+    #[inline]
+    fn try_step<'a>(
+        &mut self,
+        envs: &Selection<'_>,
+        autoreset: Autoreset,
+        ids: &mut [i64],
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+        mut fill_final: impl FnMut(usize, &mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        let mut input = Input::new(&self.ports, envs.rows);
+        fill(&mut input)?;
+        input.require_step()?;
+        let Claim { lanes, locks, pens, timeout } = &mut self.claim;
+        let restarts = |row| autoreset == Autoreset::SameStep && input.flags(row).has(Flags::ENDED);
+        let (mut finals, mut steps, mut wait) = (Vec::new(), 0, Wait::new(*timeout));
+        for &(env, row) in envs.pairs {
+            let (pen, next_obs) = (&mut pens[env], |leaf| input.stored(leaf, row));
+            let rows = match pen.state {
+                State::Open if restarts(row) => {
+                    let mut last = Input::new(&self.ports, Rows::One);
+                    fill_final(row, &mut last)?;
+                    last.require_obs()?;
+                    pen.check_stacks(lanes, |leaf| last.obs(leaf, 0))?;
+                    finals.push(last);
+                    1 + lead_rows(lanes, next_obs)
+                }
+                State::Open => pen.check_stacks(lanes, next_obs).map(|()| 1)?,
+                State::Ended if autoreset == Autoreset::NextStep => lead_rows(lanes, next_obs),
+                _ => bail!(
+                    Episode,
+                    "lane {} has no open episode; reset with the current observation before a \
+                     step, as is needed at first, after an episode's end and after a failed step",
+                    pen.appender.lane
+                ),
+            };
+            steps += usize::from(pen.state == State::Open);
+            pen.appender.reserve(lanes, locks, rows, &mut wait)?;
+        }
+        lanes.admit(steps, locks, &mut wait)?;
+
+        let mut finals = finals.iter();
+        for &(env, row) in envs.pairs {
+            let (pen, next_obs) = (&mut pens[env], |leaf| input.stored(leaf, row));
+            if pen.state == State::Ended {
+                pen.begin(lanes, next_obs);
+            } else if let Some(last) = restarts(row).then(|| finals.next()).flatten() {
+                ids[row] = pen.step(lanes, &input, row, |leaf| last.obs(leaf, 0));
+                pen.begin(lanes, next_obs);
+            } else {
+                ids[row] = pen.step(lanes, &input, row, next_obs);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a whole transition, or a table's row, for each env.
+    pub fn add<'a>(
+        &mut self,
+        envs: &Selection<'_>,
+        ids: &mut [i64],
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        self.claim.ensure_ours()?;
+        let mut input = Input::new(&self.ports, envs.rows);
+        fill(&mut input)?;
+        check_transitions(&self.claim.lanes, &input, envs.pairs.iter().map(|&(_, row)| row))?;
+        add(&mut self.claim, &input, envs.pairs, ids)
+    }
+
+    /// Writes any number of transitions, in time order, into the first lane.
+    pub fn extend<'a>(
+        &mut self,
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<Vec<i64>> {
+        self.claim.ensure_ours()?;
+        let mut input = Input::new(&self.ports, Rows::Unknown);
+        fill(&mut input)?;
+        let rows = input.rows();
+        if rows == 0 {
+            return Ok(Vec::new());
+        }
+        check_transitions(&self.claim.lanes, &input, 0..rows)?;
+        for (at, leaf) in self.ports.schema.observations().iter().enumerate() {
+            // Such stacks could be checked only while writing, and too late to write nothing.
+            ensure!(
+                rows == 1 || input.obs(at, 0).len() >= input.stored(at, 0).len(),
+                Schema,
+                "{:?} has single frames and {:?} whole stacks; give both in the same form",
+                leaf.key,
+                leaf.next_key()
+            );
+        }
+        let mut ids = vec![-1; rows];
+        for row in 0..rows {
+            add(&mut self.claim, &input, &[(0, row)], &mut ids).map_err(|error| match error {
+                Error::Timeout(cause) => {
+                    Error::Timeout(format!("{cause}. The first {row} of {rows} rows were written"))
+                }
+                other => other,
+            })?;
+        }
+        Ok(ids)
+    }
+}
+
+/// Checks all that can be told of whole transitions without their lanes.
+fn check_transitions(
+    lanes: &Lanes,
+    input: &Input<'_, '_>,
+    rows: impl Iterator<Item = usize>,
+) -> Result<()> {
+    input.require_step()?;
+    input.require_obs()?;
+    if lanes.schema.stack() > 1 {
+        for row in rows.filter(|&row| !input.flags(row).has(Flags::NO_NEXT)) {
+            check_older_frames(
+                lanes,
+                |leaf| input.stored(leaf, row),
+                |leaf, older| {
+                    let obs = input.obs(leaf, row);
+                    obs.len() <= older.len() || obs.ends_with(older)
+                },
+            )?;
+        }
+    }
+    Ok(())
+}
+
+#[inline]
+fn add(
+    claim: &mut Claim,
+    input: &Input<'_, '_>,
+    pairs: &[(usize, usize)],
+    ids: &mut [i64],
+) -> Result<()> {
+    let Claim { lanes, locks, pens, timeout } = claim;
+    let mut wait = Wait::new(*timeout);
+    for &(env, row) in pairs {
+        let (pen, obs) = (&mut pens[env], |leaf| input.obs(leaf, row));
+        if !pen.is_at(lanes, obs) {
+            pen.appender.reserve(lanes, locks, lead_rows(lanes, obs), &mut wait)?;
+            pen.begin(lanes, obs);
+        }
+        if !input.flags(row).has(Flags::NO_NEXT) {
+            pen.check_stacks(lanes, |leaf| input.stored(leaf, row))?;
+        }
+        pen.appender.reserve(lanes, locks, 1, &mut wait)?;
+    }
+    lanes.admit(pairs.len(), locks, &mut wait)?;
+    for &(env, row) in pairs {
+        ids[row] = pens[env].step(lanes, input, row, |leaf| input.stored(leaf, row));
+    }
+    Ok(())
+}

@@ -1,0 +1,315 @@
+//! The values of one call, checked and converted before anything is written.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::batch::Bytes;
+use crate::error::{bail, ensure};
+use crate::lane::{Flags, stored_priority};
+use crate::schema::{Role, is_under};
+use crate::{DType, Error, Field, Record, Result, Schema, Value};
+
+/// A part of a step that comes as an argument of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    NextObs,
+    Action,
+    Reward,
+    Obs,
+    Terminated,
+    Truncated,
+    /// The extras, under their own keys.
+    Extras,
+    /// A whole row, under the keys of a batch.
+    Row,
+}
+
+impl Part {
+    const NAMED: [Self; 6] =
+        [Self::NextObs, Self::Action, Self::Reward, Self::Obs, Self::Terminated, Self::Truncated];
+
+    /// What the part's keys begin with.
+    pub fn key(self) -> &'static str {
+        ["next_obs", "action", "reward", "obs", "terminated", "truncated", "", ""][self as usize]
+    }
+}
+
+struct Port {
+    key: Arc<str>,
+    field: Field,
+    width: usize,
+    optional: bool,
+}
+
+/// Everything that a writer can be given. The schema's leaves come first, at their own positions,
+/// with `next_obs` in the place of `obs`: that is the observation that a step's row stores.
+pub(crate) struct Ports {
+    pub schema: Schema,
+    ports: Vec<Port>,
+    by_key: HashMap<Arc<str>, usize>,
+    /// The port of each named part that is not nested.
+    lone: [Option<usize>; 8],
+    /// Where `obs` begins. Then come the two flags and `has_next`.
+    obs: usize,
+    terminated: usize,
+}
+
+impl Ports {
+    pub fn new(schema: &Schema) -> Self {
+        let port = |key, field: &Field, optional| Port {
+            key,
+            width: field.width(),
+            field: field.clone(),
+            optional,
+        };
+        let stored = schema.leaves().iter().map(|leaf| {
+            let key = if leaf.role == Role::Obs { leaf.next_key() } else { leaf.key.clone() };
+            port(key, &leaf.field, leaf.field.mutable && leaf.role == Role::Extra)
+        });
+        let mut ports: Vec<_> = stored.collect();
+        let obs = ports.len();
+        ports.extend(schema.observations().iter().map(|it| port(it.key.clone(), &it.field, false)));
+        let terminated = ports.len();
+        if schema.has_episodes() {
+            let flags = [("terminated", false), ("truncated", false), ("has_next", true)];
+            let flag = Field::scalar(DType::Bool);
+            ports.extend(flags.map(|(key, optional)| port(key.into(), &flag, optional)));
+        }
+        let by_key: HashMap<_, _> = ports.iter().map(|port| port.key.clone()).zip(0..).collect();
+        let mut lone = [None; 8];
+        for part in Part::NAMED {
+            lone[part as usize] = by_key.get(part.key()).copied();
+        }
+        Self { schema: schema.clone(), ports, by_key, lone, obs, terminated }
+    }
+
+    /// The port of a part that is one array.
+    #[inline]
+    pub fn lone(&self, part: Part) -> Option<usize> {
+        self.lone[part as usize]
+    }
+
+    /// Whether `key` names a group of fields rather than one.
+    pub fn is_group(&self, key: &str) -> bool {
+        !self.by_key.contains_key(key) && self.ports.iter().any(|port| is_under(&port.key, key))
+    }
+
+    /// The port of a full key, or none for one that is ignored.
+    pub fn find(&self, part: Part, key: &str) -> Result<Option<usize>> {
+        let is_extra = |&port: &usize| {
+            self.schema.leaves().get(port).is_some_and(|leaf| leaf.role == Role::Extra)
+        };
+        let belongs = |port: &usize| part != Part::Extras || is_extra(port);
+        match self.by_key.get(key).copied().filter(belongs) {
+            Some(port) => Ok(Some(port)),
+            None if part == Part::Row
+                && ["id", "lane", "episode", "step", "has_next"].contains(&key) =>
+            {
+                Ok(None)
+            }
+            None => {
+                let wanted = if self.is_group(key) { key } else { part.key() };
+                let known =
+                    (0..self.ports.len()).filter(belongs).map(|port| &*self.ports[port].key);
+                let known: Vec<_> =
+                    known.filter(|it| wanted.is_empty() || is_under(it, wanted)).take(24).collect();
+                if self.is_group(key) {
+                    bail!(Schema, "{key:?} is nested; give a dict with {known:?}");
+                }
+                bail!(
+                    Schema,
+                    "the schema has no place for {key:.300?}; leave it out, and give {known:?}"
+                )
+            }
+        }
+    }
+
+    pub fn key(&self, port: usize) -> &str {
+        &self.ports[port].key
+    }
+}
+
+/// One port's values, in its type.
+struct Cell<'a> {
+    bytes: Bytes<'a>,
+    /// Bytes in one row: one value or frame, or a whole stack.
+    stride: usize,
+}
+
+/// How many rows a call has.
+#[derive(Clone, Copy)]
+pub(crate) enum Rows {
+    /// One, with no axis for it.
+    One,
+    Many(usize),
+    /// As many as the first value has.
+    Unknown,
+}
+
+pub(crate) struct Input<'p, 'a> {
+    pub ports: &'p Ports,
+    rows: Rows,
+    cells: SmallVec<[Option<Cell<'a>>; 8]>,
+    /// None, one for all rows, or one for each.
+    priorities: SmallVec<[f32; 2]>,
+    has_priorities: bool,
+}
+
+impl<'p, 'a> Input<'p, 'a> {
+    #[inline]
+    pub fn new(ports: &'p Ports, rows: Rows) -> Self {
+        let mut cells = SmallVec::new();
+        cells.resize_with(ports.ports.len(), || None);
+        Self { ports, rows, cells, priorities: SmallVec::new(), has_priorities: false }
+    }
+
+    #[inline]
+    pub fn rows(&self) -> usize {
+        match self.rows {
+            Rows::One => 1,
+            Rows::Many(rows) => rows,
+            Rows::Unknown => 0,
+        }
+    }
+
+    #[inline]
+    pub fn set(&mut self, at: usize, value: Value<'a>) -> Result<()> {
+        let Port { key, field, width, .. } = &self.ports.ports[at];
+        if let (Rows::Unknown, Some(&rows)) = (self.rows, value.shape.first()) {
+            self.rows = Rows::Many(rows);
+        }
+        let shape = match self.rows {
+            Rows::One => Some(&value.shape[..]),
+            _ => value.shape.split_first().filter(|it| *it.0 == self.rows()).map(|it| it.1),
+        };
+        let same =
+            |a: &[usize], b: &[usize]| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b);
+        let frames = match shape {
+            Some(shape) if same(shape, &field.shape) => 1,
+            Some([1]) if field.shape.is_empty() => 1,
+            Some([stack, frame @ ..])
+                if field.stack > 1 && *stack == field.stack && same(frame, &field.shape) =>
+            {
+                *stack
+            }
+            // An empty list cannot show the shape of its rows.
+            Some([]) if self.rows() == 0 => 1,
+            _ => return Err(self.wrong_shape(at, &value.shape)),
+        };
+        let cell = Cell { bytes: value.into_dtype(field.dtype, key)?, stride: frames * width };
+        ensure!(self.cells[at].replace(cell).is_none(), Schema, "{key:?} is given twice");
+        Ok(())
+    }
+
+    #[cold]
+    fn wrong_shape(&self, port: usize, given: &[usize]) -> Error {
+        let Port { key, field, .. } = &self.ports.ports[port];
+        let with_rows = |shape: &[usize]| match self.rows {
+            Rows::One => format!("{shape:?}"),
+            Rows::Many(rows) => format!("{:?}", [&[rows], shape].concat()),
+            Rows::Unknown => format!("an axis of rows before {shape:?}"),
+        };
+        let stacked =
+            (field.stack > 1).then(|| format!(" or {}", with_rows(&field.stacked_shape())));
+        Error::Schema(format!(
+            "{key:?} has shape {given:?}; give {}{}",
+            with_rows(&field.shape),
+            stacked.unwrap_or_default()
+        ))
+    }
+
+    /// Sets the value of a full key that came as `part`.
+    pub fn set_key(&mut self, part: Part, key: &str, value: Value<'a>) -> Result<()> {
+        if part == Part::Row && key == "priority" {
+            return self.set_priority(&value);
+        }
+        self.ports.find(part, key)?.map_or(Ok(()), |port| self.set(port, value))
+    }
+
+    /// Sets a part from a lone value, or from values whose keys are relative to the part's.
+    #[inline]
+    pub fn set_part(&mut self, part: Part, record: Record<'a>) -> Result<()> {
+        record.0.into_iter().try_for_each(|(key, value)| {
+            match (self.ports.lone(part), part.key(), key) {
+                (Some(port), _, "") => self.set(port, value),
+                (_, "", key) | (_, key, "") => self.set_key(part, key, value),
+                (_, group, key) => self.set_key(part, &format!("{group}/{key}"), value),
+            }
+        })
+    }
+
+    /// Sets one priority for all rows, or one for each, in place of any set before.
+    pub fn set_priority(&mut self, value: &Value<'_>) -> Result<()> {
+        ensure!(
+            value.dtype.is_number() && matches!(value.shape[..], [] | [_] | [_, 1]),
+            Schema,
+            "\"priority\" is {}{:?}; give a number, or one for each row",
+            value.dtype,
+            value.shape
+        );
+        self.priorities = value.floats().map(stored_priority).collect::<Result<_>>()?;
+        self.has_priorities = true;
+        Ok(())
+    }
+
+    /// Checks that all of `obs` was given.
+    pub(super) fn require_obs(&self) -> Result<()> {
+        self.require(self.ports.obs..self.ports.terminated)
+    }
+
+    /// Checks that all of a step was given, apart from `obs`.
+    #[inline]
+    pub(super) fn require_step(&self) -> Result<()> {
+        let given = self.priorities.len();
+        ensure!(
+            !self.has_priorities || given == 1 || given == self.rows(),
+            Schema,
+            "\"priority\" has {given} values for {} rows; give one, or one for each",
+            self.rows()
+        );
+        self.require(0..self.ports.obs)?;
+        self.require(self.ports.terminated..self.cells.len())
+    }
+
+    #[inline]
+    fn require(&self, mut ports: Range<usize>) -> Result<()> {
+        match ports.find(|&port| self.cells[port].is_none() && !self.ports.ports[port].optional) {
+            Some(port) => bail!(Schema, "{:?} is missing; give every field", self.ports.key(port)),
+            None => Ok(()),
+        }
+    }
+
+    /// What a row stores of a leaf, which for an observation is `next_obs`. Empty if left out.
+    #[inline]
+    pub(super) fn stored(&self, leaf: usize, row: usize) -> &[u8] {
+        self.cells[leaf]
+            .as_ref()
+            .map_or(&[], |cell| &cell.bytes[row * cell.stride..][..cell.stride])
+    }
+
+    /// A frame of `obs`, or a whole stack.
+    #[inline]
+    pub(super) fn obs(&self, leaf: usize, row: usize) -> &[u8] {
+        self.stored(self.ports.obs + leaf, row)
+    }
+
+    #[inline]
+    pub(super) fn flags(&self, row: usize) -> Flags {
+        let flag = |at: usize| {
+            let cell = self.cells.get(self.ports.terminated + at)?.as_ref()?;
+            Some(cell.bytes[row] != 0)
+        };
+        Flags::STEP
+            | Flags::TERMINATED.when(flag(0) == Some(true))
+            | Flags::TRUNCATED.when(flag(1) == Some(true))
+            | Flags::NO_NEXT.when(flag(2) == Some(false))
+    }
+
+    #[inline]
+    pub(super) fn priority(&self, row: usize) -> Option<f32> {
+        self.priorities.get(row).or(self.priorities.first()).copied()
+    }
+}

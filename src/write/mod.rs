@@ -1,0 +1,151 @@
+//! Writers: of one environment, and of many.
+
+mod claim;
+mod crew;
+mod input;
+mod pen;
+mod vector;
+
+pub(crate) use claim::Wanted;
+pub(crate) use crew::{Crew, Selection};
+pub(crate) use input::{Input, Part, Rows};
+pub(crate) use vector::Fleet;
+pub use vector::{Autoreset, Envs, VectorWriter};
+
+use crate::{Record, Result, Value};
+
+/// What one `env.step` gave, with the action that caused it.
+///
+/// For a [`VectorWriter`], every value has a leading axis of envs.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Step<'a> {
+    action: Record<'a>,
+    next_obs: Record<'a>,
+    reward: Record<'a>,
+    terminated: Value<'a>,
+    truncated: Value<'a>,
+    extras: Record<'a>,
+    priority: Option<Value<'a>>,
+    final_obs: Record<'a>,
+}
+
+impl<'a> Step<'a> {
+    /// A step without extras, with the default priority. A nested part is a [`Record`].
+    pub fn new(
+        action: impl Into<Record<'a>>,
+        next_obs: impl Into<Record<'a>>,
+        reward: impl Into<Record<'a>>,
+        terminated: impl Into<Value<'a>>,
+        truncated: impl Into<Value<'a>>,
+    ) -> Self {
+        Self {
+            action: action.into(),
+            next_obs: next_obs.into(),
+            reward: reward.into(),
+            terminated: terminated.into(),
+            truncated: truncated.into(),
+            extras: Record::new(),
+            priority: None,
+            final_obs: Record::new(),
+        }
+    }
+
+    /// Adds the value of an extra.
+    pub fn extra(self, key: &'a str, value: impl Into<Value<'a>>) -> Self {
+        Self { extras: self.extras.with(key, value), ..self }
+    }
+
+    /// Sets the priority, which is stored as by [`Buffer::update_priorities`](crate::Buffer::update_priorities).
+    pub fn priority(self, priority: impl Into<Value<'a>>) -> Self {
+        Self { priority: Some(priority.into()), ..self }
+    }
+
+    /// For [`Autoreset::SameStep`]: a row for every env, read where a flag is set.
+    pub fn final_obs(self, final_obs: impl Into<Record<'a>>) -> Self {
+        Self { final_obs: final_obs.into(), ..self }
+    }
+
+    #[inline]
+    fn fill(self, input: &mut Input<'_, 'a>) -> Result<()> {
+        input.set_part(Part::Action, self.action)?;
+        input.set_part(Part::NextObs, self.next_obs)?;
+        input.set_part(Part::Reward, self.reward)?;
+        input.set_part(Part::Terminated, self.terminated.into())?;
+        input.set_part(Part::Truncated, self.truncated.into())?;
+        input.set_part(Part::Extras, self.extras)?;
+        self.priority.map_or(Ok(()), |priority| input.set_priority(&priority))
+    }
+}
+
+/// Writes one lane, which it owns until it is dropped or its process dies.
+///
+/// A call that fails with [`Error::Schema`](crate::Error::Schema) has written nothing.
+pub struct Writer {
+    pub(crate) crew: Crew,
+}
+
+impl Writer {
+    /// The lane that it writes.
+    pub fn lane(&self) -> usize {
+        self.crew.lanes().sum()
+    }
+
+    /// Starts an episode. One that was left open is cut: its steps stay, and bootstrap as usual.
+    pub fn reset<'a>(&mut self, obs: impl Into<Record<'a>>) -> Result<()> {
+        self.crew.reset(&Selection::SINGLE, |input| input.set_part(Part::Obs, obs.into()))
+    }
+
+    /// Writes a step of the open episode, and returns its id. A failure cuts the episode.
+    pub fn step(&mut self, step: Step<'_>) -> Result<i64> {
+        self.step_with(|input| step.fill(input))
+    }
+
+    #[inline]
+    pub(crate) fn step_with<'a>(
+        &mut self,
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<i64> {
+        let mut id = [-1];
+        self.crew.step(&Selection::SINGLE, Autoreset::Disabled, &mut id, fill, |_, _| Ok(()))?;
+        Ok(id[0])
+    }
+
+    /// Writes a table's row, or a whole transition with `obs` and `next_obs`, and returns its id.
+    ///
+    /// Where `obs` is not the last `next_obs`, or the episode had ended, a new one starts.
+    /// `priority` and `has_next` are kept; the other keys that `read` adds are ignored.
+    pub fn add<'a>(&mut self, row: impl Into<Record<'a>>) -> Result<i64> {
+        self.add_with(|input| input.set_part(Part::Row, row.into()))
+    }
+
+    pub(crate) fn add_with<'a>(
+        &mut self,
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<i64> {
+        let mut id = [-1];
+        self.crew.add(&Selection::SINGLE, &mut id, fill)?;
+        Ok(id[0])
+    }
+
+    /// Like [`add`](Self::add) for many rows, in time order, such as a [`Batch`](crate::Batch).
+    pub fn extend<'a>(&mut self, rows: impl Into<Record<'a>>) -> Result<Vec<i64>> {
+        self.crew.extend(|input| input.set_part(Part::Row, rows.into()))
+    }
+
+    /// Leaves the open episode as it stands, so that the next row starts another.
+    pub(crate) fn cut(&mut self) {
+        self.crew.cut(&Selection::SINGLE);
+    }
+
+    /// Frees the lane, as dropping does, and reports a failure to flush a buffer that is a file.
+    pub fn close(self) -> Result<()> {
+        self.crew.close()
+    }
+}
+
+impl std::fmt::Debug for Writer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Writer").field("lane", &self.lane()).finish()
+    }
+}

@@ -1,0 +1,210 @@
+//! Turning one lane's resets and steps into rows.
+
+use super::input::Input;
+use crate::batch::Number;
+use crate::error::ensure;
+use crate::lane::{Appender, Finished, Flags, Lanes, Place};
+use crate::schema::{Leaf, Role};
+use crate::{Pad, Result};
+
+/// Where an observation is among a call's values: its frame or stack for each leaf.
+pub(super) trait Observation<'a>: Fn(usize) -> &'a [u8] + Copy {}
+
+impl<'a, F: Fn(usize) -> &'a [u8] + Copy> Observation<'a> for F {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Idle,
+    Open,
+    /// The last step had a flag set, and nothing has happened since.
+    Ended,
+}
+
+/// A lane's writer, and its episode.
+pub(super) struct Pen {
+    pub appender: Appender,
+    pub state: State,
+    /// Of the next step, but for `count`, which is of the last.
+    place: Place,
+    total_reward: f64,
+    finished: u64,
+}
+
+impl Pen {
+    pub fn resume(lanes: &Lanes, lane: usize) -> Self {
+        let lane = lanes.lane(lane);
+        let (appender, census) = (Appender::resume(lane), lane.census());
+        let count = census.steps_written;
+        let (state, place) = if lanes.schema.has_episodes() {
+            (State::Idle, Place { step: 0, lead: 0, episode: census.episodes_begun, count })
+        } else {
+            (State::Open, Place { step: count, lead: 0, episode: 0, count })
+        };
+        let finished = lane.finished(census.window.end).last().map_or(0, |it| it.number);
+        Self { appender, state, place, total_reward: 0.0, finished }
+    }
+
+    /// Leaves the episode as it stands. A table has none.
+    pub fn cut(&mut self, lanes: &Lanes) {
+        if lanes.schema.has_episodes() {
+            self.appender.cut(lanes.lane(self.appender.lane));
+            self.close_episode(State::Idle);
+        }
+    }
+
+    fn close_episode(&mut self, state: State) {
+        self.place.episode += u64::from(self.place.step > 0);
+        (self.state, self.place.step, self.place.lead, self.total_reward) = (state, 0, 0, 0.0);
+    }
+
+    /// Starts an episode in reserved rows, which are committed with its first step.
+    pub fn begin<'a>(&mut self, lanes: &Lanes, obs: impl Observation<'a>) {
+        self.cut(lanes);
+        let (leaves, rows) = (lanes.schema.leaves(), lead_rows(lanes, obs) as usize);
+        for back in (0..rows).rev() {
+            let (row, slot) = self.appender.advance(lanes);
+            for (at, leaf) in leaves.iter().enumerate() {
+                let frames = if leaf.role == Role::Obs { obs(at) } else { &[] };
+                // Only another key's deeper stack can need rows before this key's oldest frame.
+                let padding = frames.get(..leaf.width).filter(|_| leaf.field.pad == Pad::Repeat);
+                store(
+                    lanes,
+                    at,
+                    leaf,
+                    slot,
+                    frames.rchunks_exact(leaf.width).nth(back).or(padding),
+                );
+            }
+            self.place.lead += 1;
+            lanes.describe(slot, row, Flags::HEAD.when(self.place.lead == 1), self.place, 0.0);
+        }
+        self.state = State::Open;
+    }
+
+    /// Writes a step into a reserved row, commits it, and gives its id.
+    #[inline]
+    pub fn step<'a>(
+        &mut self,
+        lanes: &Lanes,
+        input: &Input<'_, '_>,
+        at: usize,
+        next_obs: impl Observation<'a>,
+    ) -> i64 {
+        let flags = input.flags(at) | Flags::FIRST.when(self.place.step == 0);
+        let (row, slot) = self.appender.advance(lanes);
+        for (position, leaf) in lanes.schema.leaves().iter().enumerate() {
+            let value = match leaf.role {
+                Role::Obs if flags.has(Flags::NO_NEXT) => &[],
+                Role::Obs => next_obs(position),
+                _ => input.stored(position, at),
+            };
+            let newest = value.len().checked_sub(leaf.width).map(|older| &value[older..]);
+            store(lanes, position, leaf, slot, newest);
+            if leaf.role == Role::Reward {
+                self.total_reward += sum(leaf, value);
+            }
+        }
+        let priority = input.priority(at).inspect(|&given| lanes.raise_default_priority(given));
+        self.place.count += 1;
+        let priority = priority.unwrap_or_else(|| lanes.default_priority());
+        lanes.describe(slot, row, flags, self.place, priority);
+        self.place.step += 1;
+        if flags.has(Flags::ENDED) {
+            self.finished += 1;
+            lanes.lane(self.appender.lane).record_finished(Finished {
+                end: row + 1,
+                number: self.finished,
+                length: self.place.step,
+                total_reward: self.total_reward,
+            });
+        }
+        self.appender.commit(lanes);
+        if flags.has(Flags::ENDED | Flags::NO_NEXT) {
+            self.close_episode(if flags.has(Flags::ENDED) { State::Ended } else { State::Idle });
+        }
+        lanes.geometry.id(self.appender.lane, row)
+    }
+
+    /// Whether `obs` is where the open episode stands.
+    pub fn is_at<'a>(&self, lanes: &Lanes, obs: impl Observation<'a>) -> bool {
+        let mut leaves = 0..lanes.schema.observations().len();
+        self.state == State::Open && leaves.all(|leaf| self.ends_with(lanes, leaf, obs(leaf)))
+    }
+
+    /// Checks that the older frames of whole stacks are those that the episode has seen.
+    #[inline]
+    pub fn check_stacks<'a>(&self, lanes: &Lanes, next_obs: impl Observation<'a>) -> Result<()> {
+        check_older_frames(lanes, next_obs, |leaf, older| self.ends_with(lanes, leaf, older))
+    }
+
+    /// Whether `frames` are the newest of the open episode, padding included.
+    fn ends_with(&self, lanes: &Lanes, at: usize, frames: &[u8]) -> bool {
+        let (leaf, lane) = (&lanes.schema.leaves()[at], lanes.lane(self.appender.lane));
+        let rows = self.place.lead + self.place.step;
+        (1..).zip(frames.rchunks_exact(leaf.width)).all(|(back, frame)| {
+            if back > rows && leaf.field.pad == Pad::Zero {
+                return is_zero(frame);
+            }
+            frame == lanes.strip(at).frozen(lane.slot(self.appender.next_row() - back.min(rows)), 1)
+        })
+    }
+}
+
+/// Checks the frames of each whole stack but its newest with `follows`.
+#[inline]
+pub(super) fn check_older_frames<'a>(
+    lanes: &Lanes,
+    next_obs: impl Observation<'a>,
+    follows: impl Fn(usize, &[u8]) -> bool,
+) -> Result<()> {
+    if lanes.schema.stack() == 1 {
+        return Ok(());
+    }
+    for (at, leaf) in lanes.schema.observations().iter().enumerate() {
+        let older = &next_obs(at)[..next_obs(at).len() - leaf.width];
+        ensure!(
+            older.is_empty() || follows(at, older),
+            Schema,
+            "the older frames of {:?} are not those of the stack before it; stacks must move on by \
+             one frame along their first axis, oldest first, or else be stored with stack=1",
+            leaf.next_key()
+        );
+    }
+    Ok(())
+}
+
+/// The rows that an episode needs before its first step: one, and any frames that padding would not give.
+pub(super) fn lead_rows<'a>(lanes: &Lanes, obs: impl Observation<'a>) -> u64 {
+    let rows = lanes.schema.observations().iter().enumerate().map(|(at, leaf)| {
+        let frames = obs(at).chunks_exact(leaf.width);
+        let implied = match leaf.field.pad {
+            Pad::Repeat => frames.clone().skip(1).take_while(|it| obs(at).starts_with(it)).count(),
+            Pad::Zero => frames.clone().take(frames.len() - 1).take_while(|it| is_zero(it)).count(),
+        };
+        frames.len() - implied
+    });
+    rows.max().unwrap_or(0) as u64
+}
+
+fn is_zero(frame: &[u8]) -> bool {
+    frame.iter().fold(0, |bits, byte| bits | byte) == 0
+}
+
+/// Writes a value, or zeros, into a new row. A mutable field starts in its first copy.
+#[inline]
+fn store(lanes: &Lanes, at: usize, leaf: &Leaf, slot: u32, value: Option<&[u8]>) {
+    let (strip, slot) = (lanes.strip(at), slot * leaf.copies() as u32);
+    match value {
+        Some(value) => strip.write(slot, value),
+        None => strip.write_zeros(slot),
+    }
+}
+
+#[inline]
+fn sum(leaf: &Leaf, mut value: &[u8]) -> f64 {
+    let (dtype, mut total) = (leaf.field.dtype, 0.0);
+    while let Some((element, rest)) = value.split_at_checked(dtype.size()) {
+        (total, value) = (total + Number::read(dtype, element).as_f64(), rest);
+    }
+    total
+}
