@@ -17,7 +17,12 @@ def is_tensor(value: object) -> bool:
 
 
 def to_numpy(value: Any) -> npt.NDArray[Any]:
-    return np.asarray(value.numpy(force=True) if is_tensor(value) else value)
+    if not is_tensor(value):
+        return np.asarray(value)
+    # NumPy lacks bfloat16 and the 8-bit floats, all of which float32 holds exactly.
+    if value.is_floating_point() and value.itemsize < 4 and str(value.dtype) != "torch.float16":
+        value = value.float()
+    return np.asarray(value.numpy(force=True))
 
 
 def to_tensor(value: Any, device: Any = None, float_dtype: Any = None) -> Any:
