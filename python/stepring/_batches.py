@@ -1,0 +1,132 @@
+"""The iterator behind `batches`: drawing ahead on a thread, and moving to a torch device."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import operator
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from . import _arrays, _core
+from ._batch import Batch, _leaves
+from ._errors import Error, SchemaError
+from ._extras import require
+
+_Item = TypeVar("_Item")
+
+# The garbage collector may close an iterator while this thread holds a lock that `draw` needs.
+_JOIN_SECONDS = 5
+
+
+def iterate(draw: Callable[[], Batch | None], prefetch: int, device: Any) -> Iterator[Batch]:
+    """What `draw` gives until it gives None: up to `prefetch` batches ahead, on `device`."""
+    if not hasattr(prefetch, "__index__") or operator.index(prefetch) < 0:
+        raise SchemaError(f"prefetch is a number of batches, 0 or more, not {prefetch!r}")
+    if device is None:
+        return _drawn(draw, prefetch)
+    torch = require("torch", "torch")
+    try:
+        # An unusable device fails here, and "cuda" becomes this thread's current one.
+        device = torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise SchemaError(f"torch cannot use the device {device!r}: {error}") from None
+    if device.type == "cuda":
+        return _on_cuda(draw, prefetch, device)
+    return _drawn(_then(draw, lambda batch: batch.to_torch(device)), prefetch)
+
+
+def _then(
+    draw: Callable[[], Batch | None], finish: Callable[[Batch], _Item]
+) -> Callable[[], _Item | None]:
+    return lambda: None if (batch := draw()) is None else finish(batch)
+
+
+def _on_cuda(draw: Callable[[], Batch | None], prefetch: int, device: Any) -> Iterator[Batch]:
+    cuda = require("torch", "torch").cuda
+    side_stream = cuda.Stream(device)
+
+    def upload(array: Any) -> Any:
+        # The GPU reads a pinned copy, never the batch. Torch's host allocator hands that copy's
+        # memory out again only when the transfer is done.
+        if _arrays.is_tensor(array):
+            return array.pin_memory().to(device, non_blocking=True)
+        return array
+
+    def send(batch: Batch) -> tuple[Batch, Any]:
+        with cuda.stream(side_stream):
+            return batch.to_torch()._map(upload), side_stream.record_event()
+
+    with contextlib.closing(_drawn(_then(draw, send), prefetch)) as transfers:
+        for batch, arrived in transfers:
+            stream = cuda.current_stream(device)
+            stream.wait_event(arrived)
+            # Otherwise the side stream could reuse a freed tensor that a kernel has yet to read.
+            for tensor in filter(_arrays.is_tensor, _leaves(batch).values()):
+                tensor.record_stream(stream)
+            yield batch
+
+
+def _drawn(draw: Callable[[], _Item | None], prefetch: int) -> Generator[_Item, None, None]:
+    with contextlib.ExitStack() as cleanup:
+        if prefetch:
+            ahead = _Ahead(draw, prefetch)
+            cleanup.callback(ahead.stop)
+            draw = ahead.take
+        while (item := draw()) is not None:
+            yield item
+
+
+class _Ahead:
+    """Calls `draw` on a thread of its own, keeping at most `depth` results in hand."""
+
+    def __init__(self, draw: Callable[[], Any], depth: int) -> None:
+        self._pid = os.getpid()
+        self._token = _core.Stop()
+        self._stopped = False
+        # Unlike other queues, these may be used from a finalizer that interrupted their own use.
+        self._results: SimpleQueue[Any] = SimpleQueue()
+        self._taken: SimpleQueue[None] = SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._work, args=(draw, depth), name="stepring-prefetch", daemon=True
+        )
+        self._thread.start()
+        atexit.register(self.stop)
+
+    def _work(self, draw: Callable[[], Any], room: int) -> None:
+        try:
+            while not self._stopped and (item := self._token.run(draw)) is not None:
+                self._results.put(item)
+                if room > 1:
+                    room -= 1
+                else:
+                    self._taken.get()
+        except BaseException as error:
+            if not self._stopped:
+                self._results.put(error)
+        self._results.put(None)
+
+    def take(self) -> Any:
+        if os.getpid() != self._pid:
+            raise Error(
+                "this iterator prefetches on a thread of the parent process: "
+                "call batches() again after the fork"
+            )
+        item = self._results.get()
+        if isinstance(item, BaseException):
+            raise item
+        self._taken.put(None)
+        return item
+
+    def stop(self) -> None:
+        if self._stopped or os.getpid() != self._pid:
+            return
+        self._stopped = True
+        atexit.unregister(self.stop)
+        self._token.set()
+        self._taken.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_JOIN_SECONDS)
