@@ -24,4 +24,6 @@ pub use sample::{
 pub use schema::{DType, Element, Field, Pad, Schema};
 pub use segment::location::{list_buffers, remove};
 pub use segment::{FOREVER, Location};
+#[cfg(feature = "hdf5")]
+pub use store::{ExportFormat, FileInfo, LoadOptions, load};
 pub use write::{Autoreset, Envs, Step, VectorWriter, Writer};

@@ -20,6 +20,8 @@ pub(crate) use ledger::Finished;
 pub(crate) use pace::Pacer;
 pub use pace::RateLimit;
 pub(crate) use pins::Pins;
+#[cfg(feature = "hdf5")]
+pub(crate) use priority::PRIORITY_EPSILON;
 pub(crate) use priority::{Follower, stored_priority};
 pub(crate) use protocol::Copied;
 pub(crate) use rows::{Flags, Lane, Place, Window};

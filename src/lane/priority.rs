@@ -10,10 +10,13 @@ use crate::error::ensure;
 use crate::segment::layout::READERS;
 use crate::segment::{Segment, prefetch};
 
+/// What is added to a priority that a user gives.
+pub(crate) const PRIORITY_EPSILON: f64 = 1e-6;
+
 /// What is stored for a priority that a user gives. Never 0, so that every step can be drawn.
 #[inline]
 pub(crate) fn stored_priority(value: f64) -> Result<f32> {
-    let stored = (value.abs() + 1e-6) as f32;
+    let stored = (value.abs() + PRIORITY_EPSILON) as f32;
     ensure!(
         stored.is_finite(),
         Schema,

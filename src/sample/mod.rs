@@ -24,6 +24,8 @@ pub use lease::Lease;
 pub(crate) use lease::Leased;
 pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerBuilder, Uniform};
 pub(crate) use output::{Output, of_read};
+#[cfg(feature = "hdf5")]
+pub(crate) use read::read_rows;
 pub(crate) use read::{get, read};
 pub(crate) use sampler::Supply;
 pub use sampler::{Batches, Sampler, SamplerState};

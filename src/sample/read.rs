@@ -56,6 +56,23 @@ pub(crate) fn read(lanes: &Arc<Lanes>, chosen: Range<usize>, outputs: &[Output])
     copy(lanes, plan, outputs, Some(&mut pins)).map(Option::unwrap_or_default)
 }
 
+/// The steps in these rows of a window that the caller has pinned.
+#[cfg(feature = "hdf5")]
+pub(crate) fn read_rows(
+    lanes: &Lanes,
+    lane: usize,
+    window: crate::lane::Window,
+    rows: &[u64],
+    outputs: &[Output],
+) -> Result<Batch> {
+    let view = View::whole(lane, window);
+    let mut plan = Plan { is_scan: true, items: rows.len(), ..Plan::default() };
+    rows.iter().for_each(|&row| plan.main.push_steps(lanes, &view, row..row + 1));
+    let mut batch = Batch::new();
+    gather(lanes, &plan, outputs, &mut batch)?;
+    Ok(batch)
+}
+
 /// The steps with these ids, and zeros for -1.
 pub(crate) fn get(lanes: &Arc<Lanes>, ids: &[i64], outputs: &[Output]) -> Result<Batch> {
     until_whole(lanes, |pins| {

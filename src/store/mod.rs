@@ -3,8 +3,14 @@
 #![allow(dead_code, unused_imports)] // Until loading and saving use all of it.
 
 mod atomic;
+mod export;
 mod hdf5;
 mod import;
+mod load;
 mod pickle;
 mod placement;
 mod source;
+mod transfer;
+
+pub use export::ExportFormat;
+pub use load::{FileInfo, LoadOptions, load};

@@ -27,13 +27,16 @@ impl Survey {
         self.episodes[lane].iter().map(|steps| steps + self.start_rows).sum()
     }
 
+    /// The rows that the longest episode takes.
+    pub fn longest_rows(&self) -> usize {
+        self.episodes.iter().flatten().max().map_or(0, |steps| steps + self.start_rows)
+    }
+
     /// Rows a lane with which `lanes` lanes hold every step, and split only episodes that are
     /// longer than a lane's share.
     pub fn capacity_for(&self, lanes: usize) -> usize {
         let share = self.all_rows().sum::<usize>().div_ceil(lanes);
-        let longest =
-            self.episodes.iter().flatten().max().map_or(0, |steps| steps + self.start_rows);
-        if lanes == 1 { share } else { share + longest.min(share) + self.split_rows }
+        if lanes == 1 { share } else { share + self.longest_rows().min(share) + self.split_rows }
     }
 
     /// Fills `lanes` lanes of `capacity` rows one after the other, with the newest steps of each of

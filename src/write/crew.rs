@@ -39,6 +39,12 @@ impl Crew {
         self.claim.pens.iter().map(|pen| pen.appender.lane)
     }
 
+    /// Bounds each later wait for a reader or a rate limit.
+    #[cfg(feature = "hdf5")]
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.claim.timeout = timeout;
+    }
+
     pub fn close(mut self) -> Result<()> {
         self.claim.release()
     }
@@ -180,6 +186,15 @@ impl Crew {
         &mut self,
         fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
     ) -> Result<Vec<i64>> {
+        self.extend_env(0, fill)
+    }
+
+    /// The same for the lane of `env`.
+    pub fn extend_env<'a>(
+        &mut self,
+        env: usize,
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<Vec<i64>> {
         self.claim.ensure_ours()?;
         let mut input = Input::new(&self.ports, Rows::Unknown);
         fill(&mut input)?;
@@ -200,7 +215,7 @@ impl Crew {
         }
         let mut ids = vec![-1; rows];
         for row in 0..rows {
-            add(&mut self.claim, &input, &[(0, row)], &mut ids).map_err(|error| match error {
+            add(&mut self.claim, &input, &[(env, row)], &mut ids).map_err(|error| match error {
                 Error::Timeout(cause) => {
                     Error::Timeout(format!("{cause}. The first {row} of {rows} rows were written"))
                 }

@@ -11,7 +11,7 @@ mod tianshou;
 
 use std::ops::Range;
 
-pub(crate) use spelling::Keys;
+pub(crate) use spelling::{Keys, is_plain_extra};
 
 use self::input::Values;
 use self::rings::{Ring, Rings};

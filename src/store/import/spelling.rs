@@ -18,8 +18,8 @@ const SPELLINGS: [(Part, &str); 9] = [
     ),
     (Part::Action, "action act ac a"),
     (Part::Reward, "reward rew r"),
-    (Part::Terminated, "terminated terminal termination terminate"),
-    (Part::Truncated, "truncated truncation truncate timeout"),
+    (Part::Terminated, "terminated terminal termination terminate isterminal isterminated"),
+    (Part::Truncated, "truncated truncation truncate timeout istruncated"),
     (Part::Done, "done d isdone episodeterminal"),
     (Part::HasNext, "hasnext"),
     (Part::Priority, "priority prioritie"),
@@ -52,8 +52,17 @@ pub(super) fn is_one_of(name: &str, spellings: &str) -> bool {
 
 /// The part that a column of this name usually plays.
 pub(super) fn part_of(name: &str) -> Part {
+    // Only punctuation tells these from the observation.
+    if matches!(name, "s_" | "s'" | "obs_" | "state_" | "states_" | "observation_") {
+        return Part::NextObs;
+    }
     let spelled = SPELLINGS.iter().find(|(_, spellings)| is_one_of(name, spellings));
     spelled.map_or(Part::Extra, |&(part, _)| part)
+}
+
+/// Whether a flat file's dataset of this name loads as an extra under the same name.
+pub(crate) fn is_plain_extra(name: &str) -> bool {
+    part_of(name) == Part::Extra && !matches!(name, "infos" | "metadata")
 }
 
 /// A dataset or group of the file, and what it becomes.

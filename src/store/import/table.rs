@@ -137,7 +137,7 @@ impl Table {
             Err(reason) => return Err(self.misfit(&name, part, reason)),
         };
         let is_number = field.dtype.is_number() && field.width() == field.dtype.size();
-        if !part.is_nested() && !(is_number && below.is_empty()) {
+        if !(part.is_nested() || (is_number && below.is_empty())) {
             return Err(self.misfit(&name, part, "not one number for each step"));
         } else if is_number && (part == Part::Reward || !part.is_nested()) {
             field.shape.clear();

@@ -1,0 +1,116 @@
+//! Writing a buffer's steps in other libraries' formats, a few MB at a time.
+
+mod flat;
+mod minari;
+mod pickler;
+mod sink;
+mod steps;
+mod sum_tree;
+mod tianshou;
+
+use std::path::Path;
+use std::str::FromStr;
+
+use self::steps::Steps;
+use super::atomic;
+use super::hdf5::Output;
+use crate::error::{bail, ensure};
+use crate::schema::{Role, is_under, top_key};
+use crate::{Buffer, Error, Result, Schema, host};
+
+/// A format that [`Buffer::export`] writes. It parses from its name in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExportFormat {
+    /// For `load_hdf5` of Tianshou's plain, vector and prioritized buffers.
+    Tianshou,
+    /// `tianshou-frames`: the same with single frames, which Tianshou stacks, and no `obs_next`.
+    TianshouFrames,
+    /// D4RL's flat file.
+    D4rl,
+    /// For DI-engine's `HDF5Dataset`.
+    Ding,
+    /// A Minari dataset: a folder with `data/` in it.
+    Minari,
+}
+
+impl FromStr for ExportFormat {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Ok(match name {
+            "tianshou" => Self::Tianshou,
+            "tianshou-frames" => Self::TianshouFrames,
+            "d4rl" => Self::D4rl,
+            "ding" => Self::Ding,
+            "minari" => Self::Minari,
+            _ => bail!(
+                Schema,
+                "there is no format {name:?}; use tianshou, tianshou-frames, d4rl, ding or minari"
+            ),
+        })
+    }
+}
+
+impl Buffer {
+    /// Writes every step held to `path` in another library's format. `path` is replaced
+    /// atomically, and a failure leaves it as it was. Collectors may go on meanwhile.
+    pub fn export(&self, path: impl AsRef<Path>, format: ExportFormat) -> Result<()> {
+        let path = path.as_ref();
+        ensure!(
+            self.schema().has_episodes(),
+            Schema,
+            "these formats hold episodes, and the buffer is a table; save it, which h5py can read"
+        );
+        ensure!(
+            !self.lanes.is_at(path),
+            AlreadyExists,
+            "{path:?} is the buffer itself; choose another path"
+        );
+        let mut steps = Steps::new(self, format!("exporting {path:?}"));
+        let mut file = |write: &dyn Fn(&mut Steps<'_>, &Output) -> Result<()>| {
+            atomic::replace_file(path, |temporary| {
+                let output = Output::create(temporary, path)?;
+                write(&mut steps, &output)?;
+                output.close()
+            })
+        };
+        match format {
+            ExportFormat::Tianshou => file(&|steps, to| tianshou::export(steps, to, false)),
+            ExportFormat::TianshouFrames => file(&|steps, to| tianshou::export(steps, to, true)),
+            ExportFormat::D4rl => file(&flat::d4rl),
+            ExportFormat::Ding => file(&flat::ding),
+            ExportFormat::Minari => minari::export(&mut steps, path),
+        }?;
+        match &steps.finish()[..] {
+            [] => Ok(()),
+            left_out => {
+                host::warn(&format!("{path:?} was written without {}", left_out.join(", ")))
+            }
+        }
+    }
+}
+
+/// A key without its first part: empty, or from the first `/` on.
+fn below(key: &str) -> &str {
+    &key[top_key(key).len()..]
+}
+
+/// An extra's key among the infos, where these formats keep everything else.
+fn info_key<'k>(schema: &Schema, key: &'k str) -> &'k str {
+    let is_taken = |inner: &&str| {
+        let top = top_key(inner);
+        let mut extras = schema.leaves().iter().filter(|it| it.role == Role::Extra);
+        extras.any(|leaf| is_under(&leaf.key, top))
+    };
+    key.strip_prefix("info/").filter(|inner| !is_taken(inner)).unwrap_or(key)
+}
+
+fn refuse_nested(schema: &Schema, format: &str, keys: &[&str]) -> Result<()> {
+    match keys.iter().find(|key| schema.field(key).is_none()) {
+        Some(key) => {
+            bail!(Schema, "a {format} file has one array for {key:?}, not a dict; export to d4rl")
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,235 @@
+//! A file for Tianshou's `load_hdf5`, which takes it for the fields of a buffer object.
+//!
+//! It has the fields of every class that could stand for the buffer, under the names of every
+//! version since 0.5: each class ignores those of the others.
+
+use super::pickler::Pickler;
+use super::sink::{Sink, Sinks};
+use super::steps::{Run, Steps};
+use super::sum_tree::SumTree;
+use super::{below, info_key, refuse_nested};
+use crate::error::ensure;
+use crate::schema::{Role, is_under};
+use crate::store::hdf5::{Attr, Output};
+use crate::{Column, DType, Field, Pad, Result, Schema, Value};
+
+const TAG: &str = "__data_type__";
+/// The exponents, which belong to a sampler here and to the buffer there.
+const ALPHA: f64 = 0.6;
+const BETA: f64 = 0.4;
+
+/// Writes whole observations or, `as_frames`, Tianshou's layout for Atari: single frames that it
+/// stacks itself, and no successors.
+pub(super) fn export(steps: &mut Steps<'_>, output: &Output, as_frames: bool) -> Result<()> {
+    refuse_nested(steps.schema(), "tianshou", &["reward"])?;
+    let schema = steps.schema().clone();
+    let stack = if as_frames { common_stack(&schema)? } else { 1 };
+    if as_frames {
+        steps.omit_successors();
+    }
+    let has_successors = !steps.omit_successors_if_lossless();
+    let (lanes, capacity) = (steps.lanes(), steps.lane_capacity());
+    let mut columns = columns(output, &schema, as_frames, has_successors)?;
+    let mut tree = SumTree::new(output, "weight", lanes * capacity)?;
+    let mut pickle = Sink::new(output, "buffers", &Field::scalar(DType::U8)).with(TAG, "list");
+    pickle.append_bytes(&Pickler::new().begin_list().drain())?;
+    let (mut least, mut greatest) = (1.0_f64, 1.0_f64);
+    let mut rings = Vec::new();
+    for lane in 0..lanes {
+        let mut ring = Ring { capacity, size: 0, episode_start: 0, episode_return: 0.0 };
+        let mut pickler = Pickler::new();
+        pickler.begin_object("ReplayBuffer").text("_meta").begin_dict().text("done");
+        pickle.append_bytes(&pickler.begin_array(capacity).drain())?;
+        steps.each(lane, |mut run| {
+            // Tianshou takes a lane's newest step for an end without a flag.
+            run.truncate_cuts(false)?;
+            run.add_done()?;
+            if as_frames {
+                keep_newest_frames(&mut run, &schema)?;
+            }
+            ring.follow(&run)?;
+            pickle.append_bytes(run.steps.column("done")?.bytes())?;
+            let priorities = run.steps.column("priority")?.as_slice::<f32>()?;
+            let priorities = priorities.iter().map(|&priority| f64::from(priority));
+            priorities.clone().for_each(|it| (least, greatest) = (least.min(it), greatest.max(it)));
+            tree.append(priorities.map(|priority| priority.powf(ALPHA)))?;
+            columns.append(&run.steps)
+        })?;
+        let unused = capacity - ring.size;
+        columns.iter_mut().try_for_each(|(_, sink)| sink.append_zeros(unused))?;
+        tree.skip_to((lane + 1) * capacity)?;
+        pickle.append_zeros(unused)?;
+        ring.pickle(pickler.end_array("|b1").end_dict(), stack);
+        pickle.append_bytes(&pickler.end_object().drain())?;
+        rings.push(ring);
+    }
+    pickle.append_bytes(b"e.")?; // APPENDS, STOP
+    pickle.finish()?;
+    columns.finish()?;
+    tree.finish()?;
+    write_options(output, stack, has_successors)?;
+    let eps = f64::from(f32::EPSILON);
+    let weights = [("_alpha", ALPHA), ("_beta", BETA), ("_PrioritizedReplayBuffer__eps", eps)];
+    for (name, value) in weights.into_iter().chain([("_min_prio", least), ("_max_prio", greatest)])
+    {
+        output.set("", name, value)?;
+    }
+    write_rings(output, &rings, capacity)
+}
+
+fn common_stack(schema: &Schema) -> Result<usize> {
+    let is_alike = |field: &Field| (field.stack, field.pad) == (schema.stack(), Pad::Repeat);
+    ensure!(
+        schema.stack() > 1 && schema.observations().iter().all(|leaf| is_alike(&leaf.field)),
+        Schema,
+        "\"tianshou-frames\" needs observations that all have one stack, padded by repeating; \
+         export to \"tianshou\""
+    );
+    Ok(schema.stack())
+}
+
+fn keep_newest_frames(run: &mut Run, schema: &Schema) -> Result<()> {
+    for leaf in schema.observations() {
+        let stacks = run.steps.column(&leaf.key)?;
+        let shape = [&[stacks.rows()], &leaf.field.shape[..]].concat();
+        let mut frames = Column::unfilled(leaf.field.dtype, &shape)?;
+        for row in 0..stacks.rows() {
+            frames
+                .row_mut(row)
+                .copy_from_slice(&stacks.row(row)[stacks.row_bytes() - leaf.width..]);
+        }
+        run.steps.insert(&leaf.key, frames)?;
+    }
+    Ok(())
+}
+
+fn columns<'o>(
+    output: &'o Output,
+    schema: &Schema,
+    as_frames: bool,
+    has_successors: bool,
+) -> Result<Sinks<'o>> {
+    output.set("_meta", TAG, "Batch")?;
+    let mut sinks = Sinks::default();
+    let mut add = |key: &str, place: &str, field: &Field| {
+        sinks.add(key, Sink::new(output, format!("_meta/{place}"), field).with(TAG, "ndarray"));
+    };
+    for leaf in schema.leaves() {
+        let (key, mut field) = (&*leaf.key, leaf.field.clone());
+        if as_frames {
+            field.stack = 1;
+        }
+        match leaf.role {
+            Role::Obs if has_successors => {
+                add(key, key, &field);
+                add(&leaf.next_key(), &format!("obs_next{}", below(key)), &field);
+            }
+            Role::Obs => add(key, key, &field),
+            Role::Action => add(key, &format!("act{}", below(key)), &field),
+            Role::Reward => add(key, "rew", &Field::new(field.shape, DType::F64)),
+            Role::Extra if is_under(key, "policy") && key != "policy" => add(key, key, &field),
+            Role::Extra => add(key, &format!("info/{}", info_key(schema, key)), &field),
+        }
+    }
+    for flag in ["terminated", "truncated", "done"] {
+        add(flag, flag, &Field::scalar(DType::Bool));
+    }
+    Ok(sinks)
+}
+
+/// A lane, whose oldest step is in its first slot.
+struct Ring {
+    capacity: usize,
+    size: usize,
+    /// The first slot of the open episode, and its rewards so far.
+    episode_start: usize,
+    episode_return: f64,
+}
+
+impl Ring {
+    fn follow(&mut self, run: &Run) -> Result<()> {
+        let rewards = run.steps.column("reward")?;
+        let rewards = Value::from(rewards);
+        let mut rewards = rewards.floats();
+        // Several rewards a step have no one return, and Tianshou adds them to any scalar.
+        let is_scalar = rewards.len() == run.steps.len();
+        for &done in run.steps.column("done")?.as_slice::<bool>()? {
+            self.size += 1;
+            self.episode_return += rewards.next().filter(|_| is_scalar).unwrap_or(0.0);
+            if done {
+                (self.episode_start, self.episode_return) = (self.size, 0.0);
+            }
+        }
+        Ok(())
+    }
+
+    fn newest(&self) -> usize {
+        self.size.saturating_sub(1)
+    }
+
+    fn counts(&self) -> [(&'static str, usize); 6] {
+        let (head, start) = (self.size % self.capacity, self.episode_start % self.capacity);
+        [
+            ("_size", self.size),
+            ("_insertion_idx", head),
+            ("_index", head),
+            ("_ep_start_idx", start),
+            ("_ep_idx", start),
+            ("_ep_len", self.size - self.episode_start),
+        ]
+    }
+
+    fn returns(&self) -> [(&'static str, f64); 2] {
+        ["_ep_return", "_ep_rew"].map(|name| (name, self.episode_return))
+    }
+
+    fn pickle(&self, pickler: &mut Pickler, stack: usize) {
+        let sizes = [("maxsize", self.capacity), ("stack_num", stack), ("_sample_avail", 0)];
+        for (name, count) in sizes.into_iter().chain(self.counts()) {
+            pickler.text(name).count(count);
+        }
+        for (name, value) in self.returns() {
+            pickler.text(name).float(value);
+        }
+        let newest = (self.newest() as i64).to_le_bytes();
+        pickler.text("last_index").begin_array(newest.len()).put(&newest).end_array("<i8");
+    }
+}
+
+fn write_options(output: &Output, stack: usize, has_successors: bool) -> Result<()> {
+    let options: [(&str, Attr, &str, Attr); 5] = [
+        ("stack_num", stack.into(), "stack_num", stack.into()),
+        ("_save_obs_next", has_successors.into(), "ignore_obs_next", (!has_successors).into()),
+        ("_save_only_last_obs", (stack > 1).into(), "save_only_last_obs", (stack > 1).into()),
+        ("_sample_avail", false.into(), "sample_avail", false.into()),
+        ("_weight_norm", true.into(), "weight_norm", true.into()),
+    ];
+    options.into_iter().try_for_each(|(field, value, option, given)| {
+        output.set("", field, value)?;
+        output.set("options", option, given)
+    })
+}
+
+fn write_rings(output: &Output, rings: &[Ring], capacity: usize) -> Result<()> {
+    const AT_ONCE: usize = 1 << 15;
+    let (lanes, slots) = (rings.len(), rings.len() * capacity);
+    output.set("", "maxsize", slots)?;
+    output.set("", "buffer_num", lanes)?;
+    if let [only] = rings {
+        only.counts().into_iter().try_for_each(|(name, count)| output.set("", name, count))?;
+        only.returns().into_iter().try_for_each(|(name, value)| output.set("", name, value))?;
+    }
+    let list = |name: &str, length: usize, value: &dyn Fn(usize) -> usize| {
+        let mut sink = Sink::new(output, name, &Field::scalar(DType::I64)).with(TAG, "ndarray");
+        for start in (0..length).step_by(AT_ONCE) {
+            let part = (start..length.min(start + AT_ONCE)).map(|at| value(at) as i64);
+            sink.append(&part.collect::<Vec<_>>())?;
+        }
+        sink.finish()
+    };
+    list("_offset", lanes, &|lane| lane * capacity)?;
+    list("_extend_offset", lanes + 1, &|lane| lane * capacity)?;
+    list("_lengths", lanes, &|lane| rings[lane].size)?;
+    list("last_index", lanes, &|lane| lane * capacity + rings[lane].newest())?;
+    list("_indices", slots, &|slot| slot)
+}
