@@ -12,14 +12,14 @@ mod segment;
 mod store;
 mod write;
 
-pub use batch::{Batch, Column, Record, Value};
+pub use batch::{Batch, Column, Record, Value, discounted_returns, gae};
 pub use buffer::{AttachOptions, Buffer, CreateOptions, LaneStats, Stats};
 pub use error::{Error, Result};
 pub use host::{Host, with_host};
 pub use lane::RateLimit;
 pub use sample::{
-    Batches, ClosingRows, Episodes, Epochs, Fifo, Lease, Normalize, Order, Prioritized, Sampler,
-    SamplerBuilder, SamplerState, Sequences, Transitions, Uniform, Unit,
+    Batches, ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Lease, Mix, Normalize, Order,
+    Prioritized, Sampler, SamplerBuilder, SamplerState, Sequences, Transitions, Uniform, Unit,
 };
 pub use schema::{DType, Element, Field, Pad, Schema};
 pub use segment::location::{list_buffers, remove};

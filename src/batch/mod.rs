@@ -3,6 +3,7 @@
 mod block;
 mod cast;
 mod column;
+mod returns;
 mod value;
 
 use std::fmt;
@@ -14,6 +15,7 @@ use smallvec::SmallVec;
 pub(crate) use cast::Number;
 pub use column::Column;
 pub(crate) use column::typed;
+pub use returns::{discounted_returns, gae};
 pub(crate) use value::Bytes;
 pub use value::{Record, Value};
 

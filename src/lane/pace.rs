@@ -82,6 +82,8 @@ pub(crate) struct Pacer {
     limit: RateLimit,
     /// Shares [`Token::Pacing`] from the first batch on.
     locks: Option<Locks>,
+    /// What the last batch cost.
+    paid: f64,
 }
 
 impl Pacer {
@@ -93,7 +95,7 @@ impl Pacer {
             "a rate limit of {samples_per_insert} samples per insert, with a tolerance of \
              {tolerance}, makes no sense; both must be positive"
         );
-        Ok(Self { limit, locks: None })
+        Ok(Self { limit, locks: None, paid: 0.0 })
     }
 
     /// Pays for `items` that are ready to be handed out, or says that the sampler is ahead.
@@ -103,6 +105,7 @@ impl Pacer {
         // With the writers stopped, even a batch wider than the band must pass.
         let affordable = |balance: f64| balance - items >= -tolerance || balance >= tolerance;
         let paid = segment.change_balance(|balance| affordable(balance).then_some(balance - items));
+        self.paid = if paid { items } else { 0.0 };
         ensure!(
             paid || !segment.is_held(&Token::Lanes(0..segment.geometry.lanes))?,
             NotEnoughData,
@@ -111,6 +114,12 @@ impl Pacer {
             segment.location
         );
         Ok(())
+    }
+
+    /// Takes back the payment for a batch that was not handed out after all.
+    pub fn refund(&mut self, segment: &Segment) {
+        let paid = std::mem::take(&mut self.paid);
+        segment.change_balance(|balance| Some(balance + paid));
     }
 
     /// Lets the writers go on when there is too little to draw, as only they can change that.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::error::{bail, ensure};
-use crate::lane::Lanes;
+use crate::lane::{Lanes, stored_priority};
 use crate::{DType, Result, Value};
 
 /// Knows which steps of an item its priority belongs to. It needs nothing of the sampler's state,
@@ -28,6 +28,23 @@ pub(crate) fn flat_ids<'a>(ids: &'a Value<'_>) -> Result<Cow<'a, [i64]>> {
 
 impl Feedback {
     pub fn update_priorities(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<usize> {
+        let (ids, floats) = (self.targets(ids, values)?, values.floats());
+        if floats.len() == ids.len() {
+            self.lanes.update_priorities(&ids, floats)
+        } else {
+            self.lanes.update_priorities(&ids, std::iter::repeat_n(floats.sum(), ids.len()))
+        }
+    }
+
+    /// Fails where [`Self::update_priorities`] would refuse the values, and sets nothing.
+    pub fn check(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<()> {
+        let (ids, floats) = (self.targets(ids, values)?, values.floats().collect::<Vec<_>>());
+        let set = ids.iter().zip(floats.into_iter().cycle()).filter(|&(&id, _)| id != -1);
+        set.into_iter().try_for_each(|(_, value)| stored_priority(value).map(drop))
+    }
+
+    /// An id for each of `values`, or any number of them for a scalar.
+    fn targets<'a>(&self, ids: &'a Value<'_>, values: &Value<'_>) -> Result<Cow<'a, [i64]>> {
         ensure!(
             values.dtype.is_number(),
             Schema,
@@ -39,7 +56,6 @@ impl Feedback {
             shape.iter().copied().filter(|&axis| axis != 1).collect()
         };
         let fits = |shape: &[usize]| without_ones(shape) == without_ones(&values.shape);
-        let floats = values.floats();
         match (self.burn_in, &ids.shape[..]) {
             (Some(burn_in), &[items, length]) if burn_in < length => {
                 let learnt = flat.chunks_exact(length).map(|ids| &ids[burn_in..]);
@@ -57,12 +73,9 @@ impl Feedback {
                         values.shape
                     )
                 };
-                self.lanes.update_priorities(&ids, floats)
+                Ok(ids.into())
             }
-            (_, shape) if fits(shape) => self.lanes.update_priorities(&flat, floats),
-            _ if values.shape.is_empty() => {
-                self.lanes.update_priorities(&flat, std::iter::repeat_n(floats.sum(), flat.len()))
-            }
+            (_, shape) if fits(shape) || values.shape.is_empty() => Ok(flat),
             (_, shape) => bail!(
                 Schema,
                 "priorities of shape {:?} do not fit ids of shape {shape:?}; give one for each",

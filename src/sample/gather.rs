@@ -191,7 +191,7 @@ fn returns(lanes: &Lanes, plan: &Plan, at: usize, gamma: f64, dtype: DType, out:
 }
 
 #[inline(always)]
-fn discount(
+pub(super) fn discount(
     mut rewards: &[u8],
     stored: DType,
     width: usize,

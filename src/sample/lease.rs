@@ -126,7 +126,11 @@ impl Output {
     /// The leaf, if a lease can point at this output.
     pub(super) fn in_place(&self, lanes: &crate::lane::Lanes) -> Option<usize> {
         match self.source {
-            Source::Stored(leaf) if !lanes.schema.leaves()[leaf].field.mutable => Some(leaf),
+            Source::Stored(leaf)
+                if !lanes.schema.leaves()[leaf].field.mutable && !self.is_rewritten =>
+            {
+                Some(leaf)
+            }
             _ => None,
         }
     }

@@ -2,8 +2,10 @@
 
 mod feedback;
 mod gather;
+mod hindsight;
 mod index;
 mod lease;
+mod mix;
 mod options;
 mod order;
 mod output;
@@ -19,9 +21,11 @@ mod view;
 pub(crate) use feedback::{Feedback, flat_ids};
 #[cfg(feature = "python")]
 pub(crate) use gather::Sink;
+pub use hindsight::{Goals, Hindsight};
 pub use lease::Lease;
 #[cfg(feature = "python")]
 pub(crate) use lease::Leased;
+pub use mix::Mix;
 pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerBuilder, Uniform};
 pub(crate) use output::{Output, of_read};
 #[cfg(feature = "hdf5")]

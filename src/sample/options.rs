@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::unit::{setters, strings, variants};
-use super::{Sampler, Transitions, Unit};
+use super::{Hindsight, Sampler, Transitions, Unit};
 use crate::lane::Lanes;
 use crate::{RateLimit, Result};
 
@@ -142,6 +142,7 @@ pub struct SamplerBuilder {
     pub(crate) max_uses: Option<u32>,
     pub(crate) max_staleness: Option<(String, u64)>,
     pub(crate) rate_limit: Option<RateLimit>,
+    pub(crate) hindsight: Option<Hindsight>,
 }
 
 impl SamplerBuilder {
@@ -158,6 +159,7 @@ impl SamplerBuilder {
             max_uses: None,
             max_staleness: None,
             rate_limit: None,
+            hindsight: None,
         }
     }
 
@@ -180,6 +182,8 @@ impl SamplerBuilder {
         max_uses(draws: u32) = Some(draws);
         /// Holds the items drawn near a multiple of the steps written.
         rate_limit(limit: RateLimit) = Some(limit);
+        /// Relabels goals and rewards in the batches.
+        hindsight(hindsight: Hindsight) = Some(hindsight);
     }
 
     /// Leaves out steps whose integer field `key` is more than `lag` behind the

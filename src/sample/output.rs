@@ -60,11 +60,20 @@ pub(crate) struct Output {
     pub(super) shape: Vec<usize>,
     pub(super) source: Source,
     pub(super) slots: Slots,
+    /// Whether hindsight changes it after the gather.
+    pub(super) is_rewritten: bool,
 }
 
 impl Output {
     fn scalar(key: &str, dtype: DType, source: Source) -> Self {
-        Self { key: key.into(), dtype, shape: Vec::new(), source, slots: Slots::default() }
+        Self {
+            key: key.into(),
+            dtype,
+            shape: Vec::new(),
+            source,
+            slots: Slots::default(),
+            is_rewritten: false,
+        }
     }
 
     /// The shape of the column, for `items` of `length` positions.
@@ -87,6 +96,7 @@ fn fields(schema: &Schema) -> Vec<Output> {
         shape: leaf.field.stacked_shape(),
         source: Source::Stored(at),
         slots: Slots { side: false, obs },
+        is_rewritten: false,
     };
     let of = |role| schema.leaves().iter().enumerate().filter(move |(_, leaf)| leaf.role == role);
     let own = |role| of(role).map(move |it| stored(it, it.1.key.clone(), role == Role::Obs));

@@ -9,6 +9,7 @@ use rand::SeedableRng;
 use serde::{Deserialize, Serialize};
 
 use super::gather::{Sink, gather};
+use super::hindsight::Relabeller;
 use super::order::{Chooser, Generator, Position, check_exponent};
 use super::output::{Output, of_sampler};
 use super::plan::{Plan, check_size};
@@ -32,7 +33,10 @@ pub struct Sampler {
     pub(crate) feedback: Feedback,
     pool: Pool,
     chooser: Chooser,
+    relabeller: Option<Relabeller>,
     generator: Generator,
+    /// As it was before the last draw.
+    generator_before: Generator,
     /// Where the generator was seeded, if not by the user.
     seeded_in: Option<Generation>,
     pacer: Option<Pacer>,
@@ -61,14 +65,18 @@ pub(crate) struct Supply {
 impl Sampler {
     pub(super) fn new(options: &SamplerBuilder) -> Result<Self> {
         let lanes = &options.source;
-        let outputs =
+        let mut outputs =
             of_sampler(&lanes.schema, &options.unit, &options.order, options.fields.as_deref())?;
+        let hindsight = options.hindsight.as_ref();
+        let relabeller =
+            hindsight.map(|it| Relabeller::new(it, &lanes.schema, &mut outputs)).transpose()?;
         let needs_next = outputs.iter().any(|output| top_key(&output.key) == "next_obs");
         let rule = Rule::new(&options.unit, lanes, needs_next)?;
         let mut pool = Pool::new(options, rule)?;
         pool.begin_draw()?;
         let chooser = Chooser::new(options.order, options.max_uses, &mut pool)?;
         let has_positions = !matches!(rule, Rule::Transitions(_));
+        let generator = Generator::seed_from_u64(options.seed.unwrap_or_else(os::random));
         lanes.warm();
         Ok(Self {
             options: options.clone(),
@@ -79,7 +87,9 @@ impl Sampler {
             },
             pool,
             chooser,
-            generator: Generator::seed_from_u64(options.seed.unwrap_or_else(os::random)),
+            relabeller,
+            generator_before: generator.clone(),
+            generator,
             seeded_in: options.seed.is_none().then(Generation::now),
             pacer: options.rate_limit.map(Pacer::new).transpose()?,
             picks: Vec::new(),
@@ -114,7 +124,7 @@ impl Sampler {
             sampler.plan_items(n, None)?;
             sampler.plan.keep(&mut pins);
             sampler.pay()?;
-            gather(&lanes, &sampler.plan, &copies, &mut copied)?;
+            sampler.gather(&copies, &mut copied, true)?;
             sampler.accept();
             Ok(pins)
         })?;
@@ -215,30 +225,62 @@ impl Sampler {
         timeout: Duration,
         pass: Option<u64>,
     ) -> Result<Option<u64>> {
-        let lanes = self.pool.lanes.clone();
-        self.persist(timeout, |sampler| {
-            let mut paid = false;
-            until_whole(&lanes, |mut pins| {
-                match sampler.plan_items(n, pass) {
-                    // Rows that were being overwritten may have hidden items.
-                    Err(Error::NotEnoughData(_)) if pins.is_none() && !sampler.pool.is_intact() => {
-                        return Ok(None);
-                    }
-                    Ok(false) => return Ok(Some(None)),
-                    planned => planned?,
-                };
-                if let Some(pins) = &mut pins {
-                    sampler.plan.keep(pins);
+        let drawn = self.persist(timeout, |sampler| sampler.fill(n, sink, pass))?;
+        Ok(drawn.inspect(|_| self.accept()))
+    }
+
+    /// Draws at once, but moves on only by [`Self::accept`]. [`Self::withdraw`] undoes it.
+    pub(super) fn offer(&mut self, n: usize, sink: &mut dyn Sink) -> Result<()> {
+        self.persist(Duration::ZERO, |sampler| sampler.fill(n, sink, None)).map(drop)
+    }
+
+    pub(super) fn withdraw(&mut self) {
+        self.generator = self.generator_before.clone();
+        if let Some(pacer) = self.pacer.as_mut().filter(|_| !self.picks.is_empty()) {
+            pacer.refund(&self.pool.lanes);
+        }
+    }
+
+    /// Lets writers go on that wait for this sampler, which itself waits for another's data.
+    pub(super) fn forgive(&self) {
+        self.pacer.iter().for_each(|pacer| pacer.forgive(&self.pool.lanes));
+    }
+
+    #[inline]
+    fn fill(&mut self, n: usize, sink: &mut dyn Sink, pass: Option<u64>) -> Result<Option<u64>> {
+        let (lanes, outputs, mut paid) = (self.pool.lanes.clone(), self.outputs.clone(), false);
+        until_whole(&lanes, |mut pins| {
+            match self.plan_items(n, pass) {
+                // Rows that were being overwritten may have hidden items.
+                Err(Error::NotEnoughData(_)) if pins.is_none() && !self.pool.is_intact() => {
+                    return Ok(None);
                 }
-                if !std::mem::replace(&mut paid, true) {
-                    sampler.pay()?;
-                }
-                gather(&lanes, &sampler.plan, &sampler.outputs, sink)?;
-                let (whole, pass) =
-                    (pins.is_some() || sampler.plan.was_intact(&lanes), sampler.epoch());
-                Ok(whole.then(|| sampler.accept()).map(|()| Some(pass)))
-            })
+                Ok(false) => return Ok(Some(None)),
+                planned => planned?,
+            };
+            if let Some(pins) = &mut pins {
+                self.plan.keep(pins);
+            }
+            if !std::mem::replace(&mut paid, true) {
+                self.pay()?;
+            }
+            let whole = self.gather(&outputs, sink, pins.is_some())?;
+            Ok(whole.then(|| Some(self.epoch())))
         })
+    }
+
+    /// Gathers the plan, and says whether its rows were whole.
+    #[inline]
+    fn gather(&self, outputs: &[Output], sink: &mut dyn Sink, is_pinned: bool) -> Result<bool> {
+        let (lanes, plan) = (&*self.pool.lanes, &self.plan);
+        gather(lanes, plan, outputs, sink)?;
+        let is_whole = || is_pinned || plan.was_intact(lanes);
+        let Some(relabeller) = &self.relabeller else { return Ok(is_whole()) };
+        let (rewards, is_whole) = (relabeller.gather(lanes, plan, outputs, sink)?, is_whole());
+        if let Some(rewards) = rewards.filter(|_| is_whole) {
+            relabeller.reward(&lanes.schema, &rewards, outputs, sink)?;
+        }
+        Ok(is_whole)
     }
 
     /// Repeats `attempt` while there is too little data. One that fails leaves the generator as it was.
@@ -254,8 +296,8 @@ impl Sampler {
         }
         let mut wait = Wait::new(timeout);
         loop {
-            let generator = self.generator.clone();
-            match attempt(self).inspect_err(|_| self.generator = generator) {
+            self.generator_before = self.generator.clone();
+            match attempt(self).inspect_err(|_| self.generator = self.generator_before.clone()) {
                 Err(Error::NotEnoughData(_)) if self.pool.cut_abandoned()? => {}
                 Err(shortage @ Error::NotEnoughData(_)) => wait.pause(shortage)?,
                 done => return done,
@@ -289,6 +331,9 @@ impl Sampler {
             }
         }
         self.plan.lay_out(&self.pool.lanes, &self.pool.rule, &self.pool.views, &self.picks)?;
+        if let Some(relabeller) = &mut self.relabeller {
+            relabeller.choose(&self.pool, &self.picks, &mut self.plan, &mut self.generator);
+        }
         self.chooser.review(&self.pool, &self.picks, &self.plan);
         Ok(true)
     }
@@ -298,7 +343,7 @@ impl Sampler {
         pacer.map_or(Ok(()), |pacer| pacer.spend(&self.pool.lanes, self.picks.len()))
     }
 
-    fn accept(&mut self) {
+    pub(super) fn accept(&mut self) {
         if !self.picks.is_empty() {
             self.chooser.accept(&self.pool, &self.picks);
             self.pool.lanes.control().drawn.fetch_add(self.picks.len() as u64, Relaxed);
