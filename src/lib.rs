@@ -5,6 +5,8 @@ mod buffer;
 mod error;
 mod host;
 mod lane;
+#[cfg(feature = "python")]
+mod python;
 mod sample;
 mod schema;
 mod segment;

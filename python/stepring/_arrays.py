@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ._errors import SchemaError
+
 
 def is_tensor(value: object) -> bool:
     # Nobody can hold a tensor unless torch has been imported.
@@ -23,6 +25,39 @@ def to_numpy(value: Any) -> npt.NDArray[Any]:
     if value.is_floating_point() and value.itemsize < 4 and str(value.dtype) != "torch.float16":
         value = value.float()
     return np.asarray(value.numpy(force=True))
+
+
+def plain(value: Any, key: str) -> npt.NDArray[Any]:
+    """A contiguous array in native byte order, of a type that the native module reads."""
+    try:
+        array = to_numpy(value)
+        if array.dtype == object:
+            value = array.tolist()
+            array = np.asarray(value)
+        if isinstance(value, list | tuple) and array.dtype == float and (array >= 2.0**63).any():
+            # NumPy rounds a list that has both small integers and ones only a uint64 holds.
+            exact = np.asarray(value, object)
+            if all(isinstance(item, int) and item >= 0 for item in exact.flat):
+                array = exact.astype(np.uint64)
+        if array.dtype.kind == "U":
+            array = np.asarray(np.char.encode(array, "utf-8"))
+        elif array.dtype.kind not in "biuS" and array.dtype.char not in "efd":
+            array = _as_float(array)
+    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+        raise SchemaError(f'"{key}" is not an array of numbers or text: {error}') from None
+    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+
+
+def _as_float(array: npt.NDArray[Any]) -> npt.NDArray[np.float64]:
+    """Long doubles, small floats such as bfloat16, and integers too large for NumPy."""
+    huge = array.dtype == object and all(isinstance(item, int | float) for item in array.flat)
+    if not (huge or np.can_cast(array.dtype, np.longdouble)):
+        odd = array.flat[0] if array.dtype == object and array.size == 1 else array.dtype.type()
+        raise TypeError(f"it holds {type(odd).__name__ if odd is not None else 'None or objects'}")
+    with np.errstate(over="raise"):
+        floats = array.astype(np.float64)
+    # Rounding must not bring an integer that is too low back into the range of an int64.
+    return np.where(huge & (floats == -(2.0**63)), np.nextafter(floats, -np.inf), floats)
 
 
 def to_tensor(value: Any, device: Any = None, float_dtype: Any = None) -> Any:

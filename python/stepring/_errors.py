@@ -1,5 +1,8 @@
 """The exceptions. The native module finds them here by name."""
 
+import sys
+import warnings
+
 
 class Error(Exception):
     """The base of every exception that stepring raises."""
@@ -44,3 +47,30 @@ class Timeout(Error, TimeoutError):
 # Tracebacks and pickles then name the public path, which is the one that stays.
 for _class in (Error, *Error.__subclasses__()):
     _class.__module__ = "stepring"
+
+
+# These have no name in the package: callers catch the built-in, or Error.
+class Gone(Error, KeyError):
+    """The buffer does not hold a step of that id."""
+
+    __str__ = Error.__str__
+
+
+class Closed(Error, ValueError):
+    """The object was closed, or belongs to the process that this one was forked from."""
+
+
+class SystemFailure(Error, OSError):
+    """The operating system refused."""
+
+
+class Denied(SystemFailure, PermissionError):
+    """The file belongs to somebody else."""
+
+
+def warn(message: str) -> None:
+    """Warn at the nearest line outside the package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("stepring."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)

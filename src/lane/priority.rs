@@ -137,8 +137,8 @@ impl Follower {
     /// Visits the slots, untrusted, whose priorities may have changed. False if any may have.
     pub fn follow(&mut self, segment: &Segment, mut visit: impl FnMut(u32)) -> bool {
         let slots = set_bits(segment.control().logging.iter().map(|word| word.load(Relaxed)));
-        slots.fold(true, |complete, slot| {
-            segment.log(slot).follow(&mut self.cursors[slot], &mut visit) && complete
-        })
+        // Counting, unlike `all`, moves every cursor.
+        slots.filter(|&slot| !segment.log(slot).follow(&mut self.cursors[slot], &mut visit)).count()
+            == 0
     }
 }

@@ -84,8 +84,13 @@ impl Lease {
     }
 
     #[cfg(feature = "python")]
-    pub(crate) fn parts(&self) -> (&Arc<crate::lane::Lanes>, &[Output], &Batch) {
-        (self.pins.lanes(), &self.outputs, &self.copied)
+    pub(crate) fn lanes(&self) -> &Arc<crate::lane::Lanes> {
+        self.pins.lanes()
+    }
+
+    #[cfg(feature = "python")]
+    pub(crate) fn id_column(&self) -> Result<Column> {
+        self.copied.column("id").cloned()
     }
 
     pub(crate) fn value(&self, item: usize, output: &Output) -> Result<Leased<'_>> {

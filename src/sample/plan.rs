@@ -89,7 +89,8 @@ impl Plan {
         picks: &[Pick],
     ) -> Result<()> {
         self.items = picks.len();
-        [&mut self.main, &mut self.side].map(Track::clear);
+        self.main.clear();
+        self.side.clear();
         self.oldest.clear();
         let behind = rule.burn_in() + lanes.depth();
         self.oldest.extend(picks.iter().map(|pick| {

@@ -205,6 +205,21 @@ impl Sampler {
         Ok(())
     }
 
+    /// About how many bytes an item has.
+    #[cfg(feature = "python")]
+    pub(crate) fn item_bytes(&self) -> usize {
+        let length = match self.pool.rule {
+            Rule::Transitions(_) => None,
+            Rule::Sequences(rule) => Some(rule.burn_in + rule.length),
+            Rule::Episodes { max_length } => max_length.or(Some(256)),
+        };
+        let bytes = |output: &Output| {
+            let shape = output.column_shape(1, length.map(|length| length as usize));
+            crate::batch::byte_count(output.dtype, &shape).unwrap_or(usize::MAX)
+        };
+        self.outputs.iter().map(bytes).fold(0, usize::saturating_add)
+    }
+
     pub(crate) fn supply(&mut self) -> Result<Supply> {
         self.pool.begin_draw()?;
         Ok(match &mut self.chooser {

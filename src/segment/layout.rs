@@ -184,10 +184,10 @@ impl Geometry {
         let lane_capacity = capacity.div_ceil(lanes);
         let least = rows_of_first_step(schema);
         ensure!(
-            lane_capacity >= least.min(2),
+            lane_capacity >= least,
             Schema,
-            "a lane of {lane_capacity} row cannot hold a step and the observation before it; \
-             raise the capacity to {} or more",
+            "a lane of {lane_capacity} rows cannot hold a step and the frames before it; raise \
+             the capacity to {} or more",
             least * lanes
         );
         let row_bytes: usize = schema.leaves().iter().map(|leaf| leaf.width).sum();

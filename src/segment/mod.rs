@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
-pub(crate) use copy::{NO_SLOT, Span, Strip, prefetch};
+pub(crate) use copy::{NO_SLOT, Strip, prefetch};
 pub(crate) use layout::Geometry;
 use layout::{Control, Head, LedgerEntry, PlaceWords, ReaderHead};
 pub use location::Location;

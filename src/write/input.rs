@@ -1,6 +1,6 @@
 //! The values of one call, checked and converted before anything is written.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -50,6 +50,7 @@ pub(crate) struct Ports {
     pub schema: Schema,
     ports: Vec<Port>,
     by_key: HashMap<Arc<str>, usize>,
+    groups: HashSet<String>,
     /// The port of each named part that is not nested.
     lone: [Option<usize>; 8],
     /// Where `obs` begins. Then come the two flags and `has_next`.
@@ -79,11 +80,14 @@ impl Ports {
             ports.extend(flags.map(|(key, optional)| port(key.into(), &flag, optional)));
         }
         let by_key: HashMap<_, _> = ports.iter().map(|port| port.key.clone()).zip(0..).collect();
+        let groups =
+            by_key.keys().flat_map(|key| key.match_indices('/').map(|(at, _)| key[..at].into()));
+        let groups = groups.collect();
         let mut lone = [None; 8];
         for part in Part::NAMED {
             lone[part as usize] = by_key.get(part.key()).copied();
         }
-        Self { schema: schema.clone(), ports, by_key, lone, obs, terminated }
+        Self { schema: schema.clone(), ports, by_key, groups, lone, obs, terminated }
     }
 
     /// The port of a part that is one array.
@@ -94,7 +98,7 @@ impl Ports {
 
     /// Whether `key` names a group of fields rather than one.
     pub fn is_group(&self, key: &str) -> bool {
-        !self.by_key.contains_key(key) && self.ports.iter().any(|port| is_under(&port.key, key))
+        !self.groups.is_empty() && self.groups.contains(key)
     }
 
     /// The port of a full key, or none for one that is ignored.

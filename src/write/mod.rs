@@ -93,7 +93,14 @@ impl Writer {
 
     /// Starts an episode. One that was left open is cut: its steps stay, and bootstrap as usual.
     pub fn reset<'a>(&mut self, obs: impl Into<Record<'a>>) -> Result<()> {
-        self.crew.reset(&Selection::SINGLE, |input| input.set_part(Part::Obs, obs.into()))
+        self.reset_with(|input| input.set_part(Part::Obs, obs.into()))
+    }
+
+    pub(crate) fn reset_with<'a>(
+        &mut self,
+        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        self.crew.reset(&Selection::SINGLE, fill)
     }
 
     /// Writes a step of the open episode, and returns its id. A failure cuts the episode.

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::{Crew, Input, Part, Rows, Selection, Step};
 use crate::error::{bail, ensure};
-use crate::{Record, Result};
+use crate::{Error, Record, Result};
 
 /// How a vector environment starts its next episode. These are Gymnasium's modes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,16 +78,21 @@ impl Fleet {
         self.crew.reset(&Selection { rows: Rows::Many(rows), pairs: &pairs }, fill)
     }
 
-    /// If it is unknown which envs stepped, every episode is cut.
+    /// Cuts every episode, after a step of which it is unknown whose it was.
+    pub fn fail(&mut self, error: Error) -> Error {
+        self.crew.fail(&Selection { rows: Rows::Unknown, pairs: &self.all }, error)
+    }
+
     pub fn step<'a>(
         &mut self,
-        envs: Result<Envs<'_>>,
+        envs: Envs<'_>,
         fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
         fill_final: impl FnMut(usize, &mut Input<'_, 'a>) -> Result<()>,
     ) -> Result<Vec<i64>> {
-        let everyone = Selection { rows: Rows::Unknown, pairs: &self.all };
-        let chosen = envs.and_then(|envs| choose(&self.all, envs));
-        let (rows, pairs) = chosen.map_err(|error| self.crew.fail(&everyone, error))?;
+        let (rows, pairs) = match choose(&self.all, envs) {
+            Ok(chosen) => chosen,
+            Err(error) => return Err(self.fail(error)),
+        };
         let (envs, mut ids) = (Selection { rows: Rows::Many(rows), pairs: &pairs }, vec![-1; rows]);
         self.crew.step(&envs, self.autoreset, &mut ids, fill, fill_final)?;
         Ok(ids)
@@ -129,7 +134,7 @@ impl VectorWriter {
     pub fn step(&mut self, envs: Envs<'_>, step: Step<'_>) -> Result<Vec<i64>> {
         let finals = step.final_obs.0.clone();
         self.fleet.step(
-            Ok(envs),
+            envs,
             |input| step.fill(input),
             |row, input| {
                 ensure!(

@@ -1,0 +1,63 @@
+"""A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
+
+from ._batch import Batch
+from ._buffer import Buffer, attach, create, list_buffers, remove
+from ._core import Lease, VectorWriter, Writer, __version__
+from ._errors import (
+    AlreadyExists,
+    EpisodeError,
+    Error,
+    FormatError,
+    NoFreeLane,
+    NoSpace,
+    NotEnoughData,
+    NotFound,
+    SchemaError,
+    Timeout,
+)
+from ._options import (
+    Episodes,
+    Epochs,
+    Fifo,
+    Prioritized,
+    RateLimit,
+    Sequences,
+    Transitions,
+    Uniform,
+)
+from ._sampler import Sampler
+from ._schema import Field, Schema
+
+__all__ = [
+    "AlreadyExists",
+    "Batch",
+    "Buffer",
+    "EpisodeError",
+    "Episodes",
+    "Epochs",
+    "Error",
+    "Field",
+    "Fifo",
+    "FormatError",
+    "Lease",
+    "NoFreeLane",
+    "NoSpace",
+    "NotEnoughData",
+    "NotFound",
+    "Prioritized",
+    "RateLimit",
+    "Sampler",
+    "Schema",
+    "SchemaError",
+    "Sequences",
+    "Timeout",
+    "Transitions",
+    "Uniform",
+    "VectorWriter",
+    "Writer",
+    "__version__",
+    "attach",
+    "create",
+    "list_buffers",
+    "remove",
+]

@@ -1,0 +1,246 @@
+"""Buffer, and making and finding one."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from . import _core
+from ._batch import Batch
+from ._errors import Closed, SchemaError
+from ._options import Order, RateLimit, Transitions, Uniform, Unit
+from ._sampler import Sampler
+from ._schema import Schema
+
+Name = str | os.PathLike[str]
+
+_STEPS, _ALIKE = Transitions(), Uniform()
+
+
+class Buffer:
+    """A handle of a replay buffer. Get one from `create`, `attach` or `load`.
+
+    It pickles as a handle, under fork and spawn alike; to keep the rows, `save` them.
+    """
+
+    def __init__(self, native: _core.Buffer) -> None:
+        self._open: _core.Buffer | None = native
+        self._name, schema, self._capacity, self._lanes, self._nbytes = native.describe()
+        self._schema = Schema._from_json(schema)
+        self._sampler: Sampler | None = None
+
+    @property
+    def _native(self) -> _core.Buffer:
+        if self._open is None:
+            raise Closed("this buffer is closed; attach to it again")
+        return self._open
+
+    @property
+    def name(self) -> str | None:
+        """Its name or path; None if it is temporary."""
+        return self._name
+
+    @property
+    def schema(self) -> Schema:
+        """What its rows hold."""
+        return self._schema
+
+    @property
+    def capacity(self) -> int:
+        """Rows over all lanes."""
+        return self._capacity
+
+    @property
+    def lanes(self) -> int:
+        """How many lanes it has."""
+        return self._lanes
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its file."""
+        return self._nbytes
+
+    @property
+    def steps_written(self) -> int:
+        """All steps ever, those before a snapshot that it came from too."""
+        return self._native.steps_written()
+
+    def __len__(self) -> int:
+        return self._native.len()
+
+    def wait_for(self, steps: int, timeout: float | None = None) -> None:
+        """Wait until `steps_written` is at least `steps`."""
+        self._native.wait_for(steps, timeout)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts, recent returns and writers: what `stepring stat --json` prints."""
+        stats: dict[str, Any] = json.loads(self._native.stats())
+        return stats
+
+    def writer(self, lane: int | None = None, *, timeout: float | None = None) -> _core.Writer:
+        """Claim a lane, by default the free one written least.
+
+        `timeout` bounds the wait for it, and each later wait for a reader or a rate limit.
+        """
+        return self._native.writer(lane, timeout)
+
+    def vector_writer(
+        self, envs: Any, *, autoreset: Any = None, timeout: float | None = None
+    ) -> _core.VectorWriter:
+        """Claim a lane for each env of a Gymnasium vector env, or for a count of them.
+
+        `autoreset` is "next_step", "same_step" or "disabled"; by default, what the env says.
+        """
+        if autoreset is None:
+            autoreset = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
+        if autoreset is None:
+            autoreset = getattr(envs, "metadata", {}).get("autoreset_mode", "unknown")
+        mode = str(getattr(autoreset, "value", autoreset))
+        return self._native.vector_writer(getattr(envs, "num_envs", envs), mode, timeout)
+
+    def sampler(
+        self,
+        unit: Unit = _STEPS,
+        order: Order = _ALIKE,
+        *,
+        seed: int | None = None,
+        fields: Iterable[str] | None = None,
+        lanes: Iterable[int] | None = None,
+        newest: int | None = None,
+        skip_newest: int = 0,
+        max_uses: int | None = None,
+        max_staleness: int | None = None,
+        version_key: str = "policy_version",
+        rate_limit: RateLimit | None = None,
+    ) -> Sampler:
+        """Make a sampler. The same `seed` on the same rows gives the same batches.
+
+        `fields` picks keys, those of `read` too. `newest` keeps to each lane's newest steps, and
+        `skip_newest` leaves them out. No item is drawn more than `max_uses` times. `max_staleness`
+        leaves out steps whose integer field `version_key` is further behind `policy_version`.
+        """
+        arguments = SimpleNamespace(
+            unit=unit,
+            order=order,
+            seed=seed,
+            fields=fields,
+            lanes=lanes,
+            newest=newest,
+            skip_newest=skip_newest,
+            max_uses=max_uses,
+            max_staleness=max_staleness,
+            version_key=version_key,
+            rate_limit=rate_limit,
+        )
+        return Sampler(self._native.sampler(arguments), unit, order)
+
+    def sample(
+        self, n: int, *, out: Batch | Mapping[str, Any] | None = None, timeout: float | None = 0
+    ) -> Batch:
+        """Draw `n` transitions uniformly, as a default sampler does."""
+        if self._sampler is None:
+            self._sampler = self.sampler()
+        return self._sampler.sample(n, out=out, timeout=timeout)
+
+    def read(self, lane: int | None = None) -> Batch:
+        """Copy every step held, lane after lane, oldest first.
+
+        Besides the fields it has `id`, `lane` and `priority` and, with episodes, `episode`, `step`
+        and `has_next`.
+        """
+        return self._native.read(lane)
+
+    def get(self, ids: Any) -> Batch:
+        """The steps with these ids, of any shape, and zeros for -1. KeyError if one is gone."""
+        return self._native.get(ids)
+
+    def update(self, ids: Any, values: Batch | Mapping[str, Any]) -> npt.NDArray[np.bool_]:
+        """Rewrite mutable fields, and return which ids were still held.
+
+        It never lands on a newer step, skips -1, and among duplicates the last wins.
+        """
+        return self._native.update(ids, values)
+
+    def update_priorities(self, ids: Any, values: Any) -> int:
+        """Store |value| + 1e-6 for each id that is held, and return how many those were.
+
+        If a value is not finite, none is set. Every sampler sees them by its next draw.
+        """
+        return self._native.update_priorities(ids, values)
+
+    def clear(self) -> None:
+        """Drop every step held. Open episodes go on, and the default priority is 1 again."""
+        self._native.clear()
+
+    def flush(self) -> None:
+        """Wait until every step written so far would survive a reboot, if this is on a disk."""
+        self._native.flush()
+
+    def close(self) -> None:
+        """Let go of the buffer. Its writers and samplers go on, and nothing is removed."""
+        self._open = self._sampler = None
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> str:
+        return self._native.handle()
+
+    def __setstate__(self, handle: str) -> None:
+        Buffer.__init__(self, _core.Buffer.from_handle(handle))
+
+    def __repr__(self) -> str:
+        name = "temporary" if self._name is None else repr(self._name)
+        steps = "closed" if self._open is None else f"{len(self):,} steps"
+        size = f"{self._capacity:,} rows in {self._lanes} lanes, {self._nbytes / 1e6:,.1f} MB"
+        return f"<stepring.Buffer {name}: {steps}, {size}>"
+
+
+Buffer.__module__ = "stepring"
+
+
+def create(
+    name: Name | None,
+    schema: Schema,
+    capacity: int,
+    lanes: int = 1,
+    *,
+    exist_ok: bool = False,
+    mode: int = 0o600,
+) -> Buffer:
+    """Make a buffer of `capacity` rows, split evenly among `lanes`: one for each environment.
+
+    An episode's first observation takes a row. `name=None` makes a temporary buffer; a name with a
+    "/", or a Path, is a file there. `exist_ok` attaches to a buffer of the same schema and size.
+    `mode` is the file's permissions.
+    """
+    if not isinstance(schema, Schema):
+        raise SchemaError(f"the schema must be a stepring.Schema, not {type(schema).__name__}")
+    return Buffer(_core.Buffer.create(name, schema._json, capacity, lanes, bool(exist_ok), mode))
+
+
+def attach(name: Name, *, timeout: float | None = 0, any_owner: bool = False) -> Buffer:
+    """Open a buffer, waiting up to `timeout` seconds for it to be made.
+
+    `any_owner` trusts one in the shared folder that belongs to another user.
+    """
+    return Buffer(_core.Buffer.attach(name, timeout, any_owner))
+
+
+def remove(name: Name) -> None:
+    """Remove a buffer's name. Processes that have it open go on, and the last one frees it."""
+    _core.remove(name)
+
+
+def list_buffers() -> list[str]:
+    """The names of the buffers in the shared folder, sorted."""
+    return _core.list_buffers()

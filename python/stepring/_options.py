@@ -1,0 +1,113 @@
+"""What a sampler draws, and in which order. A buffer checks these when it makes the sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, Literal
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """A step, from step `min_step` of its episode on.
+
+    With `gamma`, which `n_step` > 1 needs, an item covers up to `n_step` steps, fewer only at an
+    episode's end. `reward` is their discounted sum; `next_obs`, the flags and the extras in
+    `from_last` are the last step's; `discount` is gamma to the number of steps, or 0 if terminated.
+    """
+
+    _kind: ClassVar[str] = "transitions"
+    n_step: int = 1
+    gamma: float | None = None
+    _: KW_ONLY
+    min_step: int = 0
+    from_last: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """`burn_in + length` consecutive steps, as [n, T, ...], with `mask` and `is_first`.
+
+    The `length` part begins at a multiple of `stride` in its episode and lies in it, unless `pad`
+    lets it run past the end or `cross_episodes` into the next. Padding is zero, with id -1.
+    `closing_rows` gives final observations rows of their own, in place of `next_obs`.
+    `first_only` gives those keys for the first real step alone.
+    """
+
+    _kind: ClassVar[str] = "sequences"
+    length: int
+    _: KW_ONLY
+    burn_in: int = 0
+    stride: int = 1
+    pad: bool = False
+    cross_episodes: bool = False
+    closing_rows: Literal["rlds", "dreamer"] | None = None
+    first_only: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """An episode held from its reset to its terminated or truncated step, with `mask`.
+
+    It is padded to the longest in the batch or to `max_length`, which leaves out longer ones.
+    """
+
+    _kind: ClassVar[str] = "episodes"
+    max_length: int | None = None
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Every eligible item alike, however uneven the lanes."""
+
+    _kind: ClassVar[str] = "uniform"
+    replace: bool = True
+
+
+@dataclass(frozen=True)
+class Prioritized:
+    """In proportion to priority^alpha, which gives `probability`.
+
+    `weight` is probability^-beta, over the largest in the batch or among all eligible items.
+    """
+
+    _kind: ClassVar[str] = "prioritized"
+    alpha: float = 0.6
+    beta: float = 0.4
+    _: KW_ONLY
+    replace: bool = True
+    normalize: Literal["batch", "buffer"] = "batch"
+
+
+@dataclass(frozen=True)
+class Fifo:
+    """Each item once, oldest first within a lane. `partial` allows short batches."""
+
+    _kind: ClassVar[str] = "fifo"
+    partial: bool = False
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """In passes over the items eligible when the pass began. A pass's last batch may be short."""
+
+    _kind: ClassVar[str] = "epochs"
+    shuffle: bool = True
+
+
+@dataclass(frozen=True)
+class RateLimit:
+    """Keeps the items drawn within `tolerance` of `samples_per_insert` times the steps written.
+
+    It holds over all processes, from a sampler's first batch until the last such sampler is gone.
+    Writers wait when they are ahead. A sampler that is ahead has too little data, unless no
+    writer is alive.
+    """
+
+    _kind: ClassVar[str] = "rate_limit"
+    samples_per_insert: float
+    tolerance: float
+
+
+Unit = Transitions | Sequences | Episodes
+Order = Uniform | Prioritized | Fifo | Epochs

@@ -1,0 +1,116 @@
+"""Sampler: draws batches and leases from one buffer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from . import _core
+from ._batch import Batch
+from ._batches import iterate
+from ._errors import SchemaError
+from ._options import Order, Unit
+
+
+class Sampler:
+    """Draws from a buffer while others write to it. Get one from `Buffer.sampler`.
+
+    With `timeout=0`, too little data raises NotEnoughData at once. A positive timeout waits so many
+    seconds and then raises Timeout, and None waits for ever. Threads may share a sampler.
+    """
+
+    def __init__(self, native: _core.Sampler, unit: Unit, order: Order) -> None:
+        self._native = native
+        self._unit = unit
+        self._order = order
+
+    def sample(
+        self, n: int, *, out: Batch | Mapping[str, Any] | None = None, timeout: float | None = 0
+    ) -> Batch:
+        """Draw `n` items. `out` is an earlier batch, or arrays of your own, to fill."""
+        return self._native.sample(n, out, timeout)
+
+    def batches(
+        self, n: int, *, prefetch: int = 0, device: Any = None, timeout: float | None = None
+    ) -> Iterator[Batch]:
+        """Batches of `n` without end or, with Epochs, until a pass ends.
+
+        A thread draws up to `prefetch` ahead. With `device`, the arrays are torch tensors there.
+        """
+        epoch = None
+
+        def draw() -> Batch | None:
+            nonlocal epoch
+            drawn = self._native.next_in_pass(n, timeout, epoch)
+            if drawn is None:
+                return None
+            batch, epoch = drawn
+            return batch
+
+        return iterate(draw, prefetch, device)
+
+    def lease(self, n: int, timeout: float | None = 0) -> _core.Lease:
+        """Draw `n` items without copying them, for the length of a `with` block."""
+        return self._native.lease(n, timeout)
+
+    def update_priorities(self, ids: Any, values: Any) -> int:
+        """Set priorities as `Buffer.update_priorities` does.
+
+        For the [n, T] ids of sequences and episodes, [n] values set each item's priority, and
+        [n, T] values that of every step after the burn-in.
+        """
+        return self._native.update_priorities(ids, values)
+
+    @property
+    def beta(self) -> float | None:
+        """The exponent of the importance weights, which can be set. None unless Prioritized."""
+        return self._native.beta()
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._native.set_beta(beta)
+
+    @property
+    def missed(self) -> int:
+        """The steps that were overwritten before a Fifo read them."""
+        return self._native.missed()
+
+    @property
+    def epoch(self) -> int:
+        """The passes that Epochs has done."""
+        return self._native.epoch()
+
+    @property
+    def policy_version(self) -> int | None:
+        """What `max_staleness` counts from: the highest version set here or seen in a draw."""
+        return self._native.policy_version()
+
+    @policy_version.setter
+    def policy_version(self, version: int) -> None:
+        self._native.set_policy_version(version)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The generator and the position, as plain data, to carry over a restart."""
+        state: dict[str, Any] = json.loads(self._native.state())
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the `state_dict` of a sampler with the same order and lanes."""
+        try:
+            text = json.dumps(dict(state))
+        except (TypeError, ValueError) as error:
+            raise SchemaError(f"this is no state_dict of a sampler: {error}") from None
+        self._native.set_state(text)
+
+    def _supply(self) -> tuple[int, float, float | None]:
+        return self._native.supply()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a sampler cannot be pickled: pass its buffer, and make a sampler there")
+
+    def __repr__(self) -> str:
+        return f"<stepring.Sampler of {self._unit} in order {self._order}>"
+
+
+Sampler.__module__ = "stepring"

@@ -1,0 +1,163 @@
+//! The native half of `stepring.Buffer`.
+
+use numpy::{PyArray1, PyArrayMethods};
+use pyo3::prelude::*;
+
+use super::array::Loans;
+use super::batch::{flatten, to_python};
+use super::convert::{self, count, location, optional_count};
+use super::options::configure;
+use super::sampler::Sampler;
+use super::writer::{VectorWriter, Writer};
+use crate::error::bail;
+use crate::sample::flat_ids;
+use crate::segment::Segment;
+use crate::{AttachOptions, Autoreset, Location, Record, Result, Schema};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[pyclass(frozen, module = "stepring._core")]
+pub(super) struct Buffer(pub crate::Buffer);
+
+#[pymethods]
+impl Buffer {
+    #[staticmethod]
+    fn create(
+        name: &Object<'_>,
+        schema: &str,
+        capacity: &Object<'_>,
+        lanes: &Object<'_>,
+        exist_ok: bool,
+        mode: u32,
+    ) -> Result<Self> {
+        let options = crate::Buffer::options(
+            &Schema::from_json(schema.as_bytes())?,
+            count(capacity, "capacity")?,
+        );
+        let options = options.lanes(count(lanes, "lanes")?).exist_ok(exist_ok).mode(mode);
+        let location = location(name)?;
+        name.py().detach(|| options.create(location)).map(Self)
+    }
+
+    #[staticmethod]
+    fn attach(name: &Object<'_>, timeout: Option<f64>, any_owner: bool) -> Result<Self> {
+        let options = AttachOptions::new().timeout(convert::timeout(timeout)?).any_owner(any_owner);
+        options.attach(location(name)?).map(Self)
+    }
+
+    #[staticmethod]
+    fn from_handle(handle: &str) -> Result<Self> {
+        crate::Buffer::from_segment(Segment::from_handle(handle)?).map(Self)
+    }
+
+    fn handle(&self) -> String {
+        self.0.lanes.handle()
+    }
+
+    /// The name, schema, capacity, lanes and bytes.
+    fn describe(&self) -> (Option<std::ffi::OsString>, String, usize, usize, usize) {
+        let name = match self.0.location() {
+            Location::Temporary => None,
+            Location::Named(name) => Some(name.into()),
+            // With a slash, it is taken for a path again.
+            Location::File(path) if path.components().count() == 1 => {
+                Some(std::path::Path::new(".").join(path).into())
+            }
+            Location::File(path) => Some(path.into()),
+        };
+        (name, self.0.schema().to_json(), self.0.capacity(), self.0.lanes(), self.0.nbytes())
+    }
+
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn steps_written(&self) -> u64 {
+        self.0.steps_written()
+    }
+
+    fn wait_for(&self, steps: &Object<'_>, timeout: Option<f64>) -> Result<()> {
+        self.0.wait_for(count(steps, "steps")?, convert::timeout(timeout)?)
+    }
+
+    fn stats(&self) -> Result<String> {
+        Ok(serde_json::to_string(&self.0.stats()?).expect("numbers always serialise"))
+    }
+
+    fn clear(&self) {
+        self.0.clear();
+    }
+
+    fn flush(&self, py: Python<'_>) -> Result<()> {
+        py.detach(|| self.0.flush())
+    }
+
+    fn read<'py>(&self, lane: &Object<'py>) -> PyResult<Object<'py>> {
+        let (py, lane) = (lane.py(), optional_count(lane, "lane")?);
+        to_python(
+            py,
+            py.detach(|| lane.map_or_else(|| self.0.read(), |lane| self.0.read_lane(lane)))?,
+        )
+    }
+
+    fn get<'py>(&self, ids: &Object<'py>) -> PyResult<Object<'py>> {
+        let (py, loans) = (ids.py(), Loans::new());
+        let ids = loans.value(ids, "ids")?;
+        let mut batch = self.0.get(&flat_ids(&ids)?)?;
+        if ids.shape.len() != 1 {
+            let columns = batch.columns.into_iter().map(|(key, column)| {
+                let shape = [&ids.shape, column.row_shape()].concat();
+                Ok((key, column.reshaped(&shape)?))
+            });
+            batch.columns = columns.collect::<Result<_>>()?;
+        }
+        to_python(py, batch)
+    }
+
+    fn update<'py>(&self, ids: &Object<'py>, values: &Object<'py>) -> PyResult<Object<'py>> {
+        let (py, loans, leaves) = (ids.py(), Loans::new(), flatten(values, "the values")?);
+        let values = leaves.iter().map(|(key, value)| Ok((key.as_str(), loans.value(value, key)?)));
+        let (ids, values) = (loans.value(ids, "ids")?, Record(values.collect::<Result<_>>()?));
+        let shape = ids.shape.to_vec();
+        Ok(PyArray1::from_slice(py, &self.0.update(ids, values)?).reshape(shape)?.into_any())
+    }
+
+    fn update_priorities<'py>(&self, ids: &Object<'py>, values: &Object<'py>) -> Result<usize> {
+        let loans = Loans::new();
+        self.0.update_priorities(loans.value(ids, "ids")?, loans.value(values, "priority")?)
+    }
+
+    fn writer(&self, lane: &Object<'_>, timeout: Option<f64>) -> Result<Writer> {
+        let timeout = convert::timeout(timeout)?;
+        match optional_count(lane, "lane")? {
+            Some(lane) => self.0.lane_writer(lane, timeout).map(Into::into),
+            None => self.0.writer(timeout).map(Into::into),
+        }
+    }
+
+    fn vector_writer(
+        &self,
+        envs: &Object<'_>,
+        autoreset: &str,
+        timeout: Option<f64>,
+    ) -> Result<VectorWriter> {
+        let autoreset = match &*autoreset.replace('_', "").to_lowercase() {
+            "nextstep" => Autoreset::NextStep,
+            "samestep" => Autoreset::SameStep,
+            "disabled" => Autoreset::Disabled,
+            _ => bail!(
+                Schema,
+                "the autoreset mode is {autoreset:.60?}; give autoreset=\"next_step\", \"same_step\" or \"disabled\""
+            ),
+        };
+        self.0
+            .vector_writer(count(envs, "envs")?, autoreset, convert::timeout(timeout)?)
+            .map(Into::into)
+    }
+
+    fn sampler(&self, arguments: &Object<'_>) -> PyResult<Sampler> {
+        let mut builder = self.0.sampler();
+        configure(&mut builder, arguments)?;
+        Sampler::new(arguments.py(), builder.build()?)
+    }
+}

@@ -1,0 +1,50 @@
+//! `stepring._core`, the private module behind the Python package.
+
+mod array;
+mod batch;
+mod buffer;
+mod convert;
+mod options;
+mod out;
+mod sampler;
+mod threads;
+mod writer;
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+
+use crate::{Result, Schema};
+
+/// Checks a schema's JSON, and gives its canonical form.
+#[pyfunction]
+fn check_schema(json: &str) -> Result<String> {
+    Ok(Schema::from_json(json.as_bytes())?.to_json())
+}
+
+#[pyfunction]
+fn remove(name: &Bound<'_, PyAny>) -> Result<()> {
+    crate::remove(convert::location(name)?)
+}
+
+#[pyfunction]
+fn list_buffers() -> Result<Vec<String>> {
+    crate::list_buffers()
+}
+
+// `Shared` and the borrowing of arrays rely on the GIL.
+#[pymodule(gil_used = true)]
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    crate::host::set_default(Arc::new(threads::Interpreter::default()));
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<buffer::Buffer>()?;
+    module.add_class::<sampler::Lease>()?;
+    module.add_class::<sampler::Sampler>()?;
+    module.add_class::<threads::Stop>()?;
+    module.add_class::<writer::VectorWriter>()?;
+    module.add_class::<writer::Writer>()?;
+    module.add_function(wrap_pyfunction!(check_schema, module)?)?;
+    module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
+    module.add_function(wrap_pyfunction!(remove, module)?)?;
+    Ok(())
+}

@@ -1,0 +1,133 @@
+//! Reading a sampler's options from Python's dataclasses.
+
+use pyo3::prelude::*;
+
+use super::convert::{count, optional_count};
+use crate::error::bail;
+use crate::{
+    ClosingRows, Episodes, Epochs, Fifo, Normalize, Order, Prioritized, RateLimit, Result,
+    SamplerBuilder, Sequences, Transitions, Uniform, Unit,
+};
+
+/// An object whose attributes are options. Errors name the option.
+struct Options<'a, 'py>(&'a Bound<'py, PyAny>);
+
+impl<'py> Options<'_, 'py> {
+    fn kind(&self) -> String {
+        self.0.getattr("_kind").and_then(|kind| kind.extract()).unwrap_or_default()
+    }
+
+    fn get<T: FromPyObjectOwned<'py>>(&self, name: &str) -> Result<T> {
+        let value = self.0.getattr(name)?;
+        match value.extract() {
+            Ok(value) => Ok(value),
+            Err(_) => bail!(Schema, "{name} cannot be {:.60}", value.repr()?.to_string()),
+        }
+    }
+
+    fn count(&self, name: &str) -> Result<usize> {
+        count(&self.0.getattr(name)?, name)
+    }
+
+    fn optional_count<T: TryFrom<u64>>(&self, name: &str) -> Result<Option<T>> {
+        optional_count(&self.0.getattr(name)?, name)
+    }
+
+    /// Keys in any collection, or a lone one.
+    fn keys(&self, name: &str) -> Result<Vec<String>> {
+        if let Ok(key) = self.get(name) {
+            return Ok(vec![key]);
+        }
+        match self
+            .0
+            .getattr(name)?
+            .try_iter()
+            .and_then(|keys| keys.map(|key| key?.extract()).collect())
+        {
+            Ok(keys) => Ok(keys),
+            Err(_) => bail!(Schema, "{name} must be a list of keys"),
+        }
+    }
+
+    fn unit(&self) -> Result<Unit> {
+        Ok(match &*self.kind() {
+            "transitions" => Unit::from(Transitions {
+                n_step: self.count("n_step")?,
+                gamma: self.get("gamma")?,
+                min_step: self.count("min_step")?,
+                from_last: self.keys("from_last")?,
+            }),
+            "sequences" => Unit::from(Sequences {
+                length: self.count("length")?,
+                burn_in: self.count("burn_in")?,
+                stride: self.count("stride")?,
+                pad: self.get("pad")?,
+                cross_episodes: self.get("cross_episodes")?,
+                closing_rows: match self.get::<Option<String>>("closing_rows")?.as_deref() {
+                    None => None,
+                    Some("rlds") => Some(ClosingRows::Rlds),
+                    Some("dreamer") => Some(ClosingRows::Dreamer),
+                    Some(other) => {
+                        bail!(Schema, "closing_rows is {other:?}; use \"rlds\" or \"dreamer\"")
+                    }
+                },
+                first_only: self.keys("first_only")?,
+            }),
+            "episodes" => Episodes { max_length: self.optional_count("max_length")? }.into(),
+            _ => {
+                bail!(Schema, "the unit must be Transitions(...), Sequences(...) or Episodes(...)")
+            }
+        })
+    }
+
+    fn order(&self) -> Result<Order> {
+        Ok(match &*self.kind() {
+            "uniform" => Uniform { replace: self.get("replace")? }.into(),
+            "prioritized" => Order::from(Prioritized {
+                alpha: self.get("alpha")?,
+                beta: self.get("beta")?,
+                replace: self.get("replace")?,
+                normalize: match &*self.get::<String>("normalize")? {
+                    "batch" => Normalize::Batch,
+                    "buffer" => Normalize::Buffer,
+                    other => bail!(Schema, "normalize is {other:?}; use \"batch\" or \"buffer\""),
+                },
+            }),
+            "fifo" => Fifo { partial: self.get("partial")? }.into(),
+            "epochs" => Epochs { shuffle: self.get("shuffle")? }.into(),
+            _ => bail!(Schema, "the order must be Uniform(), Prioritized(), Fifo() or Epochs()"),
+        })
+    }
+}
+
+/// Sets every option of `builder` from the arguments of `Buffer.sampler`.
+pub(super) fn configure(builder: &mut SamplerBuilder, arguments: &Bound<'_, PyAny>) -> Result<()> {
+    let options = Options(arguments);
+    let given = |name| options.get::<Option<Bound<'_, PyAny>>>(name);
+    builder.unit = Options(&arguments.getattr("unit")?).unit()?;
+    builder.order = Options(&arguments.getattr("order")?).order()?;
+    builder.seed = options.optional_count("seed")?;
+    builder.fields = given("fields")?.map(|_| options.keys("fields")).transpose()?;
+    if let Some(lanes) = given("lanes")? {
+        let Ok(lanes) = lanes.try_iter() else { bail!(Schema, "lanes must be a list of lanes") };
+        let lanes = lanes.take(crate::schema::limits::LANES + 1);
+        builder.lanes = Some(lanes.map(|lane| count(&lane?, "a lane")).collect::<Result<_>>()?);
+    }
+    builder.newest = options.optional_count("newest")?;
+    builder.skip_newest = options.count("skip_newest")?;
+    builder.max_uses = options.optional_count("max_uses")?;
+    if let Some(lag) = options.optional_count("max_staleness")? {
+        builder.max_staleness = Some((options.get("version_key")?, lag));
+    }
+    if let Some(limit) = given("rate_limit")? {
+        let limit = Options(&limit);
+        crate::error::ensure!(
+            limit.kind() == "rate_limit",
+            Schema,
+            "rate_limit must be a RateLimit(...)"
+        );
+        builder.rate_limit =
+            Some(RateLimit::new(limit.get("samples_per_insert")?, limit.get("tolerance")?));
+    }
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! Gathering into the caller's own arrays.
+
+use pyo3::prelude::*;
+use pyo3::types::PySlice;
+
+use super::array::Target;
+use super::batch::{self, Layout, flatten};
+use crate::error::{bail, ensure};
+use crate::sample::{Output, Sink};
+use crate::{Column, Result};
+
+enum Slot {
+    Given(Target),
+    /// For a key that the caller left out.
+    Made(Option<Column>),
+}
+
+pub(super) struct Out {
+    slots: Vec<Slot>,
+    /// The items asked for, and those drawn.
+    asked: usize,
+    drawn: usize,
+}
+
+impl Out {
+    pub fn new(out: &Bound<'_, PyAny>, outputs: &[Output], asked: usize) -> Result<Self> {
+        let mut slots: Vec<_> = outputs.iter().map(|_| Slot::Made(None)).collect();
+        // A learner may have added keys of its own to an earlier batch.
+        let is_batch = out.is_instance(batch::class(out.py())?)?;
+        for (key, array) in flatten(out, "out")? {
+            let Some(at) = outputs.iter().position(|output| *output.key == key) else {
+                ensure!(is_batch, Schema, "out has {key:?}, which these batches do not");
+                continue;
+            };
+            // A tensor on the CPU shares its memory with this array.
+            let shared = || Target::new(&array.call_method0("numpy").ok()?);
+            let Some(target) = Target::new(&array).or_else(shared) else {
+                bail!(
+                    Schema,
+                    "{key:?} of out must be a writable, contiguous array in native byte order"
+                )
+            };
+            slots[at] = Slot::Given(target);
+        }
+        Ok(Self { slots, asked, drawn: 0 })
+    }
+
+    /// A Batch of the arrays or, after a short draw, of their first rows.
+    pub fn into_batch<'py>(self, py: Python<'py>, layout: &Layout) -> PyResult<Bound<'py, PyAny>> {
+        let arrays = self.slots.into_iter().enumerate().map(|(at, slot)| match slot {
+            Slot::Made(column) => {
+                layout.array(py, at, column.expect("a draw prepares every column"))
+            }
+            Slot::Given(target) if self.drawn == self.asked => {
+                Ok(target.array.into_bound(py).into_any())
+            }
+            Slot::Given(target) => {
+                target.array.bind(py).get_item(PySlice::new(py, 0, self.drawn as isize, 1))
+            }
+        });
+        layout.nest(py, arrays)
+    }
+}
+
+impl Sink for Out {
+    fn prepare(&mut self, outputs: &[Output], items: usize, length: Option<usize>) -> Result<()> {
+        self.drawn = items;
+        for (slot, output @ Output { key, dtype, .. }) in self.slots.iter_mut().zip(outputs) {
+            match slot {
+                Slot::Made(column) => {
+                    *column = Some(Column::unfilled(*dtype, &output.column_shape(items, length))?)
+                }
+                Slot::Given(target) => {
+                    let shape = output.column_shape(self.asked, length);
+                    ensure!(
+                        (target.dtype, &target.shape) == (*dtype, &shape),
+                        Schema,
+                        "{key:?} of out is {}{:?}; give {dtype}{shape:?}, and for episodes a max_length",
+                        target.dtype,
+                        target.shape
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn column(&mut self, at: usize) -> &mut [u8] {
+        match &mut self.slots[at] {
+            Slot::Made(column) => column.as_mut().map_or(&mut [], Column::bytes_mut),
+            Slot::Given(target) => {
+                let bytes = target.bytes_mut();
+                let len = bytes.len() / self.asked.max(1) * self.drawn;
+                &mut bytes[..len]
+            }
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The native half of `stepring.Sampler`, and leases.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::exceptions::PyIndexError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::array::{self, Loans};
+use super::batch::Layout;
+use super::convert::{self, count};
+use super::out::Out;
+use super::threads::Shared;
+use crate::sample::{Feedback, Output, Sink};
+use crate::segment::Wait;
+use crate::{Batch, Error, Result};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// A smaller gather ends sooner than a busy thread would give the GIL back.
+const DETACH_BYTES: usize = 512 << 10;
+
+#[pyclass(frozen, module = "stepring._core")]
+pub(super) struct Sampler {
+    pub sampler: Shared<crate::Sampler>,
+    outputs: Arc<[Output]>,
+    layout: Arc<Layout>,
+    feedback: Feedback,
+    item_bytes: usize,
+}
+
+/// Repeats `attempt` while there is too little data. Between tries it holds no lock.
+pub(super) fn patiently<T>(
+    timeout: Option<f64>,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let mut wait = Wait::new(convert::timeout(timeout)?);
+    loop {
+        match attempt() {
+            Err(shortage @ Error::NotEnoughData(_)) => wait.pause(shortage)?,
+            done => return done,
+        }
+    }
+}
+
+impl Sampler {
+    pub fn new(py: Python<'_>, sampler: crate::Sampler) -> PyResult<Self> {
+        let outputs = sampler.outputs.clone();
+        let layout =
+            Layout::new(py, outputs.iter().map(|output| (&*output.key, output.dtype)))?.into();
+        let (feedback, item_bytes) = (sampler.feedback.clone(), sampler.item_bytes());
+        Ok(Self { sampler: Shared::new("sampler", sampler), outputs, layout, feedback, item_bytes })
+    }
+
+    fn draw(
+        &self,
+        py: Python<'_>,
+        n: usize,
+        sink: &mut (dyn Sink + Send),
+        timeout: Option<f64>,
+        pass: Option<u64>,
+    ) -> Result<Option<u64>> {
+        patiently(timeout, || {
+            let sampler = &mut *self.sampler.lock(py)?;
+            let mut draw = || sampler.draw(n, sink, Duration::ZERO, pass);
+            if n.saturating_mul(self.item_bytes) < DETACH_BYTES { draw() } else { py.detach(draw) }
+        })
+    }
+}
+
+#[pymethods]
+impl Sampler {
+    fn sample<'py>(
+        &self,
+        n: &Object<'py>,
+        out: Option<&Object<'py>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Object<'py>> {
+        let (py, n) = (n.py(), count(n, "n")?);
+        if let Some(out) = out {
+            let mut out = Out::new(out, &self.outputs, n)?;
+            self.draw(py, n, &mut out, timeout, None)?;
+            return out.into_batch(py, &self.layout);
+        }
+        let mut batch = Batch::new();
+        self.draw(py, n, &mut batch, timeout, None)?;
+        self.layout.batch(py, batch)
+    }
+
+    /// A batch and its pass, or none if `epoch` is given and has ended.
+    fn next_in_pass<'py>(
+        &self,
+        n: &Object<'py>,
+        timeout: Option<f64>,
+        epoch: Option<u64>,
+    ) -> PyResult<Option<(Object<'py>, u64)>> {
+        let mut batch = Batch::new();
+        let pass = self.draw(n.py(), count(n, "n")?, &mut batch, timeout, epoch)?;
+        pass.map(|pass| Ok((self.layout.batch(n.py(), batch)?, pass))).transpose()
+    }
+
+    fn lease(&self, n: &Object<'_>, timeout: Option<f64>) -> Result<Lease> {
+        let (py, n) = (n.py(), count(n, "n")?);
+        let lease = patiently(timeout, || self.sampler.lock(py)?.lease(n, Duration::ZERO))?;
+        let id = array::from_column(numpy::dtype::<i64>(py), lease.id_column()?, true)?.unbind();
+        let (outputs, layout) = (self.outputs.clone(), self.layout.clone());
+        Ok(Lease { len: lease.len(), lease: Shared::new("lease", lease), outputs, layout, id })
+    }
+
+    fn update_priorities<'py>(&self, ids: &Object<'py>, values: &Object<'py>) -> Result<usize> {
+        let loans = Loans::new();
+        self.feedback
+            .update_priorities(&loans.value(ids, "ids")?, &loans.value(values, "priority")?)
+    }
+
+    fn beta(&self, py: Python<'_>) -> Result<Option<f64>> {
+        Ok(self.sampler.lock(py)?.beta())
+    }
+
+    fn set_beta(&self, py: Python<'_>, beta: f64) -> Result<()> {
+        self.sampler.lock(py)?.set_beta(beta)
+    }
+
+    fn missed(&self, py: Python<'_>) -> Result<u64> {
+        Ok(self.sampler.lock(py)?.missed())
+    }
+
+    fn epoch(&self, py: Python<'_>) -> Result<u64> {
+        Ok(self.sampler.lock(py)?.epoch())
+    }
+
+    fn policy_version(&self, py: Python<'_>) -> Result<Option<i64>> {
+        Ok(self.sampler.lock(py)?.policy_version())
+    }
+
+    fn set_policy_version(&self, py: Python<'_>, version: i64) -> Result<()> {
+        self.sampler.lock(py)?.set_policy_version(version)
+    }
+
+    fn state(&self, py: Python<'_>) -> Result<String> {
+        Ok(serde_json::to_string(&self.sampler.lock(py)?.state())
+            .expect("numbers always serialise"))
+    }
+
+    fn set_state(&self, py: Python<'_>, json: &str) -> Result<()> {
+        let state = serde_json::from_str(json).map_err(|error| {
+            Error::Schema(format!(
+                "this is no state_dict of a sampler: {}",
+                error.to_string().escape_debug()
+            ))
+        })?;
+        self.sampler.lock(py)?.set_state(state)
+    }
+
+    fn supply(&self, py: Python<'_>) -> Result<(u64, f64, Option<f64>)> {
+        let supply = self.sampler.lock(py)?.supply()?;
+        Ok((supply.items, supply.mass, supply.least))
+    }
+}
+
+/// Items that no writer overwrites until the `with` block ends, so that they need no copy.
+///
+/// `lease[i]` is a Batch of one item's read-only arrays, with no batch axis. An array that is kept
+/// longer stays safe to read, but may change.
+#[pyclass(frozen, module = "stepring")]
+pub(super) struct Lease {
+    lease: Shared<crate::Lease>,
+    outputs: Arc<[Output]>,
+    layout: Arc<Layout>,
+    len: usize,
+    /// The ids, as a batch would have them.
+    #[pyo3(get)]
+    id: Py<PyAny>,
+}
+
+#[pymethods]
+impl Lease {
+    fn __len__(&self) -> usize {
+        self.len
+    }
+
+    fn __getitem__<'py>(&self, py: Python<'py>, index: isize) -> PyResult<Object<'py>> {
+        let lease = self.lease.lock(py)?;
+        let item = if index < 0 { self.len.wrapping_add_signed(index) } else { index as usize };
+        if item >= self.len {
+            return Err(PyIndexError::new_err(format!("the lease has {} items", self.len)));
+        }
+        self.layout
+            .nest(py, self.outputs.iter().map(|output| array::from_lease(py, &lease, item, output)))
+    }
+
+    /// Let writers have the rows again.
+    fn close(&self, py: Python<'_>) -> Result<()> {
+        self.lease.close(py).map(drop)
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) -> Result<()> {
+        self.close(_exception.py())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<stepring.Lease of {} items>", self.len)
+    }
+}
