@@ -1,12 +1,12 @@
 //! The writing side of a lane: making room, and committing.
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::protocol::Pin;
 use super::{Lane, Lanes};
 use crate::error::{bail, ensure};
-use crate::segment::{Locks, Token, Wait, thread_mark};
+use crate::segment::{Locks, Token, Wait, kill_point, thread_mark};
 use crate::{Error, Result, host};
 
 /// The private state of a lane's one writer.
@@ -26,6 +26,7 @@ pub(crate) struct Appender {
 impl Appender {
     /// Goes on where the lane's last writer stopped. The caller holds the lane's lock.
     pub fn resume(lane: Lane<'_>) -> Self {
+        kill_point("claim.locked");
         let end = lane.window().end;
         lane.forget_finished_after(end);
         lane.head.writer_pid.store(std::process::id().into(), Relaxed);
@@ -37,6 +38,7 @@ impl Appender {
             limit: 0,
             stalled_since: None,
         };
+        kill_point("claim.uncut");
         appender.cut(lane);
         appender
     }
@@ -82,7 +84,7 @@ impl Appender {
     pub fn cut(&mut self, lane: Lane<'_>) {
         self.next = self.committed;
         self.next_slot = lane.slot(self.next);
-        lane.head.cut_at.store(self.committed, Release);
+        lane.head.cut_at.store(self.committed, Relaxed);
     }
 
     #[cold]
@@ -101,14 +103,14 @@ impl Appender {
         let target = wanted.min(self.committed.saturating_sub(capacity)).max(reclaimed);
         lane.counters().reclaim(target);
         lane.before_overwriting(self.limit.saturating_sub(slots))?;
-        let free_below = loop {
-            match lanes.lowest_pin(self.lane) {
-                Some((slot, pin)) if pin.row.saturating_add(slots) < end => {
-                    self.wait_for_reader(lanes, locks, slot, pin, wait)?;
-                }
-                lowest => break lowest.map_or(target, |(_, pin)| pin.row.min(target)),
-            }
-        };
+        let mut free_below = target;
+        for slot in lanes.pinning_slots() {
+            let wait = |pin| self.wait_for_reader(lanes, locks, slot, pin, wait);
+            let pinned =
+                lanes.pin_words(slot).outwait(lane.index, end.saturating_sub(slots), wait)?;
+            free_below = pinned.map_or(free_below, |row| row.min(free_below));
+        }
+        kill_point("reclaim.cleared");
         self.stalled_since = None;
         // Stopping at the end of the first lap brings us back here to look at the other lanes.
         self.limit = if end <= capacity { capacity } else { free_below + slots };
@@ -123,7 +125,9 @@ impl Appender {
         pin: Pin,
         wait: &mut Wait,
     ) -> Result<()> {
-        if locks.try_lock(&Token::Reader(slot))? {
+        // Shared, so that a writer which is stopped here holds up no other.
+        if locks.try_share(&Token::Reader(slot))? {
+            kill_point("sweep.locked");
             lanes.forget_pins(slot);
             locks.unlock(&Token::Reader(slot));
             return Ok(());

@@ -8,7 +8,7 @@ use std::sync::atomic::fence;
 
 use super::{Lane, Lanes};
 use crate::error::ensure;
-use crate::segment::{FOREVER, Location, Locks, Token, Wait, os};
+use crate::segment::{FOREVER, Location, Locks, Token, Wait, kill_point, os};
 use crate::{Error, Result};
 
 impl Lanes {
@@ -24,6 +24,7 @@ impl Lanes {
             lane.head.earlier_steps.store(census.steps_written, Relaxed);
             lane.head.earlier_episodes.store(census.episodes_begun, Relaxed);
             lane.head.flushed.store(census.window.end, Relaxed);
+            kill_point("flush.marked");
         }
         // A writer that reclaims now sees `flushed`, or its `reclaimed` goes to the disk with it.
         fence(SeqCst);

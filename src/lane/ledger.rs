@@ -1,10 +1,9 @@
 //! A lane's recently finished episodes, for statistics.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::fence;
-
 use super::Lane;
+use super::protocol::Stamped;
 use super::rows::capped;
+use crate::segment::layout::LedgerEntry;
 
 /// An episode that terminated or was truncated.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,40 +16,36 @@ pub(crate) struct Finished {
     pub total_reward: f64,
 }
 
+fn stamped(entry: &LedgerEntry) -> Stamped<'_, 3> {
+    Stamped { stamp: &entry.end, words: [&entry.number, &entry.length, &entry.total_reward] }
+}
+
 impl Lane<'_> {
     /// For the lane's writer, before it commits the episode's last row. The entry counts from then.
     pub fn record_finished(self, episode: Finished) {
         let ledger = self.segment.ledger(self.index);
-        let entry = &ledger[episode.number as usize % ledger.len()];
-        entry.end.store(0, Relaxed);
-        fence(Release);
-        entry.number.store(episode.number, Relaxed);
-        entry.length.store(episode.length, Relaxed);
-        entry.total_reward.store(episode.total_reward.to_bits(), Relaxed);
-        entry.end.store(episode.end, Release);
+        let Finished { end, number, length, total_reward } = episode;
+        stamped(&ledger[number as usize % ledger.len()])
+            .write(end, [number, length, total_reward.to_bits()]);
     }
 
     /// The newest episodes that were finished by row `end`, oldest first.
     pub fn finished(self, end: u64) -> Vec<Finished> {
-        let entries = self.segment.ledger(self.index).iter().filter_map(|entry| {
-            let episode = Finished {
-                end: entry.end.load(Acquire),
-                number: capped(entry.number.load(Relaxed)),
-                length: capped(entry.length.load(Relaxed)),
-                total_reward: f64::from_bits(entry.total_reward.load(Relaxed)),
-            };
-            fence(Acquire);
-            let whole = entry.end.load(Relaxed) == episode.end;
-            (whole && (1..=end).contains(&episode.end)).then_some(episode)
+        let entries = self.segment.ledger(self.index).iter().filter_map(|it| stamped(it).read());
+        let episodes = entries.map(|(end, [number, length, total_reward])| Finished {
+            end,
+            number: capped(number),
+            length: capped(length),
+            total_reward: f64::from_bits(total_reward),
         });
-        let mut episodes: Vec<_> = entries.collect();
+        let mut episodes: Vec<_> = episodes.filter(|episode| episode.end <= end).collect();
         episodes.sort_unstable_by_key(|episode| episode.number);
         episodes
     }
 
     /// Drops the entry of an episode whose writer died before committing it.
     pub(super) fn forget_finished_after(self, end: u64) {
-        let ledger = self.segment.ledger(self.index).iter();
-        ledger.filter(|it| it.end.load(Relaxed) > end).for_each(|it| it.end.store(0, Relaxed));
+        let ledger = self.segment.ledger(self.index).iter().map(stamped);
+        ledger.filter(|it| it.read().is_some_and(|(own, _)| own > end)).for_each(Stamped::erase);
     }
 }

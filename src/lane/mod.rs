@@ -33,6 +33,8 @@ use crate::segment::Segment;
 /// What `protocol` is built on. The model checker has a module of its own in this place.
 mod sync {
     pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+
+    pub(crate) use crate::segment::kill_point;
 }
 
 /// A segment, seen as lanes. Every handle, writer, sampler and lease of a buffer shares one.

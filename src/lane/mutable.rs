@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::protocol::{Copied, Version};
 use super::{Flags, Lanes, Pins};
 use crate::Result;
-use crate::segment::{NO_SLOT, Segment};
+use crate::segment::{NO_SLOT, Segment, kill_point};
 
 impl Lanes {
     /// Rewrites the steps that are still held, and says which those were. `value` gives a leaf's
@@ -16,6 +16,7 @@ impl Lanes {
         value: impl Fn(usize, usize) -> Option<&'v [u8]>,
     ) -> Result<Vec<bool>> {
         let _updating = self.lock_updates()?;
+        kill_point("update.locked");
         self.before_updating()?;
         let mut pins = Pins::new(self)?;
         let mut slots = vec![NO_SLOT; ids.len()];
@@ -35,6 +36,7 @@ impl Lanes {
                     let strip = self.strip(leaf);
                     let kept = || strip.frozen(2 * slot + (1 - idle), 1);
                     strip.write(2 * slot + idle, value(leaf, at).unwrap_or_else(kept));
+                    kill_point("update.filling");
                 }
             });
         }

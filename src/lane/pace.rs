@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::error::{bail, ensure};
-use crate::segment::{Locks, Segment, Token, Wait, thread_mark};
+use crate::segment::{Locks, Segment, Token, Wait, kill_point, thread_mark};
 use crate::{Error, Result};
 
 /// Keeps the items drawn near a multiple of the steps written, over all processes.
@@ -60,8 +60,13 @@ impl Segment {
                 return Ok(());
             }
             if locks.try_lock(&Token::Pacing)? {
+                kill_point("lift.locked");
                 self.control().pace_ratio.store(0, Relaxed);
                 locks.unlock(&Token::Pacing);
+                return Ok(());
+            }
+            // No sampler shares it, then. Another writer has it, and may have been stopped.
+            if self.is_held_alone(&Token::Pacing)? {
                 return Ok(());
             }
             let ahead = format!(
@@ -106,6 +111,7 @@ impl Pacer {
         let affordable = |balance: f64| balance - items >= -tolerance || balance >= tolerance;
         let paid = segment.change_balance(|balance| affordable(balance).then_some(balance - items));
         self.paid = if paid { items } else { 0.0 };
+        kill_point("pace.spent");
         ensure!(
             paid || !segment.is_held(&Token::Lanes(0..segment.geometry.lanes))?,
             NotEnoughData,
@@ -134,6 +140,7 @@ impl Pacer {
         if !self.locks.as_ref().is_some_and(Locks::is_ours) {
             let locks = segment.locks()?;
             if locks.try_lock(&Token::Pacing)? {
+                kill_point("pace.alone");
                 control.pace_balance.store(0, Relaxed);
                 control.pace_ratio.store(0, Relaxed);
             }
@@ -143,6 +150,7 @@ impl Pacer {
             }
             if control.pace_ratio.load(Relaxed) == 0 {
                 control.pace_tolerance.store(self.limit.tolerance.to_bits(), Relaxed);
+                kill_point("pace.half_set");
                 control.pace_ratio.store(self.limit.samples_per_insert.to_bits(), Relaxed);
             }
             let shared = segment.rate_limit();

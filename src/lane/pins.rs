@@ -9,7 +9,7 @@ use super::protocol::{Copied, Pin, PinWords};
 use crate::Result;
 use crate::error::bail;
 use crate::segment::layout::READERS;
-use crate::segment::{Locks, Segment, Token, thread_mark};
+use crate::segment::{Locks, Segment, Token, kill_point, thread_mark};
 
 /// Reader slots that a process keeps for its next use, of those that it has finished with.
 const IDLE_READERS: usize = 4;
@@ -31,7 +31,9 @@ impl Lanes {
         let locks = self.locks()?;
         for slot in 0..READERS {
             if locks.try_lock(&Token::Reader(slot))? {
+                kill_point("pin.claimed");
                 self.forget_pins(slot);
+                self.log(slot).finish();
                 self.reader(slot).0.pid.store(std::process::id().into(), Relaxed);
                 return Ok(Reader { slot, locks });
             }
@@ -66,23 +68,27 @@ impl Segment {
     pub(super) fn forget_pins(&self, slot: usize) {
         let words = self.pin_words(slot);
         words.release();
+        kill_point("sweep.released");
         (0..words.lanes.len()).for_each(|lane| words.set(lane, None));
     }
 
-    /// The lowest pin in `lane`, with its reader slot.
-    pub(super) fn lowest_pin(&self, lane: usize) -> Option<(usize, Pin)> {
-        let slots = set_bits(self.control().pinning.iter().map(PinWords::pinning));
-        let pins = slots.filter_map(|slot| Some((slot, self.pin_words(slot).find(lane)?)));
-        pins.min_by_key(|(_, pin)| pin.row)
+    /// The reader slots that may hold pins.
+    pub(super) fn pinning_slots(&self) -> impl Iterator<Item = usize> {
+        set_bits(self.control().pinning.iter().map(PinWords::pinning))
     }
 
     /// The live process whose pins leave the writer of `lane` no room for a step.
     pub fn obstructing_pid(&self, lane: usize) -> Result<Option<u32>> {
-        let Some((slot, pin)) = self.lowest_pin(lane) else { return Ok(None) };
         let needed = self.heads()[lane].committed.load(Relaxed).saturating_add(self.depth() + 1);
-        let obstructs = needed > pin.row.saturating_add(self.geometry.lane_slots)
-            && self.is_held(&Token::Reader(slot))?;
-        Ok(obstructs.then(|| self.reader(slot).0.pid.load(Relaxed) as u32))
+        let obstructs = |pin: Pin| needed > pin.row.saturating_add(self.geometry.lane_slots);
+        for slot in self.pinning_slots() {
+            if self.pin_words(slot).find(lane).is_some_and(obstructs)
+                && self.is_held_alone(&Token::Reader(slot))?
+            {
+                return Ok(Some(self.reader(slot).0.pid.load(Relaxed) as u32));
+            }
+        }
+        Ok(None)
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Lanes, Window};
 use crate::Result;
 use crate::error::ensure;
 use crate::segment::layout::READERS;
-use crate::segment::{Segment, prefetch};
+use crate::segment::{Segment, kill_point, prefetch};
 
 /// What is added to a priority that a user gives.
 pub(crate) const PRIORITY_EPSILON: f64 = 1e-6;
@@ -45,7 +45,7 @@ impl Segment {
         self.control().max_priority.store(1_f32.to_bits().into(), Relaxed);
     }
 
-    fn log(&self, slot: usize) -> Log<'_> {
+    pub(super) fn log(&self, slot: usize) -> Log<'_> {
         let (head, _, entries) = self.reader(slot);
         Log { begun: &head.begun, done: &head.done, entries }
     }
@@ -111,6 +111,7 @@ impl Lanes {
                 for &(slot, priority, row) in chunk {
                     if PriorityCell(&cells[slot as usize]).update(row, priority) {
                         (count, largest) = (count + 1, largest.max(priority));
+                        kill_point("priority.swapping");
                     }
                 }
             });

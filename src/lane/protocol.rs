@@ -1,9 +1,10 @@
-//! Every memory ordering that the lanes rely on, and nothing else.
+//! Every memory ordering that one process relies on in another, and nothing else.
 //!
-//! This file sees atomics only through `super::sync`, so the model checker compiles it as it is.
+//! This file sees atomics only through `super::sync`, so `tests/loom` compiles it as it is, and
+//! fails if any ordering here could be weaker.
 
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use super::sync::{AtomicU32, AtomicU64, fence};
+use super::sync::{AtomicU32, AtomicU64, fence, kill_point};
 
 /// A lane's two counters, which only grow.
 #[derive(Clone, Copy)]
@@ -18,12 +19,15 @@ impl Counters<'_> {
     /// Publishes the rows below `end`.
     #[inline]
     pub fn commit(self, end: u64) {
+        kill_point("write.filled");
         self.committed.store(end, Release);
+        kill_point("write.committed");
     }
 
     /// Gives up the rows below `row`. After this, the writer looks at the pins.
     pub fn reclaim(self, row: u64) {
         self.reclaimed.store(row, Release);
+        kill_point("reclaim.announced");
         // Either we see a reader's pin or it sees our counters. And whoever sees a byte that we
         // write after this also sees `row`.
         fence(SeqCst);
@@ -94,8 +98,10 @@ impl PinWords<'_> {
     pub fn pin_all(self, patience_ms: u32) {
         let serial = self.state.load(Relaxed).wrapping_add(KIND + 1) & SERIAL;
         self.state.store(u64::from(patience_ms) << 32 | serial | EVERY_ROW, Release);
+        kill_point("pin.unannounced");
         self.bitmap.fetch_or(self.bit, Relaxed);
         fence(SeqCst);
+        kill_point("pin.every_row");
     }
 
     /// Needs the rows of `lane` from `row` on, or none. A pin may fall only until [`Self::narrow`].
@@ -106,16 +112,20 @@ impl PinWords<'_> {
 
     /// Lets go of every row that [`Self::set`] has not named.
     pub fn narrow(self) {
+        kill_point("pin.named");
         let state = self.state.load(Relaxed);
         if state & KIND == EVERY_ROW {
             // This fails only if the pins were revoked, and then they stay so.
             let _ = self.state.compare_exchange(state, state & !KIND | BY_LANE, Release, Relaxed);
         }
+        kill_point("pin.narrowed");
     }
 
     pub fn release(self) {
         self.state.store(self.state.load(Relaxed) & SERIAL | FREE, Release);
+        kill_point("pin.freed");
         self.bitmap.fetch_and(!self.bit, Release);
+        kill_point("pin.withdrawn");
     }
 
     /// Whether the pins held during the copies that `_copied` followed.
@@ -128,7 +138,24 @@ impl PinWords<'_> {
         bitmap.load(Acquire)
     }
 
-    /// For a writer that has reclaimed: this slot's pin in `lane`.
+    /// For a writer that has reclaimed: calls `wait` while this slot pins a row of `lane` below
+    /// `row`. Gives the row that it pins then, unless that cannot be a reclaimed one.
+    pub fn outwait<E>(
+        self,
+        lane: usize,
+        row: u64,
+        mut wait: impl FnMut(Pin) -> Result<(), E>,
+    ) -> Result<Option<u64>, E> {
+        let mut found = self.find(lane);
+        while let Some(pin) = found.filter(|pin| pin.row < row) {
+            wait(pin)?;
+            // A later use has seen our counters. Waiting for that too could starve us.
+            found = self.find(lane).filter(|later| (later.state ^ pin.state) & SERIAL == 0);
+        }
+        Ok(found.map(|pin| pin.row))
+    }
+
+    /// This slot's pin in `lane`.
     pub fn find(self, lane: usize) -> Option<Pin> {
         let state = self.state.load(Acquire);
         let row = match state & KIND {
@@ -147,6 +174,7 @@ impl PinWords<'_> {
     /// Breaks the pins, unless the slot has moved on. The writer then looks again.
     pub fn revoke(self, pin: Pin) {
         let _ = self.state.compare_exchange(pin.state, pin.state | REVOKED, Relaxed, Relaxed);
+        kill_point("revoke.done");
     }
 }
 
@@ -198,9 +226,17 @@ impl Log<'_> {
             self.entry(end).store(slot, Relaxed);
             end = end.wrapping_add(1);
         }
+        kill_point("priority.logged");
         self.begun.store(end, Release);
+        kill_point("priority.begun");
         swap();
-        self.done.store(end, Release);
+        kill_point("priority.swapped");
+        self.finish();
+    }
+
+    /// Says that no cell which was logged will change any more. A dead owner's successor says so too.
+    pub fn finish(self) {
+        self.done.store(self.begun.load(Relaxed), Release);
     }
 
     /// Visits what was logged from `cursor` on, and moves that. The caller rereads those cells or,
@@ -251,6 +287,38 @@ impl Version<'_> {
         // A slow reader of the idle copy that sees our bytes also sees that its version is old.
         fence(Release);
         write(next as u32 & 1);
+        kill_point("update.filled");
         self.0.store(next, Release);
+        kill_point("update.flipped");
+    }
+}
+
+/// Words that one writer replaces together, under a stamp that is new each time and never 0.
+#[derive(Clone, Copy)]
+pub(crate) struct Stamped<'a, const N: usize> {
+    pub stamp: &'a AtomicU64,
+    pub words: [&'a AtomicU64; N],
+}
+
+impl<const N: usize> Stamped<'_, N> {
+    pub fn write(self, stamp: u64, values: [u64; N]) {
+        self.erase();
+        fence(Release);
+        self.words.iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+        kill_point("write.episode_unstamped");
+        self.stamp.store(stamp, Release);
+        kill_point("write.episode_stamped");
+    }
+
+    pub fn erase(self) {
+        self.stamp.store(0, Relaxed);
+    }
+
+    /// The stamp and its words, unless they are erased or being replaced.
+    pub fn read(self) -> Option<(u64, [u64; N])> {
+        let stamp = self.stamp.load(Acquire);
+        let values = self.words.map(|word| word.load(Relaxed));
+        Copied::now();
+        (stamp != 0 && self.stamp.load(Relaxed) == stamp).then_some((stamp, values))
     }
 }

@@ -3,12 +3,12 @@
 //! Counters and metadata are untrusted. Whatever they say, a row maps to a slot of its lane.
 
 use std::ops::BitOr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::protocol::{Copied, Counters, PriorityCell, Version};
 use crate::Result;
 use crate::segment::layout::Head;
-use crate::segment::{Segment, Token};
+use crate::segment::{Segment, Token, kill_point};
 
 /// The byte of a row's metadata that sampling reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -129,7 +129,9 @@ impl Segment {
     #[inline]
     pub fn describe(&self, slot: u32, row: u64, flags: Flags, place: Place, priority: f32) {
         let slot = slot as usize;
+        kill_point("write.values");
         self.flags()[slot].store(flags.0, Relaxed);
+        kill_point("write.flags");
         let words = &self.places()[slot];
         words.step.store(place.step << 16 | place.lead, Relaxed);
         words.episode.store(place.episode, Relaxed);
@@ -209,7 +211,7 @@ impl<'a> Lane<'a> {
     #[inline]
     pub fn revision(self) -> u64 {
         let Head { committed, floor, cut_at, .. } = self.head;
-        [committed, floor, cut_at].iter().fold(1, |sum, word| sum.wrapping_add(word.load(Acquire)))
+        [committed, floor, cut_at].iter().fold(1, |sum, word| sum.wrapping_add(word.load(Relaxed)))
     }
 
     #[inline]
@@ -239,7 +241,7 @@ impl<'a> Lane<'a> {
             start,
             first: start + self.segment.depth(),
             end,
-            cut: self.head.cut_at.load(Acquire) == end && self.segment.schema.has_episodes(),
+            cut: self.head.cut_at.load(Relaxed) == end && self.segment.schema.has_episodes(),
             start_position: (start % geometry.lane_slots) as u32,
             base: self.index as u32 * slots,
             slots,
@@ -248,7 +250,7 @@ impl<'a> Lane<'a> {
         let is_head = |&row: &u64| self.segment.flags_at(window.slot(row)).has(Flags::HEAD);
         let head = (start..window.first.min(end).saturating_sub(1)).find(is_head);
         let first = head.map_or(window.first, |head| head + 1);
-        window.first = first.max(self.head.floor.load(Acquire)).min(end);
+        window.first = first.max(self.head.floor.load(Relaxed)).min(end);
         window
     }
 
@@ -315,7 +317,9 @@ impl<'a> Lane<'a> {
     pub fn clear(self) {
         let Census { window, steps_written, .. } = self.census();
         self.head.cleared_steps.fetch_max(steps_written, Relaxed);
-        self.head.floor.fetch_max(window.end, Release);
+        kill_point("clear.counted");
+        self.head.floor.fetch_max(window.end, Relaxed);
+        kill_point("clear.raised");
     }
 
     /// The id of the live process that writes this lane, as that process knows it.
@@ -334,6 +338,6 @@ impl<'a> Lane<'a> {
         let open = !cut && end > 0 && self.segment.schema.has_episodes();
         // Whoever has the lane next begins a new episode, so the cut is true even if we are late.
         let abandoned = open && !self.has_writer()? && self.window().end == end;
-        Ok(abandoned && self.head.cut_at.fetch_max(end, Release) < end)
+        Ok(abandoned && self.head.cut_at.fetch_max(end, Relaxed) < end)
     }
 }

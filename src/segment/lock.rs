@@ -80,7 +80,12 @@ pub(super) fn try_lock_file(file: &File, token: &Token, shared: bool) -> Result<
 
 /// Whether any description but that of `file` holds `token`, or a part of it.
 pub(super) fn is_held(file: &File, token: &Token) -> Result<bool> {
-    let found = fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, libc::F_WRLCK, token.bytes());
+    conflicts(file, token, libc::F_WRLCK)
+}
+
+/// Whether `file` would be refused a lock of this kind on `token`.
+pub(super) fn conflicts(file: &File, token: &Token, kind: libc::c_int) -> Result<bool> {
+    let found = fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, kind, token.bytes());
     Ok(found.map_err(|error| Error::io("cannot test a lock", error))? != libc::F_UNLCK)
 }
 

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod copy;
+mod kill_point;
 pub(crate) mod layout;
 pub(crate) mod location;
 mod lock;
@@ -17,6 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 pub(crate) use copy::{NO_SLOT, Strip, prefetch};
+pub(crate) use kill_point::kill_point;
 pub(crate) use layout::Geometry;
 use layout::{Control, Head, LedgerEntry, PlaceWords, ReaderHead};
 pub use location::Location;
@@ -114,6 +116,11 @@ impl Segment {
     /// Whether a live process holds `token`, or a part of it.
     pub fn is_held(&self, token: &Token) -> Result<bool> {
         lock::is_held(&self.file, token)
+    }
+
+    /// Whether a live process holds `token` without sharing it.
+    pub fn is_held_alone(&self, token: &Token) -> Result<bool> {
+        lock::conflicts(&self.file, token, libc::F_RDLCK)
     }
 
     /// Starts, once, the move onto huge pages. That also maps them before the hot path needs them.

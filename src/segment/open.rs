@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::layout::{Geometry, Header, MAGIC, SCHEMA_OFFSET, VERSION};
 use super::lock::{self, Token};
 use super::map::Map;
-use super::{Location, Segment, os};
+use super::{Location, Segment, kill_point, os};
 use crate::error::{bail, ensure};
 use crate::schema::limits;
 use crate::{Error, Result, Schema};
@@ -42,6 +42,7 @@ impl Segment {
         let path = location.path()?;
         let folder = path.as_deref().map(|path| path.parent().unwrap_or(path));
         let file = os::unnamed_file(folder, mode)?;
+        kill_point("create.empty");
         os::reserve(&file, geometry.file_bytes as u64, folder)?;
         let header = geometry.header(os::random());
         let write = |bytes: &[u8], offset: usize| {
@@ -49,6 +50,7 @@ impl Segment {
                 .map_err(|error| Error::io(format!("cannot create {location}"), error))
         };
         write(bytemuck::bytes_of(&header), 0)?;
+        kill_point("create.header");
         write(schema.to_json().as_bytes(), SCHEMA_OFFSET)?;
         write(bytemuck::cast_slice(&geometry.fields), geometry.field_offsets)?;
         lock::try_lock_file(&file, &Token::Attached, true)?;
@@ -60,7 +62,10 @@ impl Segment {
 
     /// Gives the segment its name, in one step. False if that is taken.
     pub fn publish(&self) -> Result<bool> {
-        self.path.as_deref().map_or(Ok(true), |path| os::link(&self.file, path))
+        kill_point("create.unnamed");
+        let named = self.path.as_deref().map_or(Ok(true), |path| os::link(&self.file, path));
+        kill_point("create.named");
+        named
     }
 
     pub fn is_published(&self) -> bool {

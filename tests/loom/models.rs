@@ -1,0 +1,341 @@
+//! Small programs that use the protocol as the lanes do.
+//!
+//! A row that is read without a pin is a relaxed atomic, as the racy copy is. A pinned row is
+//! loom's `UnsafeCell`, which fails on any two accesses that are not ordered.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use loom::cell::UnsafeCell;
+use loom::thread;
+
+use crate::protocol::{Copied, Counters, Log, Pin, PinWords, PriorityCell, Stamped, Version};
+use crate::sync::Ordering::Relaxed;
+use crate::sync::{AtomicU32, AtomicU64};
+
+macro_rules! named {
+    ($($model:ident),+ $(,)?) => { [$((stringify!($model), $model as fn())),+] };
+}
+
+pub const MODELS: [(&str, fn()); 12] = named![
+    a_copy_that_passes_its_check_is_whole,
+    a_pinned_row_is_left_alone,
+    a_raised_pin_lets_go_only_of_what_was_read,
+    a_writer_may_ignore_a_later_use_of_a_slot,
+    a_successor_heeds_the_pins_that_stopped_its_predecessor,
+    a_reader_learns_that_its_pins_were_revoked,
+    a_revocation_spares_the_next_use,
+    a_priority_never_lands_on_a_newer_row,
+    a_follower_misses_no_priority,
+    a_follower_knows_when_it_was_lapped,
+    a_mutable_value_is_of_one_version,
+    stamped_words_belong_together,
+];
+
+thread_local! {
+    /// Loom's search can miss that a store conflicts with a load of the thread that ran first, if
+    /// a load comes between them. So every model is checked with either side first.
+    pub static WRITER_FIRST: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs two sides of a model at once, and gives the state that they leave.
+fn race<T: 'static>(shared: T, writer: fn(&T), reader: fn(&T)) -> Rc<T> {
+    let (first, second) = if WRITER_FIRST.get() { (writer, reader) } else { (reader, writer) };
+    let shared = Rc::new(shared);
+    let theirs = shared.clone();
+    let thread = thread::spawn(move || second(&theirs));
+    first(&shared);
+    thread.join().unwrap();
+    shared
+}
+
+trait Slot: Default {
+    fn put(&self, value: u64);
+    fn get(&self) -> u64;
+}
+
+impl Slot for AtomicU64 {
+    fn put(&self, value: u64) {
+        self.store(value, Relaxed);
+    }
+
+    fn get(&self) -> u64 {
+        self.load(Relaxed)
+    }
+}
+
+impl Slot for UnsafeCell<()> {
+    fn put(&self, _: u64) {
+        self.with_mut(|_| {});
+    }
+
+    fn get(&self) -> u64 {
+        self.with(|_| 0)
+    }
+}
+
+type Pinned = UnsafeCell<()>;
+
+const SLOTS: u64 = 2;
+
+/// A lane with a window of one row, a spare one, and one reader slot. A row holds its own number.
+#[derive(Default)]
+struct Lane<S> {
+    committed: AtomicU64,
+    reclaimed: AtomicU64,
+    state: AtomicU64,
+    pins: [AtomicU64; 1],
+    bitmap: AtomicU64,
+    slots: [S; SLOTS as usize],
+}
+
+impl<S: Slot> Lane<S> {
+    fn with_first_row() -> Self {
+        let lane = Self::default();
+        lane.fill(0);
+        lane
+    }
+
+    fn counters(&self) -> Counters<'_> {
+        Counters { committed: &self.committed, reclaimed: &self.reclaimed }
+    }
+
+    fn pins(&self) -> PinWords<'_> {
+        PinWords { state: &self.state, lanes: &self.pins, bitmap: &self.bitmap, bit: 1 }
+    }
+
+    fn slot(&self, row: u64) -> &S {
+        &self.slots[(row % SLOTS) as usize]
+    }
+
+    fn fill(&self, row: u64) {
+        self.slot(row).put(row);
+        self.counters().commit(row + 1);
+    }
+
+    /// Overwrites the oldest row, unless a pin is still in the way after `waits` calls of `wait`.
+    fn overwrite(&self, row: u64, mut waits: usize, wait: impl Fn(Pin)) {
+        let gone = row + 1 - SLOTS;
+        self.counters().reclaim(gone);
+        let wait =
+            |pin| waits.checked_sub(1).map(|left| waits = left).map(|()| wait(pin)).ok_or(());
+        if PinWords::pinning(&self.bitmap) == 0 || self.pins().outwait(0, gone, wait).is_ok() {
+            self.fill(row);
+        }
+    }
+
+    fn write_round(&self, waits: usize) {
+        self.fill(1);
+        self.overwrite(2, waits, drop);
+    }
+
+    /// The one row of the window.
+    fn newest(&self) -> u64 {
+        let (reclaimed, committed) = self.counters().load();
+        assert!(reclaimed < committed, "the window looks empty");
+        committed - 1
+    }
+
+    /// Pins the window and reads it.
+    fn lease(&self, patience_ms: u32) -> (u64, u64) {
+        self.pins().pin_all(patience_ms);
+        let row = self.newest();
+        self.pins().set(0, Some(row));
+        self.pins().narrow();
+        (row, self.slot(row).get())
+    }
+
+    fn end_lease(&self) {
+        self.pins().release();
+        self.pins().set(0, None);
+    }
+}
+
+fn a_copy_that_passes_its_check_is_whole() {
+    race(
+        Lane::<AtomicU64>::with_first_row(),
+        |lane| lane.write_round(0),
+        |lane| {
+            let row = lane.newest();
+            let value = lane.slot(row).get();
+            assert!(value == row || lane.counters().oldest_intact(Copied::now()) > row);
+        },
+    );
+}
+
+fn a_pinned_row_is_left_alone() {
+    race(
+        Lane::<Pinned>::with_first_row(),
+        |lane| lane.write_round(0),
+        |lane| {
+            lane.lease(0);
+            lane.end_lease();
+        },
+    );
+}
+
+fn a_raised_pin_lets_go_only_of_what_was_read() {
+    race(
+        Lane::<Pinned>::with_first_row(),
+        |lane| lane.write_round(0),
+        |lane| {
+            let (row, _) = lane.lease(0);
+            lane.pins().set(0, Some(row + 1));
+        },
+    );
+}
+
+fn a_writer_may_ignore_a_later_use_of_a_slot() {
+    let lane = Lane::<Pinned>::with_first_row();
+    lane.lease(0);
+    race(
+        lane,
+        |lane| lane.write_round(1),
+        |lane| {
+            lane.slot(0).get();
+            lane.end_lease();
+            lane.lease(0);
+        },
+    );
+}
+
+fn a_successor_heeds_the_pins_that_stopped_its_predecessor() {
+    race(
+        Lane::<Pinned>::with_first_row(),
+        |lane| {
+            lane.fill(1);
+            lane.counters().reclaim(1);
+            lane.overwrite(2, 0, drop);
+        },
+        |lane| _ = lane.lease(0),
+    );
+}
+
+fn a_reader_learns_that_its_pins_were_revoked() {
+    let lane = Lane::<AtomicU64>::with_first_row();
+    lane.lease(1);
+    race(
+        lane,
+        |lane| {
+            lane.fill(1);
+            lane.overwrite(2, 1, |pin| {
+                assert_eq!(pin.patience_ms(), 1);
+                lane.pins().revoke(pin);
+            });
+        },
+        |lane| assert!(lane.slot(0).get() == 0 || !lane.pins().held(Copied::now())),
+    );
+}
+
+fn a_revocation_spares_the_next_use() {
+    let lane = Lane::<Pinned>::with_first_row();
+    lane.lease(1);
+    let stalling = lane.pins().find(0).unwrap();
+    lane.end_lease();
+    let shared = race((lane, stalling), |it| it.0.pins().revoke(it.1), |it| _ = it.0.lease(1));
+    assert!(shared.0.pins().held(Copied::now()));
+}
+
+fn a_priority_never_lands_on_a_newer_row() {
+    let cell = AtomicU64::default();
+    PriorityCell(&cell).init(0, 1.0);
+    let cell = race(
+        cell,
+        |cell| _ = PriorityCell(cell).update(0, 5.0),
+        |cell| {
+            // Loom lets a store come between the two halves of a swap, as no processor does. So
+            // what the writer would store is swapped in.
+            let newer = AtomicU64::default();
+            PriorityCell(&newer).init(SLOTS, 2.0);
+            cell.fetch_update(Relaxed, Relaxed, |_| Some(newer.get())).unwrap();
+        },
+    );
+    assert_eq!(PriorityCell(&cell).get(), 2.0);
+}
+
+/// A log of four entries, of which a follower may be three behind, and the cells that it is about.
+#[derive(Default)]
+struct Priorities {
+    begun: AtomicU64,
+    done: AtomicU64,
+    entries: [AtomicU32; 4],
+    cells: [AtomicU64; 2],
+    cursor: Cell<u64>,
+    followed: Cell<f32>,
+}
+
+impl Priorities {
+    fn log(&self) -> Log<'_> {
+        Log { begun: &self.begun, done: &self.done, entries: &self.entries }
+    }
+
+    fn cell(&self, slot: u32) -> PriorityCell<'_> {
+        PriorityCell(&self.cells[slot as usize])
+    }
+}
+
+/// Whatever it saw meanwhile, a follower agrees with the cells once the updater is done.
+fn a_follower_misses_no_priority() {
+    fn follow(it: &Priorities) {
+        let mut cursor = it.cursor.get();
+        assert!(it.log().follow(&mut cursor, |slot| {
+            assert_eq!(slot, 1);
+            it.followed.set(it.cell(slot).get());
+        }));
+        it.cursor.set(cursor);
+    }
+    let shared = Priorities::default();
+    shared.cell(1).init(1, 1.0);
+    let shared = race(
+        shared,
+        |it| it.log().record([1].into_iter(), || _ = it.cell(1).update(1, 5.0)),
+        follow,
+    );
+    follow(&shared);
+    assert_eq!(shared.followed.get(), 5.0);
+}
+
+fn a_follower_knows_when_it_was_lapped() {
+    let shared = Priorities::default();
+    (0..3).for_each(|slot| shared.log().record([slot].into_iter(), || {}));
+    race(
+        shared,
+        |it| (3..5).for_each(|slot| it.log().record([slot].into_iter(), || {})),
+        |it| {
+            let mut seen = Vec::new();
+            let complete = it.log().follow(&mut 0, |slot| seen.push(slot));
+            assert!(!complete || seen == [0, 1, 2]);
+        },
+    );
+}
+
+fn a_mutable_value_is_of_one_version() {
+    let shared: (AtomicU64, [AtomicU64; 2]) = Default::default();
+    Version(&shared.0).init();
+    race(
+        shared,
+        |(version, copies)| {
+            (1..3).for_each(|value| {
+                Version(version).rewrite(|idle| copies[idle as usize].put(value))
+            });
+        },
+        |(version, copies)| {
+            let seen = Version(version).load();
+            let value = copies[seen as usize & 1].get();
+            assert!(value == seen || !Version(version).is_still(seen, Copied::now()));
+        },
+    );
+}
+
+fn stamped_words_belong_together() {
+    fn entry([stamp, word]: &[AtomicU64; 2]) -> Stamped<'_, 1> {
+        Stamped { stamp, words: [word] }
+    }
+    let shared = <[AtomicU64; 2]>::default();
+    entry(&shared).write(1, [1]);
+    race(
+        shared,
+        |words| entry(words).write(2, [2]),
+        |words| assert!(entry(words).read().is_none_or(|(stamp, [word])| stamp == word)),
+    );
+}
