@@ -1,7 +1,7 @@
 """A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
 
 from ._batch import Batch
-from ._buffer import Buffer, attach, create, list_buffers, remove
+from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__
 from ._errors import (
     AlreadyExists,
@@ -59,5 +59,6 @@ __all__ = [
     "attach",
     "create",
     "list_buffers",
+    "load",
     "remove",
 ]

@@ -182,6 +182,20 @@ class Buffer:
         """Wait until every step written so far would survive a reboot, if this is on a disk."""
         self._native.flush()
 
+    def load(self, path: Name, *, keys: Mapping[str, str] | None = None) -> None:
+        """Append a file's steps to the lanes that have no writer. `keys` is as for `stepring.load`.
+
+        The whole file is checked first, so one that is damaged or does not fit changes nothing.
+        """
+        _core.append(self._native, os.path.expanduser(path), keys)
+
+    def export(self, path: Name, format: str) -> None:
+        """Write every step held for another library, and replace `path` atomically.
+
+        `format` is "tianshou", "tianshou-frames", "d4rl", "ding" or "minari" (a folder).
+        """
+        _core.export(self._native, os.path.expanduser(path), format)
+
     def close(self) -> None:
         """Let go of the buffer. Its writers and samplers go on, and nothing is removed."""
         self._open = self._sampler = None
@@ -234,6 +248,24 @@ def attach(name: Name, *, timeout: float | None = 0, any_owner: bool = False) ->
     `any_owner` trusts one in the shared folder that belongs to another user.
     """
     return Buffer(_core.Buffer.attach(name, timeout, any_owner))
+
+
+def load(
+    path: Name,
+    name: Name | None = None,
+    *,
+    capacity: int | None = None,
+    lanes: int | None = None,
+    keys: Mapping[str, str] | None = None,
+    exist_ok: bool = False,
+) -> Buffer:
+    """Make a buffer from a snapshot, a folder of them, a recording or another library's file.
+
+    By default it has the file's lanes and room for every step; a smaller `capacity` keeps the
+    newest. `keys` maps our keys to a flat file's, as in `{"obs": "joints"}`. `exist_ok` attaches
+    to a buffer of that name and schema, and loads nothing.
+    """
+    return Buffer(_core.load(os.path.expanduser(path), name, capacity, lanes, keys, bool(exist_ok)))
 
 
 def remove(name: Name) -> None:

@@ -4,8 +4,10 @@ mod array;
 mod batch;
 mod buffer;
 mod convert;
+mod formats;
 mod options;
 mod out;
+mod progress;
 mod sampler;
 mod threads;
 mod writer;
@@ -44,6 +46,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<writer::VectorWriter>()?;
     module.add_class::<writer::Writer>()?;
     module.add_function(wrap_pyfunction!(check_schema, module)?)?;
+    module.add_function(wrap_pyfunction!(formats::append, module)?)?;
+    module.add_function(wrap_pyfunction!(formats::export, module)?)?;
+    module.add_function(wrap_pyfunction!(formats::load, module)?)?;
     module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
     module.add_function(wrap_pyfunction!(remove, module)?)?;
     Ok(())

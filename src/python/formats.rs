@@ -1,0 +1,56 @@
+//! Loading files, and exporting to other libraries' formats.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+use super::buffer::Buffer;
+use super::convert::{location, optional_count};
+use super::progress::long_work;
+use crate::error::bail;
+use crate::{LoadOptions, Result};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[pyfunction]
+pub(super) fn load(
+    path: PathBuf,
+    name: &Object<'_>,
+    capacity: &Object<'_>,
+    lanes: &Object<'_>,
+    keys: &Object<'_>,
+    exist_ok: bool,
+) -> Result<Buffer> {
+    let mut options = with_keys(keys)?.exist_ok(exist_ok);
+    options.capacity = optional_count(capacity, "capacity")?;
+    options.lanes = optional_count(lanes, "lanes")?;
+    let location = location(name)?;
+    long_work(name.py(), || options.load(path, location)).map(Buffer)
+}
+
+#[pyfunction]
+pub(super) fn append(buffer: &Buffer, path: PathBuf, keys: &Object<'_>) -> Result<()> {
+    let options = with_keys(keys)?;
+    long_work(keys.py(), || options.append(path, &buffer.0))
+}
+
+#[pyfunction]
+pub(super) fn export(py: Python<'_>, buffer: &Buffer, path: PathBuf, format: &str) -> Result<()> {
+    let format = format.parse()?;
+    long_work(py, || buffer.0.export(path, format))
+}
+
+fn with_keys(keys: &Object<'_>) -> Result<LoadOptions> {
+    let mut options = LoadOptions::new();
+    if !keys.is_none() {
+        let pairs = keys.call_method0("items").and_then(|items| items.try_iter());
+        match pairs.and_then(|pairs| pairs.map(|pair| pair?.extract()).collect()) {
+            Ok(pairs) => options.keys = pairs,
+            Err(_) => bail!(
+                Schema,
+                "keys must map our keys to the file's names, as in {{\"obs\": \"sensors/joints\"}}"
+            ),
+        }
+    }
+    Ok(options)
+}
