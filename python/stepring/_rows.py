@@ -31,7 +31,7 @@ def columns(rows: Any, path: str = "") -> Any:
 
 
 class _Tuples(list[Any]):
-    """A column of tuples: a list of members' columns for a nested field, an array for a plain one."""
+    """A column of tuples: its members' columns for a nested field, else one array."""
 
     def __init__(self, rows: list[tuple[Any, ...]], path: str) -> None:
         super().__init__(columns(member, path) for member in zip(*rows, strict=True))

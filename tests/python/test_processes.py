@@ -161,13 +161,17 @@ def assert_stamps(steps):
     assert ((latent == 0) | (latent // 100 == steps.action)).all()
 
 
+PER_ITEM = ("weight", "probability")
+
+
 def check_every_unit(buffer, samplers):
     assert_stamps(buffer.read())
     for sampler in samplers:
         batch = sampler.sample(6, timeout=30)
         if "mask" in batch:
             assert (np.diff(batch.action)[batch.mask[:, 1:] & batch.mask[:, :-1]] == 1).all()
-        assert_stamps(batch[batch.mask] if "mask" in batch else batch)
+        steps = sr.Batch({key: value for key, value in batch.items() if key not in PER_ITEM})
+        assert_stamps(steps[batch.mask] if "mask" in batch else steps)
 
 
 def every_unit(buffer):
