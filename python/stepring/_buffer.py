@@ -148,13 +148,15 @@ class Buffer:
             self._sampler = self.sampler()
         return self._sampler.sample(n, out=out, timeout=timeout)
 
-    def read(self, lane: int | None = None) -> Batch:
+    def read(self, lane: int | None = None, *, fields: Iterable[str] | None = None) -> Batch:
         """Copy every step held, lane after lane, oldest first.
 
         Besides the fields it has `id`, `lane` and `priority` and, with episodes, `episode`, `step`
-        and `has_next`.
+        and `has_next`. `fields` picks keys, which come with `id`.
         """
-        return self._native.read(lane)
+        if fields is None:
+            return self._native.read(lane)
+        return self._native.read_fields(lane, [fields] if isinstance(fields, str) else [*fields])
 
     def get(self, ids: Any) -> Batch:
         """The steps with these ids, of any shape, and zeros for -1. KeyError if one is gone."""

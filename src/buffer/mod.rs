@@ -134,6 +134,20 @@ impl Buffer {
         )
     }
 
+    /// Like [`read`](Self::read), for one lane or all, with only `id` and these keys or groups of keys.
+    pub fn read_fields(
+        &self,
+        lane: Option<usize>,
+        keys: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Batch> {
+        let keys: Vec<_> = keys.into_iter().map(Into::into).collect();
+        let chosen = match lane {
+            Some(lane) => self.lanes.checked_lane(lane)?.index..lane + 1,
+            None => 0..self.lanes(),
+        };
+        sample::read(&self.lanes, chosen, &sample::narrowed(&self.read_outputs, &keys)?)
+    }
+
     /// The steps with these ids, as [`read`](Self::read) shows them, and zeros for -1.
     ///
     /// Fails with [`Error::Gone`] if one is not held.

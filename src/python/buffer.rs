@@ -100,6 +100,11 @@ impl Buffer {
         )
     }
 
+    fn read_fields<'py>(&self, lane: &Object<'py>, keys: Vec<String>) -> PyResult<Object<'py>> {
+        let (py, lane) = (lane.py(), optional_count(lane, "lane")?);
+        to_python(py, py.detach(|| self.0.read_fields(lane, keys))?)
+    }
+
     fn get<'py>(&self, ids: &Object<'py>) -> PyResult<Object<'py>> {
         let (py, loans) = (ids.py(), Loans::new());
         let ids = loans.value(ids, "ids")?;

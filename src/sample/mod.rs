@@ -27,7 +27,7 @@ pub use lease::Lease;
 pub(crate) use lease::Leased;
 pub use mix::Mix;
 pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerBuilder, Uniform};
-pub(crate) use output::{Output, of_read};
+pub(crate) use output::{Output, narrowed, of_read};
 #[cfg(feature = "hdf5")]
 pub(crate) use read::read_rows;
 pub(crate) use read::{get, read};

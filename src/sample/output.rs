@@ -133,6 +133,13 @@ pub(crate) fn of_read(schema: &Schema) -> Vec<Output> {
     fields(schema).into_iter().chain([id()]).chain(bookkeeping(schema)).collect()
 }
 
+/// Those of `outputs` that lie under one of `keys`, and `id`.
+pub(crate) fn narrowed(outputs: &[Output], keys: &[String]) -> Result<Vec<Output>> {
+    check_keys("fields", keys, outputs)?;
+    let is_wanted = |output: &&Output| output.source == Source::Id || is_among(output, keys);
+    Ok(outputs.iter().filter(is_wanted).cloned().collect())
+}
+
 /// The columns of a sampler's batches.
 pub(super) fn of_sampler(
     schema: &Schema,

@@ -223,6 +223,18 @@ def test_nothing_keeps_a_descriptor_open():
     assert len(os.listdir("/proc/self/fd")) == before
 
 
+def test_read_copies_only_the_fields_asked_for():
+    buffer = sr.create(None, scalar_schema(), 40, lanes=2)
+    write(buffer.writer(1), "20 21")
+    write(buffer.writer(0), "0 1 2T", "10 11")
+    for lane in (None, 1):
+        steps, keys = buffer.read(lane), ("next_obs", "step", "id")
+        expected = sr.Batch({key: steps[key] for key in keys})
+        assert_same(buffer.read(lane, fields=keys[:2]), expected)
+    with pytest.raises(sr.SchemaError, match="nothing"):
+        buffer.read(fields="nothing")
+
+
 def test_read_adds_where_each_step_belongs():
     buffer = sr.create(None, scalar_schema(), 40, lanes=2)
     later = write(buffer.writer(1), "20 21")
