@@ -136,6 +136,10 @@ class Batch:
         """
         return self._map(lambda array: _arrays.to_tensor(array, device, dtype))
 
+    def pin_memory(self) -> Batch:
+        """The same with its tensors in pinned memory, as a DataLoader's `pin_memory` asks."""
+        return self._map(lambda array: array.pin_memory() if _arrays.is_tensor(array) else array)
+
     def split(self, size: int) -> list[Batch]:
         """Views of `size` rows each, in order. The last may be shorter."""
         if operator.index(size) < 1:

@@ -50,15 +50,13 @@ def _on_cuda(draw: Callable[[], Batch | None], prefetch: int, device: Any) -> It
     side_stream = cuda.Stream(device)
 
     def upload(array: Any) -> Any:
-        # The GPU reads a pinned copy, never the batch. Torch's host allocator hands that copy's
-        # memory out again only when the transfer is done.
-        if _arrays.is_tensor(array):
-            return array.pin_memory().to(device, non_blocking=True)
-        return array
+        return array.to(device, non_blocking=True) if _arrays.is_tensor(array) else array
 
     def send(batch: Batch) -> tuple[Batch, Any]:
+        # The GPU reads a pinned copy, never the batch. Torch's host allocator hands that copy's
+        # memory out again only when the transfer is done.
         with cuda.stream(side_stream):
-            return batch.to_torch()._map(upload), side_stream.record_event()
+            return batch.to_torch().pin_memory()._map(upload), side_stream.record_event()
 
     with contextlib.closing(_drawn(_then(draw, send), prefetch)) as transfers:
         for batch, arrived in transfers:

@@ -1,0 +1,98 @@
+"""A buffer as a PyTorch dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import Batch, Buffer, Epochs, Error, Fifo, NotEnoughData, SchemaError, attach
+from ._buffer import _ALIKE, _STEPS
+from ._extras import require
+from ._options import Order, Unit
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torch")
+
+__all__ = ["Dataset"]
+
+_MAX_WORKERS = 1024
+
+
+class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """Batches of tensors, for `DataLoader(dataset, batch_size=None)`.
+
+    `buffer` is a Buffer or its name, `timeout` bounds each wait for data, and the other arguments
+    are those of `Buffer.sampler`. Each worker has a random stream of its own. Where draws are
+    counted (`Fifo`, `Epochs`, `max_uses`), the workers share out the lanes.
+    """
+
+    def __init__(
+        self,
+        buffer: Buffer | str | os.PathLike[str],
+        batch_size: int,
+        unit: Unit = _STEPS,
+        order: Order = _ALIKE,
+        *,
+        seed: int | None = None,
+        lanes: Iterable[int] | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        if operator.index(batch_size) < 1:
+            raise SchemaError(f"batch_size must be 1 or more, not {batch_size}")
+        self.buffer = buffer if isinstance(buffer, Buffer) else attach(buffer)
+        self.batch_size = batch_size
+        self._seed, self._timeout = seed, timeout
+        self._lanes = list(range(self.buffer.lanes) if lanes is None else lanes)
+        self._options = options | {"unit": unit, "order": order}
+        self._in_passes = isinstance(order, Epochs)
+        self._remembers_draws = isinstance(order, Fifo) or options.get("max_uses") is not None
+        # Bad options fail here, not in a worker.
+        self.buffer.sampler(seed=seed, lanes=self._lanes, **self._options)
+        # A DataLoader starts new workers for each loop, and only shared memory outlives them.
+        self._starts = torch.zeros(_MAX_WORKERS, dtype=torch.int64).share_memory_()
+        self._sampler_by_pid: dict[int, Any] = {}
+
+    def __iter__(self) -> Iterator[Batch]:
+        info = torch.utils.data.get_worker_info()
+        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        shared_out = self._in_passes or self._remembers_draws
+        lanes = self._lanes[worker::workers] if shared_out else self._lanes
+        if not lanes:
+            return
+        if os.getpid() not in self._sampler_by_pid:
+            self._sampler_by_pid = {os.getpid(): self._start(worker, lanes)}
+        sampler = self._sampler_by_pid[os.getpid()]
+        if self._in_passes and workers > 1:
+            # A worker whose lanes are empty has done its part, and must not hold up the rest.
+            self.buffer.wait_for(1, self._timeout)
+            with contextlib.suppress(NotEnoughData):
+                yield from sampler.batches(self.batch_size, device="cpu", timeout=0)
+        else:
+            yield from sampler.batches(self.batch_size, device="cpu", timeout=self._timeout)
+
+    def _start(self, worker: int, lanes: list[int]) -> Any:
+        if worker >= _MAX_WORKERS:
+            raise SchemaError(f"a Dataset serves {_MAX_WORKERS} workers at most: use fewer")
+        earlier = int(self._starts[worker])
+        if earlier and self._remembers_draws:
+            raise Error(
+                "a new worker would repeat the items that an earlier one drew: "
+                "give the DataLoader persistent_workers=True, or make a new Dataset"
+            )
+        self._starts[worker] += 1
+        seed = self._seed
+        if seed is not None:
+            stream = np.random.SeedSequence(seed, spawn_key=(worker, earlier))
+            seed = int(stream.generate_state(1, np.uint64)[0])
+        return self.buffer.sampler(seed=seed, lanes=lanes, **self._options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_sampler_by_pid": {}}
