@@ -17,11 +17,12 @@ macro_rules! named {
     ($($model:ident),+ $(,)?) => { [$((stringify!($model), $model as fn())),+] };
 }
 
-pub const MODELS: [(&str, fn()); 12] = named![
+pub const MODELS: [(&str, fn()); 13] = named![
     a_copy_that_passes_its_check_is_whole,
     a_pinned_row_is_left_alone,
     a_raised_pin_lets_go_only_of_what_was_read,
     a_writer_may_ignore_a_later_use_of_a_slot,
+    a_reader_that_pins_again_and_again_starves_no_writer,
     a_successor_heeds_the_pins_that_stopped_its_predecessor,
     a_reader_learns_that_its_pins_were_revoked,
     a_revocation_spares_the_next_use,
@@ -197,6 +198,17 @@ fn a_writer_may_ignore_a_later_use_of_a_slot() {
             lane.lease(0);
         },
     );
+}
+
+fn a_reader_that_pins_again_and_again_starves_no_writer() {
+    let lane = Lane::<Pinned>::with_first_row();
+    lane.fill(1);
+    lane.pins().pin_all(0);
+    lane.overwrite(2, 1, |_| {
+        lane.end_lease();
+        lane.pins().pin_all(0);
+    });
+    assert_eq!(lane.newest(), 2);
 }
 
 fn a_successor_heeds_the_pins_that_stopped_its_predecessor() {

@@ -1,0 +1,84 @@
+//! Steps that can be checked on their own, because every word follows from one stamp.
+//!
+//! A stamp is a number that no other episode has, above a byte for the step.
+
+use stepring::{Batch, DType, Field, Pad, Schema};
+
+pub fn schema(width: usize) -> Schema {
+    let (words, word) = (Field::new([width], DType::U64), Field::scalar(DType::U64));
+    Schema::new([
+        ("obs", words.clone().stacked(2, Pad::Repeat)),
+        ("action", word.clone()),
+        // How many steps its lane has had, with this one.
+        ("ordinal", word.clone()),
+        ("latent", words.mutable()),
+        ("tag", word.mutable()),
+    ])
+    .unwrap()
+}
+
+pub fn step_of(stamp: u64) -> u64 {
+    stamp & 0xff
+}
+
+pub fn is_last(stamp: u64) -> bool {
+    step_of(stamp) == 1 + (stamp >> 8) * 7 % 9
+}
+
+pub fn words<'a>(batch: &'a Batch, key: &str) -> &'a [u64] {
+    batch.column(key).unwrap().as_slice().unwrap()
+}
+
+pub fn is_all(words: &[u64], stamp: u64) -> bool {
+    words.iter().fold(0, |differing, word| differing | (word ^ stamp)) == 0
+}
+
+/// Whether `frames` are the stack that ends at `stamp`.
+pub fn is_stack(frames: &[u64], stamp: u64) -> bool {
+    let (older, newer) = frames.split_at(frames.len() / 2);
+    is_all(older, stamp - step_of(stamp).min(1)) && is_all(newer, stamp)
+}
+
+/// Checks every word of a batch whose transitions span up to `n_step`. Gives the steps checked.
+pub fn check(batch: &Batch, n_step: u64) -> u64 {
+    let [obs, next_obs, actions, ordinals, latents, tags] =
+        ["obs", "next_obs", "action", "ordinal", "latent", "tag"].map(|key| words(batch, key));
+    let rewards = batch.column("reward").unwrap().as_slice::<f32>().unwrap();
+    let terminated = batch.column("terminated").unwrap().bytes();
+    let (ids, shape) = (batch.ids().unwrap(), batch.column("id").unwrap().shape());
+    let (width, length) = (latents.len() / ids.len().max(1), shape.get(1).map_or(1, |&it| it));
+    let mut checked = 0;
+    for at in (0..ids.len()).filter(|&at| ids[at] >= 0) {
+        let stack = 2 * width * at..2 * width * (at + 1);
+        let (stamp, last, tag) = (actions[at], next_obs[stack.end - 1], tags[at]);
+        let follows = || at % length == 0 || ids[at - 1] < 0 || actions[at - 1] + 1 == stamp;
+        let whole = step_of(stamp) > 0
+            && ordinals[at] > 0
+            && last.wrapping_sub(stamp) < n_step
+            && is_stack(&obs[stack.clone()], stamp - 1)
+            && is_stack(&next_obs[stack.clone()], last)
+            && rewards[at] == (stamp..last + 1).map(step_of).sum::<u64>() as f32
+            && (terminated[at] != 0) == is_last(last)
+            && (tag == 0 || tag >> 8 == stamp)
+            && is_all(&latents[width * at..][..width], tag)
+            && follows();
+        assert!(
+            whole,
+            "step {} is torn: action {stamp:x}, obs {:x?}, next_obs {:x?}, tag {tag:x}, latent {:x?}",
+            ids[at],
+            &obs[stack.clone()],
+            &next_obs[stack],
+            &latents[width * at..][..width]
+        );
+        checked += 1;
+    }
+    checked
+}
+
+/// Checks what `read` gave for one lane, in which no step may be missing. Gives the ordinals.
+pub fn check_lane(steps: &Batch) -> &[u64] {
+    check(steps, 1);
+    let ordinals = words(steps, "ordinal");
+    assert!(ordinals.is_sorted_by(|a, b| a + 1 == *b), "steps are missing: {ordinals:?}");
+    ordinals
+}
