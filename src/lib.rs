@@ -27,5 +27,8 @@ pub use schema::{DType, Element, Field, Pad, Schema};
 pub use segment::location::{list_buffers, remove};
 pub use segment::{FOREVER, Location};
 #[cfg(feature = "hdf5")]
-pub use store::{ExportFormat, FileInfo, LoadOptions, load};
+pub use store::{
+    Compression, ExportFormat, FileInfo, LoadOptions, Recorded, Recorder, RecorderOptions,
+    SaveOptions, Snapshotter, SnapshotterOptions, load,
+};
 pub use write::{Autoreset, Envs, Step, VectorWriter, Writer};

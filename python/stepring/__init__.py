@@ -27,6 +27,7 @@ from ._options import (
 )
 from ._sampler import Sampler
 from ._schema import Field, Schema
+from ._store import Recorder, Snapshotter
 
 __all__ = [
     "AlreadyExists",
@@ -46,10 +47,12 @@ __all__ = [
     "NotFound",
     "Prioritized",
     "RateLimit",
+    "Recorder",
     "Sampler",
     "Schema",
     "SchemaError",
     "Sequences",
+    "Snapshotter",
     "Timeout",
     "Transitions",
     "Uniform",

@@ -184,6 +184,17 @@ class Buffer:
         """Wait until every step written so far would survive a reboot, if this is on a disk."""
         self._native.flush()
 
+    def save(
+        self, path: Name, *, compression: str | None = None, max_stall: float | None = 10
+    ) -> None:
+        """Write a snapshot, which `load` turns back into an equal buffer and h5py can read.
+
+        Collectors go on meanwhile: it gives up with Timeout rather than stop one for more than
+        `max_stall` seconds. `path` is replaced atomically. `compression` is "gzip", or "gzip:1" to
+        "gzip:9".
+        """
+        _core.save(self._native, os.path.expanduser(path), _saving(compression, max_stall))
+
     def load(self, path: Name, *, keys: Mapping[str, str] | None = None) -> None:
         """Append a file's steps to the lanes that have no writer. `keys` is as for `stepring.load`.
 
@@ -224,6 +235,15 @@ class Buffer:
 Buffer.__module__ = "stepring"
 
 
+def _saving(compression: object, max_stall: float | None) -> tuple[str | None, float | None]:
+    """The options of a save. As in h5py, True or a level stands for gzip."""
+    if isinstance(compression, bool):
+        compression = "gzip" if compression else None
+    elif isinstance(compression, int):
+        compression = f"gzip:{compression}"
+    return None if compression is None else str(compression), max_stall
+
+
 def create(
     name: Name | None,
     schema: Schema,
@@ -231,17 +251,22 @@ def create(
     lanes: int = 1,
     *,
     exist_ok: bool = False,
+    restore: Name | None = None,
     mode: int = 0o600,
 ) -> Buffer:
     """Make a buffer of `capacity` rows, split evenly among `lanes`: one for each environment.
 
     An episode's first observation takes a row. `name=None` makes a temporary buffer; a name with a
     "/", or a Path, is a file there. `exist_ok` attaches to a buffer of the same schema and size.
-    `mode` is the file's permissions.
+    `restore`, a snapshot or a folder of them, fills a buffer that had to be made before anyone can
+    attach; a missing or empty folder is no error. `mode` is the file's permissions.
     """
     if not isinstance(schema, Schema):
         raise SchemaError(f"the schema must be a stepring.Schema, not {type(schema).__name__}")
-    return Buffer(_core.Buffer.create(name, schema._json, capacity, lanes, bool(exist_ok), mode))
+    saved = None if restore is None else os.path.expanduser(restore)
+    return Buffer(
+        _core.Buffer.create(name, schema._json, capacity, lanes, bool(exist_ok), mode, saved)
+    )
 
 
 def attach(name: Name, *, timeout: float | None = 0, any_owner: bool = False) -> Buffer:

@@ -11,6 +11,7 @@ _T = TypeVar("_T")
 _Name: TypeAlias = str | os.PathLike[str] | None
 _Ids: TypeAlias = npt.NDArray[np.int64]
 _Row: TypeAlias = Batch | Mapping[str, Any]
+_Saving: TypeAlias = tuple[str | None, float | None]
 
 __version__: str
 
@@ -27,6 +28,33 @@ def append(buffer: Buffer, path: str, keys: Mapping[str, str] | None) -> None: .
 def export(buffer: Buffer, path: str, format: str) -> None: ...
 def list_buffers() -> list[str]: ...
 def remove(name: _Name) -> None: ...
+def save(buffer: Buffer, path: str, saving: _Saving) -> None: ...
+
+@final
+class Snapshotter:
+    def __new__(
+        cls,
+        buffer: Buffer,
+        folder: os.PathLike[str],
+        every_seconds: float | None,
+        every_steps: int | None,
+        keep: int,
+        saving: _Saving,
+    ) -> Snapshotter: ...
+    def finish(self) -> None: ...
+
+@final
+class Recorder:
+    def __new__(
+        cls,
+        buffer: Buffer,
+        folder: os.PathLike[str],
+        every_seconds: float,
+        file_bytes: int,
+        saving: _Saving,
+    ) -> Recorder: ...
+    def totals(self) -> tuple[int, int]: ...
+    def finish(self) -> tuple[int, int] | None: ...
 
 @final
 class Stop:
@@ -37,7 +65,13 @@ class Stop:
 class Buffer:
     @staticmethod
     def create(
-        name: _Name, schema: str, capacity: int, lanes: int, exist_ok: bool, mode: int
+        name: _Name,
+        schema: str,
+        capacity: int,
+        lanes: int,
+        exist_ok: bool,
+        mode: int,
+        restore: str | None,
     ) -> Buffer: ...
     @staticmethod
     def attach(name: _Name, timeout: float | None, any_owner: bool) -> Buffer: ...

@@ -1,5 +1,6 @@
 //! Creating buffers, and attaching to them.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Buffer;
@@ -9,6 +10,9 @@ use crate::sample::setters;
 use crate::segment::{Geometry, Segment, Wait};
 use crate::{Error, Location, Result, Schema};
 
+/// Fills a new buffer from a file.
+type Loader = fn(&Path, &Buffer) -> Result<()>;
+
 /// How to make a buffer, from [`Buffer::options`].
 #[derive(Clone, Debug)]
 pub struct CreateOptions {
@@ -17,11 +21,19 @@ pub struct CreateOptions {
     pub(crate) lanes: usize,
     pub(crate) exist_ok: bool,
     pub(crate) mode: u32,
+    pub(crate) restore: Option<(PathBuf, Loader)>,
 }
 
 impl CreateOptions {
     pub(super) fn new(schema: &Schema, capacity: usize) -> Self {
-        Self { schema: schema.clone(), capacity, lanes: 1, exist_ok: false, mode: 0o600 }
+        Self {
+            schema: schema.clone(),
+            capacity,
+            lanes: 1,
+            exist_ok: false,
+            mode: 0o600,
+            restore: None,
+        }
     }
 
     setters! {
@@ -35,7 +47,9 @@ impl CreateOptions {
 
     /// Makes the buffer. Nobody can attach before it is whole, and all its memory is reserved.
     pub fn create(&self, location: impl Into<Location>) -> Result<Buffer> {
-        self.create_filled(location.into(), |_| Ok(()))
+        self.create_filled(location.into(), |buffer| {
+            self.restore.as_ref().map_or(Ok(()), |(path, load)| load(path, buffer))
+        })
     }
 
     /// Lets `fill` write to a buffer that has to be made, before anyone else can find it.

@@ -57,14 +57,7 @@ fn mean(episodes: &[Finished], of: impl Fn(&Finished) -> f64) -> Option<f64> {
 }
 
 fn of_lane(lane: Lane<'_>, all_recent: &mut Vec<Finished>) -> Result<LaneStats> {
-    let (census, recent) = loop {
-        let census = lane.census();
-        let recent = lane.finished(census.window.end);
-        // A fast writer may have replaced every entry that was finished by then.
-        if !recent.is_empty() || lane.finished(lane.window().end).is_empty() {
-            break (census, recent);
-        }
-    };
+    let (census, recent) = lane.census_with_finished();
     all_recent.extend(&recent);
     Ok(LaneStats {
         steps: census.steps_held,

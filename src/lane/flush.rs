@@ -59,12 +59,14 @@ impl Lanes {
              never flushed, or not since its last update; remove it, and restore a snapshot",
             self.location
         );
-        for Lane { head, .. } in self.iter() {
+        for lane @ Lane { head, .. } in self.iter() {
             let end = head.flushed.load(Relaxed).max(head.reclaimed.load(Relaxed));
             head.committed.store(end, Relaxed);
             head.cut_at.store(end, Relaxed);
             head.floor.fetch_min(end, Relaxed);
             head.cleared_steps.fetch_min(head.earlier_steps.load(Relaxed), Relaxed);
+            head.resumed_at.store(end, Relaxed);
+            head.resumed_steps.store(lane.census().steps_written, Relaxed);
         }
         control.boot.store(boot, SeqCst);
         Ok(())

@@ -1,19 +1,35 @@
 //! A lane's recently finished episodes, for statistics.
 
+use serde::{Deserialize, Serialize};
+
 use super::Lane;
 use super::protocol::Stamped;
-use super::rows::capped;
+use super::rows::{Census, capped};
 use crate::segment::layout::LedgerEntry;
 
 /// An episode that terminated or was truncated.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Finished {
     /// The row after its last.
     pub end: u64,
     /// How many episodes the lane had finished with this one.
     pub number: u64,
     pub length: u64,
+    #[serde(with = "bits", rename = "return_bits")]
     pub total_reward: f64,
+}
+
+/// JSON has no NaN and no infinity, so a return is kept as its bits.
+mod bits {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(value: &f64, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_u64(value.to_bits())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+        u64::deserialize(from).map(f64::from_bits)
+    }
 }
 
 fn stamped(entry: &LedgerEntry) -> Stamped<'_, 3> {
@@ -41,6 +57,18 @@ impl Lane<'_> {
         let mut episodes: Vec<_> = episodes.filter(|episode| episode.end <= end).collect();
         episodes.sort_unstable_by_key(|episode| episode.number);
         episodes
+    }
+
+    /// The lane's totals, and the newest episodes that it had finished at that moment.
+    pub fn census_with_finished(self) -> (Census, Vec<Finished>) {
+        loop {
+            let census = self.census();
+            let recent = self.finished(census.window.end);
+            // A fast writer may have replaced every entry that was finished by then.
+            if !recent.is_empty() || self.finished(self.window().end).is_empty() {
+                return (census, recent);
+            }
+        }
     }
 
     /// Drops the entry of an episode whose writer died before committing it.

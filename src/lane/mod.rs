@@ -9,6 +9,8 @@ mod pins;
 mod priority;
 mod protocol;
 mod rows;
+#[cfg(feature = "hdf5")]
+mod stretch;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -25,6 +27,8 @@ pub(crate) use priority::PRIORITY_EPSILON;
 pub(crate) use priority::{Follower, stored_priority};
 pub(crate) use protocol::Copied;
 pub(crate) use rows::{Flags, Lane, Place, Window};
+#[cfg(feature = "hdf5")]
+pub(crate) use stretch::Stretch;
 
 use crate::Result;
 use crate::error::ensure;

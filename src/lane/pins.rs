@@ -122,7 +122,7 @@ impl Pins {
 
     /// Pins that a writer breaks once they have stalled it for `max_stall`. See [`Self::held`].
     pub fn revocable(lanes: &Arc<Lanes>, max_stall: Duration) -> Result<Self> {
-        Self::take(lanes, u32::try_from(max_stall.as_millis()).map_or(0, |ms| ms.max(1)))
+        Self::take(lanes, max_stall.as_millis().clamp(1, u32::MAX.into()) as u32)
     }
 
     fn take(lanes: &Arc<Lanes>, patience_ms: u32) -> Result<Self> {

@@ -55,7 +55,7 @@ impl BitOr for Flags {
 }
 
 /// Where a row stands. A table is one episode that never ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Place {
     /// A step's number in its episode; 0 in other rows.
     pub step: u64,

@@ -7,6 +7,7 @@ use super::array::Loans;
 use super::batch::{flatten, to_python};
 use super::convert::{self, count, location, optional_count};
 use super::options::configure;
+use super::progress::long_work;
 use super::sampler::Sampler;
 use super::writer::{VectorWriter, Writer};
 use crate::error::bail;
@@ -29,6 +30,7 @@ impl Buffer {
         lanes: &Object<'_>,
         exist_ok: bool,
         mode: u32,
+        restore: Option<std::path::PathBuf>,
     ) -> Result<Self> {
         let options = crate::Buffer::options(
             &Schema::from_json(schema.as_bytes())?,
@@ -36,7 +38,11 @@ impl Buffer {
         );
         let options = options.lanes(count(lanes, "lanes")?).exist_ok(exist_ok).mode(mode);
         let location = location(name)?;
-        name.py().detach(|| options.create(location)).map(Self)
+        match restore {
+            Some(path) => long_work(name.py(), || options.restore(path).create(location)),
+            None => name.py().detach(|| options.create(location)),
+        }
+        .map(Self)
     }
 
     #[staticmethod]

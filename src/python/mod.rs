@@ -9,6 +9,7 @@ mod options;
 mod out;
 mod progress;
 mod sampler;
+mod store;
 mod threads;
 mod writer;
 
@@ -42,6 +43,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<sampler::Lease>()?;
     module.add_class::<sampler::Sampler>()?;
+    module.add_class::<store::Recorder>()?;
+    module.add_class::<store::Snapshotter>()?;
     module.add_class::<threads::Stop>()?;
     module.add_class::<writer::VectorWriter>()?;
     module.add_class::<writer::Writer>()?;
@@ -51,5 +54,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(formats::load, module)?)?;
     module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
     module.add_function(wrap_pyfunction!(remove, module)?)?;
+    module.add_function(wrap_pyfunction!(store::save, module)?)?;
     Ok(())
 }

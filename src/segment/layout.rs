@@ -65,7 +65,9 @@ pub(crate) struct Control {
     pub recoverable: AtomicU64,
     /// Set once a lane has wrapped, so that only its writer warns of unused ones.
     pub wrapped: AtomicU64,
-    _pad_settings: [AtomicU64; 9],
+    /// In a buffer that is a snapshot restored, the identity of the first in that line; else 0.
+    pub origin: AtomicU64,
+    _pad_settings: [AtomicU64; 8],
     /// Reader slots that may hold pins.
     pub pinning: [AtomicU64; READERS / 64],
     _pad_pinning: [AtomicU64; 14],
@@ -97,7 +99,10 @@ pub(crate) struct Head {
     /// The steps written and the episodes begun, for as long as the lane has no row to tell them.
     pub earlier_steps: AtomicU64,
     pub earlier_episodes: AtomicU64,
-    _pad_writer: [AtomicU64; 5],
+    /// The rows and the steps that the lane had after its restore or its last reboot.
+    pub resumed_at: AtomicU64,
+    pub resumed_steps: AtomicU64,
+    _pad_writer: [AtomicU64; 3],
 }
 
 /// A recently finished episode.

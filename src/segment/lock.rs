@@ -23,6 +23,9 @@ pub(crate) enum Token {
     Updating,
     /// Held while a file from another boot is put in order.
     Recovering,
+    /// Held by the recorder that writes to the folder with this hash.
+    #[cfg(feature = "hdf5")]
+    Recording(u32),
     Reader(usize),
     /// Neighbouring lanes have neighbouring bytes, whose locks the kernel merges.
     Lanes(Range<usize>),
@@ -37,6 +40,8 @@ impl Token {
             Self::Pacing => 1..2,
             Self::Updating => 2..3,
             Self::Recovering => 3..4,
+            #[cfg(feature = "hdf5")]
+            &Self::Recording(hash) => (1 << 32) + hash as usize..(1 << 32) + hash as usize + 1,
             Self::Reader(slot) => FIRST_READER + slot..FIRST_READER + slot + 1,
             Self::Lanes(lanes) => FIRST_LANE + lanes.start..FIRST_LANE + lanes.end,
         }

@@ -1,7 +1,8 @@
 //! Opening a file of any format, and making or extending a buffer with its steps.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use super::archive::Archive;
 use super::hdf5::Group;
 use super::import::{self, Keys};
 use super::placement::{Piece, Survey};
@@ -13,17 +14,54 @@ use crate::schema::limits;
 use crate::{Buffer, CreateOptions, Error, Location, Result, Schema, host};
 
 /// Opens a file or folder. This is the one place where formats are told apart.
+fn find(path: &Path, keys: &Keys) -> Result<Option<Box<dyn Source>>> {
+    let archive = if path.is_dir() {
+        let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
+        if let Some(file) = minari.iter().find(|file| file.is_file()) {
+            return import::open(&Group::open(file)?, keys).map(Some);
+        }
+        Archive::from_folder(path)?
+    } else {
+        let root = Group::open(path)?;
+        match Archive::from_file(&root, path)? {
+            None => return import::open(&root, keys).map(Some),
+            ours => ours,
+        }
+    };
+    let Some(archive) = archive else { return Ok(None) };
+    import::refuse_keys(keys, archive.summary().format)?;
+    Ok(Some(Box::new(archive)))
+}
+
 pub(super) fn open(path: &Path, keys: &Keys) -> Result<Box<dyn Source>> {
-    if !path.is_dir() {
-        return import::open(&Group::open(path)?, keys);
-    }
-    let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
-    match minari.iter().find(|file| file.is_file()) {
-        Some(file) => import::open(&Group::open(file)?, keys),
+    match find(path, keys)? {
+        Some(source) => Ok(source),
+        None if path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) => {
+            bail!(NotFound, "the folder {path:?} is empty; save a snapshot there first")
+        }
         None => bail!(
             Format,
-            "the folder {path:?} is not a Minari dataset in HDF5; give the path of a file in it"
+            "the folder {path:?} holds no snapshot, no recording and no Minari dataset in HDF5; \
+             give the path of a file in it"
         ),
+    }
+}
+
+impl CreateOptions {
+    /// Fills a buffer that has to be made, as [`load`] would, before anyone can attach.
+    ///
+    /// A path that does not exist, or a folder without a snapshot, leaves it empty.
+    #[must_use]
+    pub fn restore(mut self, path: impl Into<PathBuf>) -> Self {
+        self.restore = Some((path.into(), |path, buffer| {
+            if path.try_exists().is_ok_and(|exists| !exists) {
+                return Ok(());
+            }
+            find(path, &[])?.map_or(Ok(()), |source| {
+                fill(Transfer { source: &*source, path, schema: buffer.schema() }, buffer)
+            })
+        }));
+        self
     }
 }
 
@@ -103,6 +141,7 @@ impl LoadOptions {
         let may_exist = self.exist_ok && location != Location::Temporary;
         let existing = may_exist.then(|| Buffer::attach(location.clone()).ok()).flatten();
         let capacity = self.capacity.or(existing.as_ref().map(Buffer::capacity));
+        let capacity = capacity.or(source.as_archive().and_then(Archive::capacity));
         let lanes = self.lanes.or(existing.as_ref().map(Buffer::lanes)).unwrap_or(own_lanes);
         ensure!(
             (1..=limits::LANES).contains(&lanes),
@@ -163,13 +202,19 @@ impl Buffer {
 
 /// Fills a new buffer that nobody else has yet, with the newest steps that fit.
 pub(super) fn fill(transfer: Transfer<'_>, buffer: &Buffer) -> Result<()> {
+    let archive = transfer.source.as_archive();
+    if archive.map_or(Ok(false), |archive| archive.restore_exactly(buffer))? {
+        return Ok(());
+    }
     warn_of_losses(transfer)?;
     let lanes = buffer.lanes();
     let placed = match lanes == transfer.source.summary().steps.len() {
         true => transfer.kept_lanes(),
         false => place(transfer, &transfer.survey()?, lanes, buffer.capacity() / lanes),
     };
-    transfer.write(&placed, claim(buffer, lanes)?)
+    transfer.write(&placed, claim(buffer, lanes)?)?;
+    archive.inspect(|archive| archive.carry_totals(buffer));
+    Ok(())
 }
 
 /// Keeps the source's lanes if they are as many, and else shares its episodes evenly.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::archive::Archive;
 use crate::{Batch, Result, Schema};
 
 /// Consecutive steps of one lane.
@@ -42,5 +43,10 @@ pub(crate) trait Source {
     /// more than 1 only where a first stack may differ from the padding.
     fn start_rows(&self) -> usize {
         self.summary().schema.has_episodes().into()
+    }
+
+    /// Our own files have more than steps, which a new buffer can take.
+    fn as_archive(&self) -> Option<&Archive> {
+        None
     }
 }

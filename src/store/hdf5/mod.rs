@@ -16,7 +16,7 @@ use rust_hdf5::{DatatypeMessage, Hdf5Error};
 
 pub(crate) use dataset::{Dataset, Kind};
 pub(crate) use group::{Group, Member};
-pub(crate) use output::{Layout, Output, RowWriter};
+pub(crate) use output::{Layout, Output, RowWriter, SliceWriter};
 
 use crate::DType;
 

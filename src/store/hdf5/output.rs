@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use rust_hdf5::format::messages::filter::{FILTER_FLETCHER32, FLAG_MANDATORY};
-use rust_hdf5::{DatatypeMessage, Filter, FilterPipeline, H5Dataset, H5File, VarLenUnicode};
+use rust_hdf5::{DatatypeMessage, Filter, FilterPipeline, H5Dataset, H5File, HBool, VarLenUnicode};
 
 use super::{Attr, Failure, attempt, datatype};
 use crate::batch::byte_count;
@@ -141,6 +141,21 @@ impl Output {
         Ok(RowWriter { dataset, target, shape, row_bytes, chunk_rows, end: 0, partial })
     }
 
+    /// Starts a dataset of `rows` rows without chunks, of a type that [`SliceWriter::takes`].
+    pub fn slices(
+        &self,
+        place: &str,
+        (dtype, row_shape): (DType, &[usize]),
+        rows: usize,
+    ) -> Result<SliceWriter> {
+        let shape: Vec<_> = [&[rows], row_shape].concat().iter().map(|&axis| axis as u64).collect();
+        self.parent(place)?;
+        let dataset = self.call(|file| {
+            file.new_dataset::<u8>().datatype(datatype(dtype)).shape(&shape).create(place)
+        })?;
+        Ok(SliceWriter { dataset, target: self.target.clone(), dtype, shape })
+    }
+
     /// Completes the file. Syncing it is left to [`atomic`](crate::store::atomic).
     pub fn close(mut self) -> Result<()> {
         self.target.call(|| self.file.take().map_or(Ok(()), H5File::close_no_sync))
@@ -232,6 +247,44 @@ impl RowWriter {
         let mut position = vec![0; self.shape.len()];
         position[0] = chunk as u64;
         self.target.call(|| self.dataset.write_chunk_at(&position, contents))
+    }
+}
+
+/// Takes a dataset's rows in any order, and keeps none of them.
+pub(crate) struct SliceWriter {
+    dataset: H5Dataset,
+    target: Rc<Target>,
+    dtype: DType,
+    shape: Vec<u64>,
+}
+
+impl SliceWriter {
+    /// The library writes slices only of the types that it has Rust types for.
+    pub fn takes(dtype: DType) -> bool {
+        !matches!(dtype, DType::F16 | DType::Bytes(_))
+    }
+
+    /// Writes whole rows from row `start` on. `bytes` are aligned for their type.
+    pub fn write(&self, start: usize, bytes: &[u8]) -> Result<()> {
+        let (mut starts, mut counts) = (vec![0; self.shape.len()], self.shape.clone());
+        let row_bytes = counts[1..].iter().product::<u64>() * self.dtype.size() as u64;
+        (starts[0], counts[0]) = (start as u64, bytes.len() as u64 / row_bytes);
+        macro_rules! write_as {
+            ($($variant:ident $type:ty),+) => {
+                match self.dtype {
+                    $(DType::$variant => {
+                        self.dataset.write_slice::<$type>(&starts, &counts, bytemuck::cast_slice(bytes))
+                    })+
+                    _ => {
+                        let flags: Vec<_> = bytes.iter().copied().map(HBool).collect();
+                        self.dataset.write_slice(&starts, &counts, &flags)
+                    }
+                }
+            };
+        }
+        self.target.call(|| {
+            write_as!(U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64)
+        })
     }
 }
 

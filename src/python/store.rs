@@ -1,0 +1,99 @@
+//! Snapshots and recordings.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+use super::buffer::Buffer;
+use super::convert::{count, optional_count};
+use super::progress::long_work;
+use super::threads::Shared;
+use crate::error::ensure;
+use crate::{FOREVER, Result, SaveOptions};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// The compression and `max_stall`.
+type Saving = (Option<String>, Option<f64>);
+
+fn duration(seconds: f64, name: &str) -> Result<std::time::Duration> {
+    ensure!(seconds >= 0.0, Schema, "{name} is {seconds}; give a positive number of seconds");
+    Ok(std::time::Duration::try_from_secs_f64(seconds).unwrap_or(FOREVER))
+}
+
+fn save_options((compression, max_stall): Saving) -> Result<SaveOptions> {
+    let options = SaveOptions::new().compression(compression.map(|it| it.parse()).transpose()?);
+    Ok(options.max_stall(duration(max_stall.unwrap_or(f64::INFINITY), "max_stall")?))
+}
+
+#[pyfunction]
+pub(super) fn save(py: Python<'_>, buffer: &Buffer, path: PathBuf, saving: Saving) -> Result<()> {
+    let options = save_options(saving)?;
+    long_work(py, || options.save(&buffer.0, path))
+}
+
+/// Its thread may want the GIL for a warning, so the package never drops one that runs.
+#[pyclass(frozen, module = "stepring._core")]
+pub(super) struct Snapshotter(Shared<crate::Snapshotter>);
+
+#[pymethods]
+impl Snapshotter {
+    #[new]
+    fn new(
+        buffer: &Buffer,
+        folder: PathBuf,
+        every_seconds: Option<f64>,
+        every_steps: &Object<'_>,
+        keep: &Object<'_>,
+        saving: Saving,
+    ) -> Result<Self> {
+        let mut options =
+            crate::Snapshotter::options().keep(count(keep, "keep")?).save(save_options(saving)?);
+        if let Some(seconds) = every_seconds {
+            options = options.every(duration(seconds, "every_seconds")?);
+        }
+        if let Some(steps) = optional_count(every_steps, "every_steps")? {
+            options = options.every_steps(steps);
+        }
+        Ok(Self(Shared::new("snapshotter", options.start(&buffer.0, folder)?)))
+    }
+
+    fn finish(&self, py: Python<'_>) -> Result<()> {
+        let running = self.0.close(py)?;
+        long_work(py, || running.map(crate::Snapshotter::finish).transpose().map(drop))
+    }
+}
+
+/// Like [`Snapshotter`], never dropped while it runs.
+#[pyclass(frozen, module = "stepring._core")]
+pub(super) struct Recorder(Shared<crate::Recorder>);
+
+#[pymethods]
+impl Recorder {
+    #[new]
+    fn new(
+        buffer: &Buffer,
+        folder: PathBuf,
+        every_seconds: f64,
+        file_bytes: &Object<'_>,
+        saving: Saving,
+    ) -> Result<Self> {
+        let options = crate::Recorder::options()
+            .every(duration(every_seconds, "every_seconds")?)
+            .file_bytes(count(file_bytes, "file_bytes")?)
+            .save(save_options(saving)?);
+        Ok(Self(Shared::new("recorder", options.start(&buffer.0, folder)?)))
+    }
+
+    /// The steps recorded and missed.
+    fn totals(&self, py: Python<'_>) -> Result<(u64, u64)> {
+        let recorded = self.0.lock(py)?.recorded();
+        Ok((recorded.steps, recorded.missed))
+    }
+
+    fn finish(&self, py: Python<'_>) -> Result<Option<(u64, u64)>> {
+        let running = self.0.close(py)?;
+        let recorded = long_work(py, || running.map(crate::Recorder::finish).transpose())?;
+        Ok(recorded.map(|recorded| (recorded.steps, recorded.missed)))
+    }
+}

@@ -1,0 +1,314 @@
+//! Archiving every step, in files that each hold what is new since the last.
+//!
+//! A file says where each lane stood when it was written, so the newest is all that a successor
+//! needs, and there is no other state that a kill could leave at odds with it.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::SaveOptions;
+use super::background::{Background, Routine};
+use super::folder::{self, PARTS};
+use super::layout::{self, Chapter, Manifest};
+use super::part::Part;
+use super::write::write;
+use crate::error::{bail, ensure};
+use crate::lane::{Flags, Lane, Lanes, Pins, Stretch};
+use crate::sample::setters;
+use crate::segment::{Locks, Token};
+use crate::store::atomic;
+use crate::{Buffer, Error, Result, host};
+
+/// When a recorder writes a file, from [`Recorder::options`]. It also does when half a lane is new.
+#[derive(Clone, Copy, Debug)]
+pub struct RecorderOptions {
+    every: Duration,
+    file_bytes: u64,
+    save: SaveOptions,
+}
+
+impl RecorderOptions {
+    setters! {
+        /// Writes what is new once so much time has passed since the last file, by default a minute.
+        every(interval: Duration) = interval;
+        /// Writes what is new once it is this large, by default 256 MiB.
+        file_bytes(bytes: u64) = bytes;
+        /// How each file is written.
+        save(options: SaveOptions) = options;
+    }
+
+    /// Starts recording in a thread of its own, from where the recording in `folder` ends.
+    pub fn start(&self, buffer: &Buffer, folder: impl AsRef<Path>) -> Result<Recorder> {
+        let recording = self.recording(buffer, folder.as_ref())?;
+        let Recorded { steps, missed } = recording.totals();
+        let totals = Arc::new([steps, missed].map(AtomicU64::new));
+        let shared = totals.clone();
+        let background = Background::start("stepring-recorder", recording, move |(_, now)| {
+            shared[0].store(now.steps, Relaxed);
+            shared[1].store(now.missed, Relaxed);
+        })?;
+        Ok(Recorder { background, totals })
+    }
+
+    pub(crate) fn recording(&self, buffer: &Buffer, folder: &Path) -> Result<Recording> {
+        ensure!(
+            !self.every.is_zero() && self.file_bytes > 0,
+            Schema,
+            "the interval or the size of a recording's files is 0; give a positive one"
+        );
+        let lanes = buffer.lanes.clone();
+        PARTS.prepare(folder)?;
+        let mut recording = Recording {
+            _claim: claim(&lanes, folder)?,
+            folder: folder::fixed(folder)?,
+            options: *self,
+            row_bytes: layout::row_bytes(&layout::tracks(&lanes.schema)) as u64,
+            number: PARTS.numbers(folder)?.last().copied().unwrap_or(0),
+            totals: Recorded { steps: 0, missed: 0 },
+            cursors: vec![Cursor::default(); lanes.geometry.lanes],
+            pins: None,
+            written: Instant::now(),
+            lanes,
+        };
+        if recording.number > 0 {
+            recording.resume(&Part::open(&PARTS.path(folder, recording.number))?)?;
+        }
+        recording.pins = Some(recording.pin()?);
+        Ok(recording)
+    }
+}
+
+/// The totals of a recording, over all recorders that have written to its folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Recorded {
+    /// Steps in its files.
+    pub steps: u64,
+    /// Steps that were overwritten or cleared while no recorder held them.
+    pub missed: u64,
+}
+
+/// Archives every step of a buffer in the background, as `part-000001.h5` and so on.
+///
+/// Collectors wait for it rather than overwrite a step that it lacks, for up to
+/// [`max_stall`](SaveOptions::max_stall). The folder [loads](crate::load) like a snapshot.
+/// Dropping it stops it without a last file.
+pub struct Recorder {
+    background: Background<Recording>,
+    totals: Arc<[AtomicU64; 2]>,
+}
+
+impl Recorder {
+    /// Begins to describe one.
+    pub fn options() -> RecorderOptions {
+        let (every, file_bytes) = (Duration::from_secs(60), 256 << 20);
+        RecorderOptions { every, file_bytes, save: SaveOptions::new() }
+    }
+
+    /// The totals as of the newest file.
+    pub fn recorded(&self) -> Recorded {
+        Recorded { steps: self.totals[0].load(Relaxed), missed: self.totals[1].load(Relaxed) }
+    }
+
+    /// Stops it, and writes the steps that it has not written yet.
+    pub fn finish(mut self) -> Result<Recorded> {
+        let mut recording = self.background.stop()?;
+        recording.write().map(|_| recording.totals())
+    }
+}
+
+impl std::fmt::Debug for Recorder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Recorder").field(&self.recorded()).finish()
+    }
+}
+
+/// Keeps a second recorder of this buffer out of `folder`, without leaving a file there.
+fn claim(lanes: &Lanes, folder: &Path) -> Result<Locks> {
+    let metadata = folder.metadata().map_err(|error| atomic::cannot_write(folder, error))?;
+    let hash = crc32fast::hash(bytemuck::bytes_of(&[metadata.dev(), metadata.ino()]));
+    let locks = lanes.locks()?;
+    ensure!(
+        locks.try_lock(&Token::Recording(hash))?,
+        AlreadyExists,
+        "another recorder is writing to {folder:?}; stop it, or choose another folder"
+    );
+    Ok(locks)
+}
+
+/// How far a lane is recorded.
+#[derive(Clone, Copy, Default)]
+struct Cursor {
+    /// The rows below this one, and so many steps, are recorded or missed.
+    row: u64,
+    steps: u64,
+    /// Whether the row before `row` is the last one in the recording.
+    is_joined: bool,
+    /// The oldest row that is pinned.
+    pinned: u64,
+    /// Steps that were lost since the newest file.
+    missed: u64,
+}
+
+/// The work of a recorder.
+pub(crate) struct Recording {
+    lanes: Arc<Lanes>,
+    folder: PathBuf,
+    options: RecorderOptions,
+    row_bytes: u64,
+    /// Of the newest file; 0 without one.
+    number: u64,
+    totals: Recorded,
+    cursors: Vec<Cursor>,
+    /// None after a failure, so that collectors do not wait for a disk that is full.
+    pins: Option<Pins>,
+    written: Instant,
+    _claim: Locks,
+}
+
+impl Recording {
+    pub fn totals(&self) -> Recorded {
+        let unwritten: u64 = self.cursors.iter().map(|cursor| cursor.missed).sum();
+        Recorded { missed: self.totals.missed + unwritten, ..self.totals }
+    }
+
+    fn resume(&mut self, newest: &Part) -> Result<()> {
+        let (manifest, folder) = (&newest.manifest, &self.folder);
+        let Some(chapter) = &manifest.recording else {
+            bail!(Format, "{:?} is not a part of a recording; move it away", newest.path)
+        };
+        if let Some(difference) = newest.schema.difference(&self.lanes.schema) {
+            bail!(
+                Schema,
+                "{folder:?} holds a recording with another schema: {difference}; use another folder"
+            );
+        }
+        self.totals = Recorded { steps: chapter.steps, missed: chapter.missed };
+        if manifest.origin != self.lanes.origin() {
+            return Ok(());
+        }
+        let is_same = chapter.incarnation == self.lanes.incarnation();
+        for ((lane, cursor), stretch) in
+            self.lanes.iter().zip(&mut self.cursors).zip(&manifest.lanes)
+        {
+            let recorded = (stretch.end, stretch.steps_written);
+            // After a restore or a reboot, the rows from where the lane resumed are other steps.
+            (cursor.row, cursor.steps) =
+                if is_same { recorded } else { recorded.min(lane.resumed()) };
+            cursor.is_joined = (cursor.row, cursor.steps) == recorded;
+        }
+        Ok(())
+    }
+
+    /// Pins each lane at its cursor, which first moves past the steps that are gone.
+    fn pin(&mut self) -> Result<Pins> {
+        let mut pins = Pins::revocable(&self.lanes, self.options.save.max_stall)?;
+        let (depth, mut lost) = (self.lanes.depth(), 0);
+        for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
+            let census = lane.census();
+            let window = census.window;
+            if !(window.first..=window.end).contains(&cursor.row) {
+                let before = census.steps_written - census.steps_held;
+                let missed = before.saturating_sub(cursor.steps);
+                *cursor = Cursor { row: window.first, steps: before, is_joined: false, ..*cursor };
+                (cursor.missed, lost) = (cursor.missed + missed, lost + missed);
+            }
+            cursor.pinned = cursor.row.saturating_sub(depth).max(window.start);
+            pins.need(lane.index, cursor.pinned);
+        }
+        pins.narrow();
+        if lost > 0 {
+            host::warn(&format!(
+                "the recording in {:?} missed {lost} steps, which were gone before the recorder \
+                 came to them; start it before the collectors, or raise the capacity",
+                self.folder
+            ))?;
+        }
+        Ok(pins)
+    }
+
+    /// What is new in a lane. Its pins have kept rows that it no longer counts as held.
+    fn news(lane: Lane<'_>, cursor: &Cursor) -> Stretch {
+        let now = lane.stretch();
+        Stretch {
+            start: cursor.pinned.min(now.end),
+            first: cursor.row.min(now.end),
+            steps: now.steps_written.saturating_sub(cursor.steps),
+            place: lane.place_of(cursor.pinned, now.end),
+            floor: 0,
+            cleared_steps: 0,
+            finished: Vec::new(),
+            ..now
+        }
+    }
+
+    fn new_rows(&self) -> impl Iterator<Item = u64> {
+        let lanes = self.lanes.iter().zip(&self.cursors);
+        lanes.map(|(lane, cursor)| lane.window().end.saturating_sub(cursor.row))
+    }
+}
+
+impl Routine for Recording {
+    type Written = (PathBuf, Recorded);
+
+    fn is_due(&self) -> bool {
+        let (all, most) = self.new_rows().fold((0, 0), |(all, most), it| (all + it, it.max(most)));
+        all > 0
+            && (2 * most >= self.lanes.geometry.lane_capacity
+                || all.saturating_mul(self.row_bytes) >= self.options.file_bytes
+                || self.written.elapsed() >= self.options.every)
+    }
+
+    fn write(&mut self) -> Result<Option<Self::Written>> {
+        let mut pins = self.pins.take().filter(Pins::held).map_or_else(|| self.pin(), Ok)?;
+        let lanes = || self.lanes.iter().zip(&self.cursors);
+        let stretches: Vec<_> = lanes().map(|(lane, cursor)| Self::news(lane, cursor)).collect();
+        let steps: u64 = stretches.iter().map(|stretch| stretch.steps).sum();
+        let totals = Recorded { steps: self.totals.steps + steps, ..self.totals() };
+        if totals == self.totals {
+            self.pins = Some(pins);
+            return Ok(None);
+        }
+        let continues = lanes().zip(&stretches).map(|((lane, cursor), stretch)| {
+            let flags = self.lanes.flags_at(lane.slot(stretch.first));
+            cursor.is_joined && stretch.steps > 0 && flags.has(Flags::STEP)
+        });
+        let chapter = Chapter {
+            incarnation: self.lanes.incarnation(),
+            steps: totals.steps,
+            missed: totals.missed,
+            continues: continues.collect(),
+        };
+        let mut manifest = Manifest::new(&self.lanes, stretches, Some(chapter));
+        let path = PARTS.path(&self.folder, self.number + 1);
+        atomic::replace_file(&path, |temporary| {
+            // Rows whose pins have risen could be lost, so the file is finished whatever happens.
+            let options = &self.options.save;
+            host::uninterrupted(|| write((temporary, &path), &mut manifest, &mut pins, options))?;
+            match path.exists() {
+                true => Err(Error::AlreadyExists(format!(
+                    "another buffer's recorder has written {path:?}; give each a folder of its own"
+                ))),
+                false => Ok(()),
+            }
+        })?;
+        for (cursor, stretch) in self.cursors.iter_mut().zip(&manifest.lanes) {
+            *cursor = Cursor {
+                row: stretch.end,
+                steps: stretch.steps_written,
+                is_joined: cursor.is_joined || stretch.steps > 0,
+                pinned: stretch.end.saturating_sub(self.lanes.depth()).max(stretch.start),
+                missed: 0,
+            };
+        }
+        (self.number, self.totals, self.written) = (self.number + 1, totals, Instant::now());
+        self.pins = Some(pins);
+        Ok(Some((path, totals)))
+    }
+}

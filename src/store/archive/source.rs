@@ -1,0 +1,289 @@
+//! A snapshot or a recording as steps, for a buffer that cannot take its rows as they are.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::folder::{self, PARTS};
+use super::layout;
+use super::part::{self, Part, pieces};
+use super::restore::{carry_totals, restore};
+use crate::error::ensure;
+use crate::lane::Flags;
+use crate::schema::Role;
+use crate::store::hdf5::Group;
+use crate::store::source::{Chunk, Source, Summary};
+use crate::{Batch, Buffer, Column, DType, Pad, Result};
+
+/// Files of a recording that stay open while it is read.
+const OPEN_PARTS: usize = 32;
+
+/// The steps that one file has of one lane.
+struct Run {
+    part: usize,
+    /// Numbered from the lane's oldest over all files.
+    steps: Range<usize>,
+    /// Its rows in the ring, of which the stretch may have some more before.
+    rows: Range<u64>,
+    /// Whether it goes on with the episode of the run before it.
+    continues: bool,
+}
+
+/// A snapshot or a recording in which every byte has been checked.
+pub(crate) struct Archive {
+    summary: Summary,
+    paths: Vec<PathBuf>,
+    runs: Vec<Vec<Run>>,
+    episodes: Vec<usize>,
+    snapshot: Option<Rc<Part>>,
+    open: RefCell<BTreeMap<usize, Rc<Part>>>,
+    /// For each lane, a step and its row in its stretch: where the last read ended.
+    bookmarks: RefCell<BTreeMap<usize, (usize, usize)>>,
+}
+
+impl Archive {
+    /// Opens the file whose root this is. None if it is another library's.
+    pub fn from_file(root: &Group, path: &Path) -> Result<Option<Self>> {
+        if !part::is_ours(root)? {
+            return Ok(None);
+        }
+        let part = Part::read(root, path)?;
+        part.verify()?;
+        Self::new(part).map(Some)
+    }
+
+    /// Opens a folder's newest whole snapshot, or else its recording. None if it has neither.
+    pub fn from_folder(folder: &Path) -> Result<Option<Self>> {
+        if let Some(snapshot) = folder::newest_snapshot(folder)? {
+            return Self::new(snapshot).map(Some);
+        }
+        let (numbers, mut archive) = (PARTS.numbers(folder)?, None::<Self>);
+        let mut missed = 0;
+        for &number in &numbers {
+            let part = Part::open(&PARTS.path(folder, number))?;
+            part.verify()?;
+            missed = part.manifest.recording.as_ref().map_or(0, |chapter| chapter.missed);
+            match &mut archive {
+                Some(archive) => archive.add(Rc::new(part))?,
+                None => archive = Some(Self::new(part)?),
+            }
+        }
+        if let Some(Self { summary, .. }) = &mut archive {
+            let gaps = numbers.windows(2).filter(|pair| pair[0] + 1 < pair[1]);
+            let missing = gaps.map(|pair| PARTS.path(folder, pair[0] + 1));
+            summary.left_out.extend(missing.map(|path| format!("{path:?} (the file is missing)")));
+            if missed > 0 {
+                summary.left_out.push(format!("{missed} steps (the recorder missed them)"));
+            }
+        }
+        Ok(archive)
+    }
+
+    fn new(first: Part) -> Result<Self> {
+        let first = Rc::new(first);
+        let snapshot = first.manifest.recording.is_none().then(|| first.clone());
+        let format = if snapshot.is_some() { "snapshot" } else { "recording" };
+        let schema = first.schema.clone();
+        let mut archive = Self {
+            summary: Summary { format, schema, steps: Vec::new(), left_out: Vec::new() },
+            paths: Vec::new(),
+            runs: Vec::new(),
+            episodes: Vec::new(),
+            snapshot,
+            open: RefCell::default(),
+            bookmarks: RefCell::default(),
+        };
+        archive.add(first).map(|()| archive)
+    }
+
+    fn add(&mut self, part: Rc<Part>) -> Result<()> {
+        let (path, manifest) = (&part.path, &part.manifest);
+        ensure!(
+            part.schema == self.summary.schema,
+            Format,
+            "{path:?} has another schema than the files before it; move it to a folder of its own"
+        );
+        let lanes = self.runs.len().max(manifest.lanes.len());
+        self.runs.resize_with(lanes, Vec::new);
+        self.episodes.resize(lanes, 0);
+        self.summary.steps.resize(lanes, 0);
+        for (lane, stretch) in manifest.lanes.iter().enumerate().filter(|(_, it)| it.steps > 0) {
+            let continues = manifest.recording.as_ref().is_some_and(|it| it.continues[lane])
+                && self.runs[lane].last().is_some_and(|last| last.rows.end == stretch.first);
+            let (before, rows) = (self.summary.steps[lane], stretch.first..stretch.end);
+            let steps = before..before + stretch.steps as usize;
+            self.summary.steps[lane] = steps.end;
+            self.runs[lane].push(Run { part: self.paths.len(), steps, rows, continues });
+            self.episodes[lane] += usize::from(!continues) + later_episodes(&part, lane)?;
+        }
+        if self.paths.len() < OPEN_PARTS {
+            self.open.get_mut().insert(self.paths.len(), part.clone());
+        }
+        self.paths.push(path.clone());
+        Ok(())
+    }
+
+    /// Puts a snapshot into a new buffer row for row, if that has its schema and size.
+    pub fn restore_exactly(&self, buffer: &Buffer) -> Result<bool> {
+        let fits = |part: &&Rc<Part>| {
+            (&part.schema, part.manifest.lanes.len(), self.capacity())
+                == (buffer.schema(), buffer.lanes(), Some(buffer.capacity()))
+        };
+        let snapshot = self.snapshot.as_ref().filter(fits);
+        snapshot.map_or(Ok(false), |part| restore(part, &buffer.lanes).map(|()| true))
+    }
+
+    /// Has a new buffer that got a snapshot's steps count those before them too.
+    pub fn carry_totals(&self, buffer: &Buffer) {
+        self.snapshot.iter().for_each(|part| carry_totals(part, &buffer.lanes));
+    }
+
+    /// That of the buffer which a snapshot was taken of.
+    pub fn capacity(&self) -> Option<usize> {
+        let manifest = &self.snapshot.as_ref()?.manifest;
+        Some(manifest.lane_capacity as usize * manifest.lanes.len())
+    }
+
+    fn part(&self, at: usize) -> Result<Rc<Part>> {
+        let mut open = self.open.borrow_mut();
+        if !open.contains_key(&at) {
+            // Each lane goes through all files in order, so the first ones are worth keeping.
+            open.split_off(&OPEN_PARTS);
+            open.insert(at, Rc::new(Part::open(&self.paths[at])?));
+        }
+        Ok(open[&at].clone())
+    }
+
+    /// The row of its stretch at which to look for `step` of `run`, and the steps to pass from there.
+    fn search_from(&self, lane: usize, run: &Run, first: usize, step: usize) -> (usize, usize) {
+        match self.bookmarks.borrow().get(&lane) {
+            Some(&(marked, row)) if (run.steps.start + 1..=step).contains(&marked) => {
+                (row, step - marked)
+            }
+            _ => (first, step - run.steps.start),
+        }
+    }
+}
+
+/// The episodes that begin in a lane's stretch after its first step.
+fn later_episodes(part: &Part, lane: usize) -> Result<usize> {
+    let stretch = &part.manifest.lanes[lane];
+    let (first, mut heads) = ((stretch.first - stretch.start) as usize, 0);
+    for rows in pieces(stretch.rows() - first, layout::rows_at_once(1)) {
+        let flags = part.flags(lane, first + rows.start..first + rows.end)?;
+        heads += rows.zip(flags).filter(|&(at, flags)| at > 0 && flags.has(Flags::HEAD)).count();
+    }
+    Ok(heads)
+}
+
+impl Source for Archive {
+    fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    fn read(&self, lane: usize, steps: Range<usize>) -> Result<Chunk> {
+        let runs = &self.runs[lane];
+        let at = runs.partition_point(|run| run.steps.end <= steps.start);
+        let (run, part) = (&runs[at], self.part(runs[at].part)?);
+        let goes_on = runs.get(at + 1).is_some_and(|next| next.continues);
+        let changed = || crate::Error::Format(format!("{:?} changed while it was read", part.path));
+        let stretch = part.manifest.lanes.get(lane).filter(|it| (it.first..it.end) == run.rows);
+        let stretch = stretch.filter(|_| part.schema == self.summary.schema).ok_or_else(changed)?;
+        let first = (stretch.first - stretch.start) as usize;
+        let (mut from, mut to_pass) = self.search_from(lane, run, first, steps.start);
+
+        // The rows of the steps, up to an episode's end that no flag marks.
+        let (mut rows, mut cut) = (Vec::new(), false);
+        while rows.is_empty() {
+            let to = stretch.rows().min(from + (to_pass + steps.len() + 1).min(1 << 20));
+            let flags = part.flags(lane, from..stretch.rows().min(to + 1))?;
+            for at in (0..to - from).filter(|&at| flags[at].has(Flags::STEP)) {
+                if to_pass > 0 {
+                    to_pass -= 1;
+                    continue;
+                }
+                rows.push(from + at);
+                cut = match flags.get(at + 1) {
+                    Some(next) => {
+                        next.has(Flags::HEAD) && !flags[at].has(Flags::ENDED | Flags::NO_NEXT)
+                    }
+                    None => !goes_on,
+                };
+                if cut || rows.len() == steps.len() {
+                    break;
+                }
+            }
+            if from == to {
+                return Err(changed());
+            }
+            from = to;
+        }
+        let bookmark = (steps.start + rows.len(), rows[rows.len() - 1] + 1);
+        self.bookmarks.borrow_mut().insert(lane, bookmark);
+        Ok(Chunk { steps: transitions(&part, lane, &rows)?, cut })
+    }
+
+    fn marked_episodes(&self, lane: usize) -> Result<usize> {
+        Ok(if self.summary.schema.has_episodes() { self.episodes[lane] } else { 0 })
+    }
+
+    fn as_archive(&self) -> Option<&Archive> {
+        Some(self)
+    }
+
+    fn start_rows(&self) -> usize {
+        let schema = &self.summary.schema;
+        if schema.has_episodes() { schema.stack() } else { 0 }
+    }
+}
+
+/// The steps in these rising rows of a lane's stretch, with whole stacks.
+fn transitions(part: &Part, lane: usize, rows: &[usize]) -> Result<Batch> {
+    let schema = &part.schema;
+    let depth = if schema.has_episodes() { schema.stack() } else { 0 };
+    let span = rows[0].saturating_sub(depth)..rows[rows.len() - 1] + 1;
+    let rows: Vec<_> = rows.iter().map(|row| row - span.start).collect();
+    let flags = part.flags(lane, span.clone())?;
+    let mut batch = Batch::new();
+    for (at, track) in part.tracks.iter().enumerate().take(part.priorities() + 1) {
+        let stored = part.rows(at, lane, span.clone())?;
+        let Some(leaf) = schema.leaves().get(at).filter(|leaf| leaf.role == Role::Obs) else {
+            let own: Vec<_> = rows.iter().map(|row| row.saturating_sub(track.shift)).collect();
+            batch.insert(&track.name, stored.take(&own)?)?;
+            continue;
+        };
+        for (key, back) in [(leaf.key.clone(), 1), (leaf.next_key(), 0)] {
+            let shape = [&[rows.len()], &leaf.field.stacked_shape()[..]].concat();
+            let mut stacks = Column::zeros(track.dtype, &shape)?;
+            for (at, &row) in rows.iter().enumerate() {
+                let has_frames = back == 1 || !flags[row].has(Flags::NO_NEXT);
+                let mut frame = has_frames.then_some(row.saturating_sub(back));
+                for out in stacks.row_mut(at).rchunks_exact_mut(leaf.width) {
+                    let Some(own) = frame else { break };
+                    out.copy_from_slice(stored.row(own));
+                    frame = match own == 0 || flags[own].has(Flags::HEAD) {
+                        true => frame.filter(|_| leaf.field.pad == Pad::Repeat),
+                        false => Some(own - 1),
+                    };
+                }
+            }
+            batch.insert(&key, stacks)?;
+        }
+    }
+    if schema.has_episodes() {
+        for (key, flag, when) in [
+            ("terminated", Flags::TERMINATED, true),
+            ("truncated", Flags::TRUNCATED, true),
+            ("has_next", Flags::NO_NEXT, false),
+        ] {
+            let mut column = Column::unfilled(DType::Bool, &[rows.len()])?;
+            for (out, &row) in column.bytes_mut().iter_mut().zip(&rows) {
+                *out = u8::from(flags[row].has(flag) == when);
+            }
+            batch.insert(key, column)?;
+        }
+    }
+    Ok(batch)
+}

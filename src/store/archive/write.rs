@@ -1,0 +1,163 @@
+//! Copying pinned stretches into a file, ahead of the collectors that want their rows back.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::SystemTime;
+
+use crc32fast::Hasher;
+
+use super::SaveOptions;
+use super::layout::{self, Content, Manifest, Track};
+use super::sink::Sink;
+use crate::error::ensure;
+use crate::lane::{Flags, Lane, Pins, Place, Stretch};
+use crate::segment::NO_SLOT;
+use crate::store::hdf5::Output;
+use crate::{Column, DType, Result, host};
+
+/// A piece costs a system call for each dataset, so none is smaller than this.
+const LEAST_PIECE_BYTES: usize = 64 << 10;
+
+/// Writes the stretches of `manifest` to `temporary`, which errors call `path`. Their pins rise
+/// as they are copied: up to the frames of a lane's next step if it is a recording, else away.
+pub(super) fn write(
+    (temporary, path): (&Path, &Path),
+    manifest: &mut Manifest,
+    pins: &mut Pins,
+    options: &SaveOptions,
+) -> Result<()> {
+    let lanes = pins.lanes().clone();
+    let (tracks, offsets) = (layout::tracks(&lanes.schema), manifest.offsets());
+    let (rows, row_bytes) = (offsets[manifest.lanes.len()], layout::row_bytes(&tracks));
+    let (least, most) = ((LEAST_PIECE_BYTES / row_bytes).max(1), layout::rows_at_once(row_bytes));
+    let widest = tracks.iter().map(|track| track.width).max().unwrap_or(0);
+    let mut staging = Column::unfilled(DType::U8, &[widest * most.min(rows)])?;
+    let output = Output::create(temporary, path)?;
+    let mut sink = Sink::new(&output, path, &tracks, &offsets, options.compression)?;
+
+    let task = format!("saving {path:?}");
+    let mut checksums = vec![0; manifest.lanes.len() * tracks.len()];
+    let mut next: Vec<_> = manifest.lanes.iter().map(|stretch| stretch.start).collect();
+    let (mut pending, mut done): (Vec<_>, _) = (lanes.iter().map(|lane| (0, lane)).collect(), 0);
+    while done < rows {
+        pending.retain(|(_, lane)| next[lane.index] < manifest.lanes[lane.index].end);
+        pending.iter_mut().for_each(|(slack, lane)| *slack = lane.slack(next[lane.index]));
+        pending.sort_by_key(|&(slack, _)| slack);
+        // Among very many lanes, looking at all of them for each piece would cost more than it.
+        for &(slack, lane) in &pending[..pending.len().div_ceil(16)] {
+            let (stretch, from) = (&manifest.lanes[lane.index], next[lane.index]);
+            // Small pieces first, so that every lane soon has some slack.
+            let to = stretch.end.min(from + slack.clamp(least as u64, most as u64));
+            let piece = Piece::new(lane, stretch, from..to);
+            let own = &mut checksums[lane.index * tracks.len()..];
+            for (at, (track, checksum)) in tracks.iter().zip(own).enumerate() {
+                let bytes = &mut staging.bytes_mut()[..(to - from) as usize * track.width];
+                piece.copy(track, bytes);
+                let mut hasher = Hasher::new_with_initial(*checksum);
+                hasher.update(bytes);
+                *checksum = hasher.finalize();
+                sink.put(at, offsets[lane.index] + (from - stretch.start) as usize, bytes)?;
+            }
+            ensure!(
+                pins.held(),
+                Timeout,
+                "writing {path:?} held up a collector for {:?} and was given up; use a faster \
+                 disk, or raise max_stall",
+                options.max_stall
+            );
+            let kept = stretch.end.saturating_sub(lanes.depth()).max(stretch.start);
+            pins.raise(
+                lane.index,
+                if manifest.recording.is_some() {
+                    Some(to.min(kept))
+                } else {
+                    (to < stretch.end).then_some(to)
+                },
+            );
+            (next[lane.index], done) = (to, done + (to - from) as usize);
+            host::progress(&task, (done * row_bytes) as u64, (rows * row_bytes) as u64)?;
+        }
+    }
+    sink.finish()?;
+
+    for (at, track) in tracks.iter().enumerate() {
+        let mut whole = Hasher::new();
+        for (stretch, own) in manifest.lanes.iter().zip(checksums.chunks(tracks.len())) {
+            let len = (stretch.rows() * track.width) as u64;
+            whole.combine(&Hasher::new_with_initial_len(own[at], len));
+        }
+        manifest.crc32.insert(track.name.clone(), whole.finalize());
+    }
+    describe(&output, manifest)?;
+    output.close()
+}
+
+fn describe(output: &Output, manifest: &Manifest) -> Result<()> {
+    let json = serde_json::to_vec(manifest).expect("strings and numbers always serialise");
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    output.write(layout::MANIFEST, &json, &[])?;
+    output.set("", layout::VERSION_ATTR, layout::VERSION)?;
+    output.set("", layout::CHECKSUM_ATTR, u64::from(crc32fast::hash(&json)))?;
+    output.set("", layout::TIME_ATTR, now.as_secs_f64())
+}
+
+/// Consecutive rows of a stretch, and the one after them.
+struct Piece<'a> {
+    lane: Lane<'a>,
+    /// The position of the first row whose step belongs to the stretch.
+    first: usize,
+    /// `NO_SLOT` past the end of the stretch, which reads as zeros.
+    slots: Vec<u32>,
+    flags: Vec<Flags>,
+}
+
+impl<'a> Piece<'a> {
+    fn new(lane: Lane<'a>, stretch: &Stretch, rows: Range<u64>) -> Self {
+        let lane_slots = lane.segment.geometry.lane_slots as u32;
+        let (base, from) = (lane.slot(0), lane.slot(rows.start));
+        let ring = (from..base + lane_slots).chain(base..from);
+        let mut slots: Vec<_> =
+            ring.take((stretch.end.min(rows.end + 1) - rows.start) as usize).collect();
+        slots.resize((rows.end + 1 - rows.start) as usize, NO_SLOT);
+        let flags = slots.iter().map(|&slot| lane.segment.flags_at(slot)).collect();
+        Self { lane, first: stretch.first.saturating_sub(rows.start) as usize, slots, flags }
+    }
+
+    fn copy(&self, track: &Track, out: &mut [u8]) {
+        let segment = self.lane.segment;
+        let slots = &self.slots[track.shift..][..self.slots.len() - 1];
+        let flags = &self.flags[track.shift..];
+        let is_step = |at: usize| flags[at].has(Flags::STEP);
+        let place = |at: usize| -> Place { segment.place_at(slots[at]) };
+        match track.content {
+            Content::Field(leaf) if segment.schema.leaves()[leaf].field.mutable => {
+                segment.read_mutable(slots, |at, copies| {
+                    let out = &mut out[at * track.width..][..copies.len() * track.width];
+                    segment.strip(leaf).gather(copies, out);
+                });
+            }
+            Content::Field(leaf) => {
+                let runs = slots.chunk_by(|&a, &b| a.checked_add(1) == Some(b));
+                let spans: Vec<_> = runs.map(|run| (run[0], run.len() as u32)).collect();
+                segment.strip(leaf).gather(&spans, out);
+            }
+            Content::Priority => fill(out, |at| segment.priority_at(slots[at])),
+            Content::Flags => fill(out, |at| flags[at].0),
+            Content::Lane => fill(out, |_| self.lane.index as u16),
+            Content::Episode => fill(out, |at| place(at).episode),
+            Content::Step => fill(out, |at| place(at).step + u64::from(is_step(at))),
+            Content::Mask => mark(out, |at| is_step(at) && at + 1 >= self.first),
+            Content::IsLast => mark(out, |at| is_step(at) && !is_step(at + 1)),
+            Content::HasNext => mark(out, |at| is_step(at) && !flags[at].has(Flags::NO_NEXT)),
+            Content::Flag(flag) => mark(out, |at| flags[at].has(flag)),
+        }
+    }
+}
+
+fn fill<T: bytemuck::Pod>(out: &mut [u8], value: impl Fn(usize) -> T) {
+    bytemuck::cast_slice_mut(out).iter_mut().enumerate().for_each(|(at, out)| *out = value(at));
+}
+
+fn mark(out: &mut [u8], is_set: impl Fn(usize) -> bool) {
+    fill(out, |at| u8::from(is_set(at)));
+}
