@@ -51,7 +51,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self.batch_size = batch_size
         self._seed, self._timeout = seed, timeout
         self._lanes = list(range(self.buffer.lanes) if lanes is None else lanes)
-        self._options = options | {"unit": unit, "order": order}
+        self._options: dict[str, Any] = options | {"unit": unit, "order": order}
         self._in_passes = isinstance(order, Epochs)
         self._remembers_draws = isinstance(order, Fifo) or options.get("max_uses") is not None
         # Bad options fail here, not in a worker.
