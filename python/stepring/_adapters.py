@@ -1,0 +1,126 @@
+"""What the SB3 and Tianshou buffers share: sizing by steps, names, and pickling the rows."""
+
+from __future__ import annotations
+
+import gc
+import math
+import operator
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from . import (
+    AlreadyExists,
+    Buffer,
+    Field,
+    NoFreeLane,
+    NotFound,
+    Schema,
+    SchemaError,
+    VectorWriter,
+    attach,
+    create,
+)
+
+Name: TypeAlias = "str | os.PathLike[str] | None"
+
+# Rows for episodes' first observations: as many as fit these bytes, and enough for episodes of
+# this mean length.
+_START_ROW_BYTES = 32 << 20
+_EPISODE_LENGTH = 16
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """Sizes are often written as 1e6."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not hasattr(value, "__index__") or value < least:
+        raise SchemaError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return operator.index(value)
+
+
+def refuse_options(options: dict[str, Any], known: str) -> None:
+    if options:
+        raise SchemaError(f"{', '.join(options)}: no such option here; there are {known}")
+
+
+def leaves(fields: Any) -> list[Field]:
+    if isinstance(fields, Field):
+        return [fields]
+    return [leaf for inner in fields.values() for leaf in leaves(inner)]
+
+
+def row_bytes(schema: Schema) -> int:
+    return sum(math.prod(field.shape) * field.dtype.itemsize for field in leaves(schema.fields))
+
+
+def lane_rows(schema: Schema, steps: int, lanes: int, episode_length: int | None) -> int:
+    """The rows in which a lane keeps `steps` steps and their episodes' first observations."""
+    if episode_length is None:
+        cheap = _START_ROW_BYTES // (row_bytes(schema) * lanes)
+        starts = min(steps, max(cheap, math.ceil(steps / _EPISODE_LENGTH)))
+    else:
+        starts = math.ceil(steps / episode_length)
+    return steps + starts + 2 * max(field.stack for field in leaves(schema.obs))
+
+
+def find(name: Name, steps: int, lanes: int) -> Buffer | None:
+    """The buffer of that name, if there is one. It must have room for `steps` steps a lane."""
+    if name is None:
+        return None
+    try:
+        buffer = attach(name)
+    except NotFound:
+        return None
+    if buffer.lanes != lanes or buffer.capacity <= steps * lanes or not buffer.schema.episodic:
+        raise AlreadyExists(
+            f"{str(name)!r} has {buffer.lanes} lanes and {buffer.capacity} rows, and this trainer "
+            f"needs episodes, {lanes} lanes and more than {steps * lanes} rows: choose another "
+            "name, or remove that buffer"
+        )
+    return buffer
+
+
+def find_or_create(name: Name, schema: Schema, steps: int, lanes: int, rows: int) -> Buffer:
+    buffer = find(name, steps, lanes)
+    if buffer is None:
+        return create(name, schema, rows * lanes, lanes, exist_ok=name is not None)
+    if buffer.schema != schema:
+        raise AlreadyExists(
+            f"{str(name)!r} holds {buffer.schema}, and this trainer needs {schema}: choose another "
+            "name, or remove that buffer"
+        )
+    return buffer
+
+
+def claim(buffer: Buffer, envs: int) -> VectorWriter:
+    try:
+        return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
+    except NoFreeLane:
+        # Trainers are full of reference cycles, so one that was dropped may still hold its lanes.
+        gc.collect()
+        return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
+
+
+def steps_held(buffer: Buffer, most: int) -> npt.NDArray[np.int64]:
+    """For each lane, up to `most`."""
+    return np.array([min(lane["steps"], most) for lane in buffer.stats()["lanes"]], np.int64)
+
+
+@contextmanager
+def scratch_file() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="stepring-") as folder:
+        yield Path(folder, "rows.h5")
+
+
+def snapshot_bytes(buffer: Buffer) -> npt.NDArray[np.uint8]:
+    """A snapshot, mapped so that pickle streams it and needs no second copy in memory."""
+    with scratch_file() as path:
+        buffer.save(path)
+        return np.asarray(np.memmap(path, np.uint8, "r"))

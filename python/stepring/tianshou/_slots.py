@@ -1,0 +1,83 @@
+"""Tianshou's slot numbers, as an index of stepring's ids.
+
+Its algorithms look steps up in arrays as long as the buffer, so a step needs a number below that.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Ints: TypeAlias = npt.NDArray[np.int64]
+
+
+_CHUNK_STEPS = 2048
+
+
+def chunks(steps: Ints) -> list[Ints]:
+    """Pieces to read at a time, so that whole stacks never exist for all steps at once."""
+    return [steps[start : start + _CHUNK_STEPS] for start in range(0, len(steps), _CHUNK_STEPS)]
+
+
+class Slots:
+    """A ring of `size` slots for each lane. Two steps of an episode have neighbouring rows."""
+
+    def __init__(self, size: int, lanes: int) -> None:
+        self.size, self.lanes = size, lanes
+        self.ids = np.full(size * lanes, -1)
+        #: Steps that are not done and have no successor: the newest, and those that were cut.
+        self.unfinished = np.zeros(size * lanes, bool)
+        #: For each lane, the steps appended, and the id of the last.
+        self.written = np.zeros(lanes, np.int64)
+        self.newest = np.full(lanes, -1)
+        self._lane_bits = (lanes - 1).bit_length()
+        self.row_stride = 1 << self._lane_bits
+        self._by_row = np.zeros(0, np.uint32)
+
+    def fit(self, lane_rows: int) -> None:
+        """Prepare for a buffer with so many rows in a lane."""
+        self._by_row = np.zeros(lane_rows << self._lane_bits, np.uint32)
+
+    def clear(self) -> None:
+        self.ids.fill(-1)
+        self.unfinished.fill(False)
+        self.written.fill(0)
+
+    def lane_of(self, ids: Ints) -> Ints:
+        return ids & (self.row_stride - 1)
+
+    def at(self, lanes: Any, count: Any) -> Ints:
+        """The slot of a lane's step number `count`."""
+        slots: Ints = lanes * self.size + count % self.size
+        return slots
+
+    def append(self, ids: Ints, done: Any, lanes: Any, ranks: Any = 0) -> Ints:
+        """Give slots to new steps: one for each of `lanes`, or a run of one lane's, by rank."""
+        counts = self.written[lanes] + ranks
+        slots, before = self.at(lanes, counts), self.at(lanes, counts - 1)
+        self.ids[slots], self.unfinished[slots] = ids, ~done
+        self.unfinished[before[self.ids[before] == ids - self.row_stride]] = False
+        self._by_row[ids % len(self._by_row)] = slots
+        last = slice(None) if isinstance(ranks, int) else -1
+        self.written[lanes], self.newest[lanes] = counts[last] + 1, ids[last]
+        return slots
+
+    def find(self, ids: Ints) -> tuple[Ints, npt.NDArray[np.bool_]]:
+        """The slots of these ids, and which of them still have one."""
+        slots = self._by_row[ids % len(self._by_row)].astype(np.int64)
+        return slots, self.ids[slots] == ids
+
+    def neighbours(self, slots: Any, direction: int) -> Any:
+        """The next (1) or previous (-1) step in each episode, or the step itself if none is."""
+        lanes, positions = np.divmod(np.asarray(slots) % len(self.ids), self.size)
+        own, other = self.at(lanes, positions), self.at(lanes, positions + direction)
+        follows = self.ids[other] == self.ids[own] + direction * self.row_stride
+        return np.where(follows, other, own)[()]
+
+    def newest_of(self, counts: Ints) -> Ints:
+        """Each lane's newest `counts` slots, lane after lane, oldest first."""
+        counts = np.minimum(counts, np.minimum(self.written, self.size))
+        lanes = np.repeat(np.arange(self.lanes), counts)
+        return self.at(lanes, np.arange(len(lanes)) + (self.written - np.cumsum(counts))[lanes])
