@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::error::{bail, ensure};
+use crate::segment::kill_point;
 use crate::{Error, Result};
 
 /// Writes to one path that may run at the same time.
@@ -36,9 +37,12 @@ pub(crate) fn replace_file<T>(path: &Path, write: impl FnOnce(&Path) -> Result<T
         let mode = std::os::unix::fs::PermissionsExt::from_mode(old.mode() & 0o777 | 0o600);
         temporary.handle.set_permissions(mode).map_err(failed)?;
     }
+    kill_point("replace.claimed");
     let made = write(&temporary.path)?;
+    kill_point("replace.written");
     temporary.handle.sync_all().map_err(failed)?;
     fs::rename(&temporary.path, path).map_err(failed)?;
+    kill_point("replace.renamed");
     sync(folder_of(path)).map_err(failed)?;
     Ok(made)
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use stepring::{Prioritized, Sampler};
 
 use crate::actor::Actor;
+use crate::archives;
 use crate::roles::Role::{self, *};
 use crate::roles::{CURRICULUM, audit};
 use crate::stage::{LANES, Stage};
@@ -32,7 +33,7 @@ fn casting(point: &str) -> (&'static [Role], &'static [usize]) {
     match point.split_once('.').unwrap() {
         ("create", _) => (&[Creator], &[0]),
         ("sweep", "released") => (&[Collector(0)], &[0, 1]),
-        ("claim" | "sweep" | "lift", _) => (&[Collector(0)], &[0]),
+        ("claim" | "sweep" | "lift" | "revoke", _) => (&[Collector(0)], &[0]),
         ("write", _) => (&[Collector(0)], &[0, 1, 2, 90]),
         ("reclaim", _) => (&[Collector(0)], &[0, 3]),
         ("pin", "claimed") => (&[Leaser, Updater], &[0]),
@@ -41,19 +42,28 @@ fn casting(point: &str) -> (&'static [Role], &'static [usize]) {
         ("pace", _) => (&[Pacer], &[0]),
         ("clear", _) => (&[Clearer], &[0, 1]),
         ("flush", _) => (&[Flusher], &[0, 1]),
-        ("revoke", _) => (&[], &[]),
+        ("replace" | "save", _) => (&[Snapshotter, Recorder], &[0]),
+        ("rotate", _) => (&[Snapshotter], &[0]),
+        ("record", _) => (&[Recorder], &[0]),
         _ => panic!("no role is known to reach {point}"),
     }
 }
 
-/// Leaves the corpse without which the victim would not come to `point`.
-fn prepare(stage: &Stage, point: &str) {
+/// Sets up what the victim needs to come to `point`. Gives a process that has to stay for that.
+fn prepare<'a>(stage: &'a Stage, point: &str) -> Option<Actor<'a>> {
     match point.split_once('.').unwrap().0 {
         // Two, as the victim's own first read takes over one's slot.
         "sweep" => drop([(); 2].map(|()| Actor::stopped_at(stage, Leaser, "pin.every_row", 0))),
         "lift" => Actor::stopped_at(stage, Pacer, "pace.spent", 0).kill(),
+        "revoke" => return Some(Actor::stopped_at(stage, Snapshotter, "pin.narrowed", 0)),
+        "replace" | "save" | "rotate" | "record" => {
+            Snapshotter.take_turns(stage, 1);
+            Recorder.take_turns(stage, 1);
+            (0..LANES).for_each(|lane| Collector(lane).take_turns(stage, 5));
+        }
         _ => {}
     }
+    None
 }
 
 /// The private tree of a sampler that saw it all must agree with the shared priorities.
@@ -79,14 +89,14 @@ fn interrupt(point: &str, role: Role, visits: usize, fatally: bool) {
     (0..LANES).for_each(|lane| Collector(lane).take_turns(stage, 10));
     let mut witness = stage.buffer.sampler().order(Prioritized::new(1.0, 1.0)).build().unwrap();
     check_priorities(stage, &mut witness);
-    prepare(stage, point);
+    let bystander = prepare(stage, point);
 
     let mut victim = Actor::stopped_at(stage, role, point, visits);
-    // No reader waits for anyone, and no collector for another.
+    // No reader waits for anyone, and no collector for another, or for a file for long.
     (0..LANES).for_each(|lane| _ = audit(stage, lane).unwrap());
     check_priorities(stage, &mut witness);
     Leaser.take_turns(stage, 1);
-    if matches!(role, Collector(_) | Clearer | Creator) {
+    if matches!(role, Collector(_) | Clearer | Creator | Snapshotter | Recorder) {
         Collector(1).take_turns(stage, LAPS);
     }
     if !fatally {
@@ -94,6 +104,11 @@ fn interrupt(point: &str, role: Role, visits: usize, fatally: bool) {
         victim.advance(2);
     }
     victim.kill();
+    if let Some(mut bystander) = bystander {
+        bystander.resume();
+        bystander.advance(0);
+    }
+    archives::check_files(stage);
 
     check_priorities(stage, &mut witness);
     Learner.take_turns(stage, CURRICULUM);
@@ -104,12 +119,10 @@ fn interrupt(point: &str, role: Role, visits: usize, fatally: bool) {
     (0..LANES).for_each(|lane| _ = audit(stage, lane).unwrap());
     check_priorities(stage, &mut witness);
     check_episodes(stage);
-    let left: Vec<_> =
-        fs::read_dir(folder.path()).unwrap().map(|it| it.unwrap().file_name()).collect();
-    assert!(
-        left.iter().all(|name| name == "buffer" || name == "board" || name == "created"),
-        "{left:?}"
-    );
+    archives::check_successors(stage);
+    let known = ["buffer", "board", "created", "snapshots", "recording"];
+    let left = archives::names(folder.path());
+    assert!(left.iter().all(|name| known.contains(&&**name)), "{left:?}");
 }
 
 /// Every lane is free, and counts no episode as finished that it does not hold as such.

@@ -10,6 +10,7 @@ use stepring::{
     Record, Result, Sequences, Step, Transitions, Uniform, Unit, Value, with_host,
 };
 
+use crate::archives;
 use crate::stage::{LANES, PATIENCE, Score, Stage, microseconds};
 use crate::stamps::{self, check, check_lane, is_last, is_stack, step_of, words};
 
@@ -23,11 +24,13 @@ pub enum Role {
     Clearer,
     Flusher,
     Creator,
+    Snapshotter,
+    Recorder,
 }
 
 type Again<'a> = &'a mut dyn FnMut() -> bool;
 
-/// Samplers rightly warn of steps that they missed.
+/// Samplers and recorders rightly warn of steps that they missed.
 struct Silence;
 
 impl Host for Silence {
@@ -36,9 +39,13 @@ impl Host for Silence {
     }
 }
 
+pub fn silently<T>(work: impl FnOnce() -> Result<T>) -> T {
+    with_host(Arc::new(Silence), work).unwrap()
+}
+
 impl Role {
     pub fn play(self, stage: &Stage, again: Again<'_>) {
-        with_host(Arc::new(Silence), || self.try_to_play(stage, again)).unwrap();
+        silently(|| self.try_to_play(stage, again));
     }
 
     fn try_to_play(self, stage: &Stage, again: Again<'_>) -> Result<()> {
@@ -59,6 +66,8 @@ impl Role {
                 sleep(Duration::from_millis(2));
                 Ok(())
             }),
+            Self::Snapshotter => repeat(again, || archives::snapshot(stage)),
+            Self::Recorder => repeat(again, || archives::record(stage)),
             Self::Flusher => repeat(again, || buffer.flush()),
             Self::Creator => repeat(again, || {
                 let path = stage.folder.join("created");

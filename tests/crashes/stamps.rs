@@ -41,6 +41,15 @@ pub fn is_stack(frames: &[u64], stamp: u64) -> bool {
 
 /// Checks every word of a batch whose transitions span up to `n_step`. Gives the steps checked.
 pub fn check(batch: &Batch, n_step: u64) -> u64 {
+    check_steps(batch, n_step, true)
+}
+
+/// A file's mutable fields are each whole, but may be of different updates.
+pub fn check_saved(steps: &Batch) -> u64 {
+    check_steps(steps, 1, false)
+}
+
+fn check_steps(batch: &Batch, n_step: u64, is_of_one_update: bool) -> u64 {
     let [obs, next_obs, actions, ordinals, latents, tags] =
         ["obs", "next_obs", "action", "ordinal", "latent", "tag"].map(|key| words(batch, key));
     let rewards = batch.column("reward").unwrap().as_slice::<f32>().unwrap();
@@ -51,6 +60,7 @@ pub fn check(batch: &Batch, n_step: u64) -> u64 {
     for at in (0..ids.len()).filter(|&at| ids[at] >= 0) {
         let stack = 2 * width * at..2 * width * (at + 1);
         let (stamp, last, tag) = (actions[at], next_obs[stack.end - 1], tags[at]);
+        let latent = &latents[width * at..][..width];
         let follows = || at % length == 0 || ids[at - 1] < 0 || actions[at - 1] + 1 == stamp;
         let whole = step_of(stamp) > 0
             && ordinals[at] > 0
@@ -59,16 +69,15 @@ pub fn check(batch: &Batch, n_step: u64) -> u64 {
             && is_stack(&next_obs[stack.clone()], last)
             && rewards[at] == (stamp..last + 1).map(step_of).sum::<u64>() as f32
             && (terminated[at] != 0) == is_last(last)
-            && (tag == 0 || tag >> 8 == stamp)
-            && is_all(&latents[width * at..][..width], tag)
+            && [tag, latent[0]].iter().all(|&tag| tag == 0 || tag >> 8 == stamp)
+            && is_all(latent, if is_of_one_update { tag } else { latent[0] })
             && follows();
         assert!(
             whole,
-            "step {} is torn: action {stamp:x}, obs {:x?}, next_obs {:x?}, tag {tag:x}, latent {:x?}",
+            "step {} is torn: action {stamp:x}, obs {:x?}, next_obs {:x?}, tag {tag:x}, latent {latent:x?}",
             ids[at],
             &obs[stack.clone()],
             &next_obs[stack],
-            &latents[width * at..][..width]
         );
         checked += 1;
     }

@@ -7,6 +7,7 @@ use rand::prelude::*;
 use rand_xoshiro::Xoshiro256PlusPlus;
 
 use crate::actor::Actor;
+use crate::archives;
 use crate::roles::Role::{self, *};
 use crate::roles::audit;
 use crate::stage::{LANES, Score, Stage, microseconds};
@@ -25,9 +26,11 @@ struct Tally {
     delays_us: Vec<u64>,
 }
 
-fn cast(random: &mut impl Rng) -> Vec<Role> {
+/// Each of the other roles takes part in every third round.
+fn cast(seed: u64) -> Vec<Role> {
     let mut roles = vec![Collector(0), Collector(1), Learner, Learner, Leaser, Updater];
-    roles.extend([Pacer, Clearer, Updater].into_iter().filter(|_| random.random_bool(0.3)));
+    let others: [&[Role]; 3] = [&[Pacer, Snapshotter], &[Clearer, Updater], &[Recorder]];
+    roles.extend(others[seed as usize % others.len()]);
     roles
 }
 
@@ -49,8 +52,7 @@ fn round(seed: u64, kills: u64, tally: &mut Tally) {
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let stage = &Stage::create(folder.path(), width, lane_rows);
     (0..LANES).for_each(|lane| Collector(lane).take_turns(stage, 10));
-    let mut actors: Vec<_> =
-        cast(&mut random).into_iter().map(|role| Actor::start(stage, role)).collect();
+    let mut actors: Vec<_> = cast(seed).into_iter().map(|role| Actor::start(stage, role)).collect();
     actors.iter_mut().for_each(|actor| actor.advance(0));
     let goal = tally.kills + kills;
     while tally.kills < goal {
@@ -73,6 +75,8 @@ fn round(seed: u64, kills: u64, tally: &mut Tally) {
     }
     actors.iter_mut().for_each(|actor| actor.advance(1));
     actors.into_iter().for_each(Actor::kill);
+    archives::check_files(stage);
+    archives::check_successors(stage);
     tally.written += (0..LANES).map(|lane| audit(stage, lane).unwrap()).sum::<u64>();
     tally.checked += stage.get(Score::Checked);
 }

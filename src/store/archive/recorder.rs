@@ -21,7 +21,7 @@ use super::write::write;
 use crate::error::{bail, ensure};
 use crate::lane::{Flags, Lane, Lanes, Pins, Stretch};
 use crate::sample::setters;
-use crate::segment::{Locks, Token};
+use crate::segment::{Locks, Token, kill_point};
 use crate::store::atomic;
 use crate::{Buffer, Error, Result, host};
 
@@ -79,6 +79,7 @@ impl RecorderOptions {
         if recording.number > 0 {
             recording.resume(&Part::open(&PARTS.path(folder, recording.number))?)?;
         }
+        kill_point("record.resumed");
         recording.pins = Some(recording.pin()?);
         Ok(recording)
     }

@@ -10,6 +10,7 @@ use super::background::{Background, Routine};
 use super::folder::SNAPSHOTS;
 use crate::error::ensure;
 use crate::sample::setters;
+use crate::segment::kill_point;
 use crate::{Buffer, Result, host};
 
 /// When to take snapshots and how many to keep, from [`Snapshotter::options`].
@@ -99,6 +100,7 @@ impl Rotation {
         let path = SNAPSHOTS.path(&self.folder, older.last().map_or(1, |last| last + 1));
         self.options.save.save(&self.buffer, &path)?;
         for &number in older.iter().rev().skip(self.options.keep - 1) {
+            kill_point("rotate.removing");
             let old = SNAPSHOTS.path(&self.folder, number);
             match fs::remove_file(&old) {
                 Err(error) if error.kind() != ErrorKind::NotFound => {

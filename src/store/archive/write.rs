@@ -11,7 +11,7 @@ use super::layout::{self, Content, Manifest, Track};
 use super::sink::Sink;
 use crate::error::ensure;
 use crate::lane::{Flags, Lane, Pins, Place, Stretch};
-use crate::segment::NO_SLOT;
+use crate::segment::{NO_SLOT, kill_point};
 use crate::store::hdf5::Output;
 use crate::{Column, DType, Result, host};
 
@@ -58,6 +58,7 @@ pub(super) fn write(
                 *checksum = hasher.finalize();
                 sink.put(at, offsets[lane.index] + (from - stretch.start) as usize, bytes)?;
             }
+            kill_point("save.copied");
             ensure!(
                 pins.held(),
                 Timeout,
@@ -74,6 +75,7 @@ pub(super) fn write(
                     (to < stretch.end).then_some(to)
                 },
             );
+            kill_point("save.raised");
             (next[lane.index], done) = (to, done + (to - from) as usize);
             host::progress(&task, (done * row_bytes) as u64, (rows * row_bytes) as u64)?;
         }
@@ -89,6 +91,7 @@ pub(super) fn write(
         manifest.crc32.insert(track.name.clone(), whole.finalize());
     }
     describe(&output, manifest)?;
+    kill_point("save.described");
     output.close()
 }
 
