@@ -3,12 +3,13 @@
 //! Counters and metadata are untrusted. Whatever they say, a row maps to a slot of its lane.
 
 use std::ops::BitOr;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::protocol::{Copied, Counters, PriorityCell, Version};
 use crate::Result;
 use crate::segment::layout::Head;
-use crate::segment::{Segment, Token, kill_point};
+use crate::segment::{Segment, Token, kill_point, prefetch};
 
 /// The byte of a row's metadata that sampling reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -103,10 +104,32 @@ impl Window {
     }
 }
 
+/// The flags of every slot. A loop that keeps this need not find the column again.
+#[derive(Clone, Copy)]
+pub(crate) struct AllFlags<'a>(&'a [AtomicU8]);
+
+impl AllFlags<'_> {
+    /// None are set for a slot that does not exist.
+    #[inline(always)]
+    pub fn at(self, slot: u32) -> Flags {
+        Flags(self.0.get(slot as usize).map_or(0, |flags| flags.load(Relaxed)))
+    }
+
+    #[inline(always)]
+    pub fn prefetch(self, slot: u32) {
+        self.0.get(slot as usize).inspect(|flags| prefetch(*flags));
+    }
+}
+
 impl Segment {
-    #[inline]
+    #[inline(always)]
+    pub fn all_flags(&self) -> AllFlags<'_> {
+        AllFlags(self.flags())
+    }
+
+    #[inline(always)]
     pub fn flags_at(&self, slot: u32) -> Flags {
-        Flags(self.flags().get(slot as usize).map_or(0, |flags| flags.load(Relaxed)))
+        self.all_flags().at(slot)
     }
 
     /// Zeros for a slot that does not exist. Numbers are capped so that their sums never overflow.

@@ -2,12 +2,13 @@
 
 use bytemuck::NoUninit;
 
+use super::fields::copy_fields;
 use super::output::{Output, Slots, Source};
 use super::plan::Plan;
 use crate::batch::Number;
 use crate::lane::{Flags, Lanes};
 use crate::segment::NO_SLOT;
-use crate::{Batch, Column, DType, Pad, Result};
+use crate::{Batch, Column, DType, Result};
 
 /// Where a batch goes.
 pub(crate) trait Sink {
@@ -47,31 +48,25 @@ pub(super) fn gather(
     sink: &mut dyn Sink,
 ) -> Result<()> {
     sink.prepare(outputs, plan.items, plan.length)?;
+    copy_fields(lanes, plan, outputs, sink);
+    let all_flags = lanes.all_flags();
     for (at, output) in outputs.iter().enumerate() {
         let (slots, ids) = (output.slots.of(plan), &output.slots.track(plan).ids);
         let out = sink.column(at);
-        let flags = || slots.iter().map(|&slot| lanes.flags_at(slot));
+        let flags = || slots.iter().map(move |&slot| all_flags.at(slot));
         let places = || slots.iter().map(|&slot| lanes.place_at(slot));
         match output.source {
-            Source::Stored(leaf) if lanes.schema.leaves()[leaf].field.mutable => {}
-            Source::Stored(leaf) => copy(lanes, leaf, slots, plan.has_runs(), out),
+            Source::Stored(_) => {}
             Source::Return(leaf, gamma) => returns(lanes, plan, leaf, gamma, output.dtype, out),
             Source::Discount(gamma) => {
-                let full = plan
-                    .reach
-                    .iter()
-                    .max()
-                    .map_or((0, 1.0), |&most| (most, gamma.powi(most as i32)));
-                let power =
-                    |reach: u32| if reach == full.0 { full.1 } else { gamma.powi(reach as i32) };
-                let goes_on =
-                    plan.side.step.iter().map(|&last| !lanes.flags_at(last).has(Flags::TERMINATED));
-                put(
-                    out,
-                    goes_on
-                        .zip(&plan.reach)
-                        .map(|(on, &reach)| f32::from(on) * power(reach) as f32),
-                );
+                let most = plan.reach.iter().copied().max().unwrap_or(0);
+                let power = |steps: u32| gamma.powi(steps as i32) as f32;
+                let full = power(most);
+                let discounts = plan.side.step.iter().zip(&plan.reach).map(|(&last, &reach)| {
+                    let goes_on = !all_flags.at(last).has(Flags::TERMINATED);
+                    f32::from(goes_on) * if reach == most { full } else { power(reach) }
+                });
+                put(out, discounts);
             }
             Source::Flag(flag) => put(out, flags().map(|flags| flags.has(flag))),
             Source::HasNext => {
@@ -101,56 +96,11 @@ pub(super) fn gather(
     Ok(())
 }
 
-impl Plan {
-    /// Whether neighbouring positions are likely to be neighbours in the ring.
-    fn has_runs(&self) -> bool {
-        self.length.is_some() || self.is_scan
-    }
-}
-
 #[inline]
 fn put<T: NoUninit>(out: &mut [u8], values: impl Iterator<Item = T>) {
     for (cell, value) in out.chunks_exact_mut(size_of::<T>()).zip(values) {
         cell.copy_from_slice(bytemuck::bytes_of(&value));
     }
-}
-
-/// Copies an immutable leaf at `slots`, as stacks if it has them.
-pub(super) fn copy(lanes: &Lanes, leaf: usize, slots: &[u32], has_runs: bool, out: &mut [u8]) {
-    let (strip, field) = (lanes.strip(leaf), &lanes.schema.leaves()[leaf].field);
-    if field.stack > 1 {
-        strip.gather(&runs(&frames(lanes, leaf, slots)), out);
-    } else if has_runs {
-        strip.gather(&runs(slots), out);
-    } else {
-        strip.gather(slots, out);
-    }
-}
-
-/// The slots of every frame of the stacks that end at `newest`, oldest first.
-pub(super) fn frames(lanes: &Lanes, leaf: usize, newest: &[u32]) -> Vec<u32> {
-    let field = &lanes.schema.leaves()[leaf].field;
-    let mut frames = vec![NO_SLOT; newest.len() * field.stack];
-    for (stack, &(mut slot)) in frames.chunks_exact_mut(field.stack).zip(newest) {
-        if slot == NO_SLOT || (field.stack > 1 && lanes.flags_at(slot).has(Flags::NO_NEXT)) {
-            continue;
-        }
-        for frame in stack.iter_mut().rev() {
-            *frame = slot;
-            if !lanes.flags_at(slot).has(Flags::HEAD) {
-                slot = lanes.slot_before(slot);
-            } else if field.pad == Pad::Zero {
-                break;
-            }
-        }
-    }
-    frames
-}
-
-/// Joins neighbouring slots, and neighbouring padding, so that each run is one copy.
-fn runs(slots: &[u32]) -> Vec<(u32, u32)> {
-    let runs = slots.chunk_by(|&slot, &next| slot.saturating_add(1) == next);
-    runs.map(|run| (run[0], run.len() as u32)).collect()
 }
 
 /// Copies the mutable leaves that are read at `slots`, all of a row from one version.

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use ndarray::{ArrayD, ArrayViewD, CowArray, IxDyn, ShapeBuilder};
 
-use super::gather::{copy, frames};
+use super::fields::{copy, frames};
 use super::output::{Output, Source};
 use super::plan::Plan;
 use crate::batch::{Shape, byte_count, typed};
 use crate::error::{bail, ensure};
 use crate::lane::Pins;
 use crate::segment::NO_SLOT;
-use crate::{Batch, Column, Element, Error, Result};
+use crate::{Batch, Column, DType, Element, Error, Result};
 
 /// Items whose rows no writer overwrites until this is dropped, so that they need no copy.
 ///
@@ -113,16 +113,19 @@ impl Lease {
         let is_in_line = |(at, &slot): (usize, &u32)| {
             slot != NO_SLOT && slot as usize == frames[0] as usize + at / stack + at % stack
         };
-        if frames.iter().enumerate().all(is_in_line) {
+        // Other fields' bytes between bools would make the whole range no valid bools.
+        let stride = lanes.strip(leaf).stride();
+        let is_typed = output.dtype != DType::Bool || frames.len() == 1 || stride == stored.width;
+        if is_typed && frames.iter().enumerate().all(is_in_line) {
             let row_axes = shape.len() - stored.field.shape.len();
-            let strides = (0..shape.len()).map(|axis| {
-                byte_count(output.dtype, &shape[row_axes.max(axis + 1)..]).unwrap_or(0)
-            });
+            let within = |axis: usize| byte_count(output.dtype, &shape[axis + 1..]).unwrap_or(0);
+            let strides =
+                (0..shape.len()).map(|axis| if axis < row_axes { stride } else { within(axis) });
             let bytes = self.pins.view(leaf, frames[0], slots.len() + stack - 1);
             return Ok(Leased::InPlace { bytes, strides: strides.collect(), shape });
         }
         let mut column = Column::unfilled(output.dtype, &shape)?;
-        copy(lanes, leaf, slots, true, column.bytes_mut());
+        copy(lanes, leaf, lanes.strip(leaf), slots, true, column.bytes_mut());
         Ok(Leased::Copied(column))
     }
 }

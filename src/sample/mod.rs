@@ -1,6 +1,7 @@
 //! Samplers: what to draw, in which order, the gather, and leases.
 
 mod feedback;
+mod fields;
 mod gather;
 mod hindsight;
 mod index;

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! header | control | schema | field offsets | heads | ledgers | readers | flags | places
-//!        | priorities | versions | one column per field
+//!        | priorities | versions | records | a column for each other field
 //! ```
 
 use std::sync::atomic::AtomicU64;
@@ -21,6 +21,7 @@ pub(crate) const READERS: usize = 128;
 pub(super) const CONTROL_OFFSET: usize = 256;
 pub(super) const SCHEMA_OFFSET: usize = 1024;
 const LINE: usize = 64;
+const RECORD_BYTES: usize = 512;
 const SMALL_ROW: usize = 1024;
 
 /// The part of a segment that never changes.
@@ -166,8 +167,10 @@ pub(crate) struct Geometry {
     pub(super) places: usize,
     pub(super) priorities: usize,
     pub(super) versions: usize,
-    /// The column of each field.
-    pub(super) fields: Vec<usize>,
+    /// Where the records begin, and the size of one.
+    records: (usize, usize),
+    /// For each field, the offset of slot 0's value and the bytes from one slot's to the next.
+    pub(super) fields: Vec<[usize; 2]>,
 }
 
 impl Geometry {
@@ -249,7 +252,7 @@ impl Geometry {
             log_entries,
             schema_bytes: sizes.schema_bytes as usize,
             reader_bytes,
-            field_offsets: next(schema.leaves().len() * 8),
+            field_offsets: next(schema.leaves().len() * 16),
             heads: next(lanes * size_of::<Head>()),
             ledgers: next(lanes * ledger_entries * size_of::<LedgerEntry>()),
             readers: next(READERS * reader_bytes),
@@ -257,11 +260,18 @@ impl Geometry {
             places: next(slots * size_of::<PlaceWords>()),
             priorities: next(slots * 8),
             versions: next(if schema.has_mutable() { slots * 8 } else { 0 }),
+            records: (0, 0),
             fields: Vec::new(),
             file_bytes: 0,
         };
-        for leaf in schema.leaves() {
-            geometry.fields.push(next(slots * leaf.copies() * leaf.width));
+        let (in_record, record_bytes) = pack(schema);
+        geometry.records = (next(slots * record_bytes), record_bytes);
+        for (leaf, offset) in schema.leaves().iter().zip(in_record) {
+            let own = leaf.copies() * leaf.width;
+            geometry.fields.push(match offset {
+                Some(offset) => [geometry.records.0 + offset, record_bytes],
+                None => [next(slots * own), own],
+            });
         }
         geometry.file_bytes = next(0);
         ensure!(
@@ -274,6 +284,13 @@ impl Geometry {
 
     pub(super) fn pin_bytes(lanes: usize) -> usize {
         (lanes * 8).next_multiple_of(LINE)
+    }
+
+    /// The bytes from a leaf's value to the end of its record, if it is in one.
+    #[inline]
+    pub fn rest_of_record(&self, leaf: usize) -> Option<usize> {
+        let (start, bytes) = self.records;
+        (start + bytes).checked_sub(self.fields[leaf][0]).filter(|&rest| rest > 0)
     }
 
     pub fn spare(&self) -> u64 {
@@ -321,6 +338,24 @@ impl Geometry {
     pub fn row_limit(&self) -> u64 {
         1 << (62 - self.lane_bits)
     }
+}
+
+/// Where each leaf lies in a row's record, if it does, and the record's size.
+///
+/// A draw pays for every cache line and page that it touches, so narrow fields share theirs.
+/// Observations come last, beside the step that follows from them.
+fn pack(schema: &Schema) -> (Vec<Option<usize>>, usize) {
+    let (leaves, observations) = (schema.leaves(), schema.observations().len());
+    let (mut offsets, mut end, mut alignment) = (vec![None; leaves.len()], 0_usize, 1);
+    for at in (observations..leaves.len()).chain(0..observations) {
+        let (field, width) = (&leaves[at].field, leaves[at].width);
+        let element = if field.dtype.is_number() { field.dtype.size() } else { 1 };
+        let offset = end.next_multiple_of(element);
+        if !field.mutable && field.stack == 1 && offset + width <= RECORD_BYTES {
+            (offsets[at], end, alignment) = (Some(offset), offset + width, alignment.max(element));
+        }
+    }
+    (offsets, end.next_multiple_of(alignment))
 }
 
 /// The most rows that one step can take: a whole first stack, and its own.

@@ -9,21 +9,24 @@ mod lock;
 mod map;
 mod open;
 pub(crate) mod os;
+mod strip;
+mod views;
 mod wait;
 
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-pub(crate) use copy::{NO_SLOT, Strip, prefetch};
+pub(crate) use copy::prefetch;
 pub(crate) use kill_point::kill_point;
 pub(crate) use layout::Geometry;
-use layout::{Control, Head, LedgerEntry, PlaceWords, ReaderHead};
+use layout::{LedgerEntry, ReaderHead};
 pub use location::Location;
 pub(crate) use lock::{Generation, Locks, Token, thread_mark};
 use map::Map;
+pub(crate) use strip::{NO_SLOT, Strip};
 pub use wait::FOREVER;
 pub(crate) use wait::Wait;
 
@@ -40,20 +43,11 @@ pub(crate) struct Segment {
     /// Holds [`Token::Attached`] and no other lock, so that it sees everyone else's.
     file: File,
     map: Arc<Map>,
+    views: views::Views,
     warmed: AtomicBool,
 }
 
 impl Segment {
-    #[inline]
-    pub fn control(&self) -> &Control {
-        &self.map.slice(layout::CONTROL_OFFSET, 1)[0]
-    }
-
-    #[inline]
-    pub fn heads(&self) -> &[Head] {
-        self.map.slice(self.geometry.heads, self.geometry.lanes)
-    }
-
     pub fn ledger(&self, lane: usize) -> &[LedgerEntry] {
         let Geometry { ledgers, ledger_entries, .. } = self.geometry;
         self.map.slice(ledgers + lane * ledger_entries * size_of::<LedgerEntry>(), ledger_entries)
@@ -67,40 +61,6 @@ impl Segment {
         let pins = head + size_of::<ReaderHead>();
         let log = pins + Geometry::pin_bytes(lanes);
         (&self.map.slice(head, 1)[0], self.map.slice(pins, lanes), self.map.slice(log, log_entries))
-    }
-
-    #[inline]
-    pub fn flags(&self) -> &[AtomicU8] {
-        self.map.slice(self.geometry.flags, self.geometry.slots)
-    }
-
-    #[inline]
-    pub fn places(&self) -> &[PlaceWords] {
-        self.map.slice(self.geometry.places, self.geometry.slots)
-    }
-
-    #[inline]
-    pub fn priorities(&self) -> &[AtomicU64] {
-        self.map.slice(self.geometry.priorities, self.geometry.slots)
-    }
-
-    /// A word for each slot; none without mutable fields.
-    #[inline]
-    pub fn versions(&self) -> &[AtomicU64] {
-        let Geometry { versions, ref fields, slots, .. } = self.geometry;
-        self.map.slice(versions, if fields[0] == versions { 0 } else { slots })
-    }
-
-    /// The column of a leaf of the schema. A mutable field has a slot's two copies side by side.
-    #[inline]
-    pub fn strip(&self, at: usize) -> Strip<'_> {
-        let leaf = &self.schema.leaves()[at];
-        let values = self.geometry.slots * leaf.copies();
-        Strip::new(
-            self.map.slice(self.geometry.fields[at], values * leaf.width),
-            leaf.width,
-            values,
-        )
     }
 
     /// Whether the file is on a disk, and so outlives a reboot.

@@ -163,7 +163,8 @@ impl Segment {
         let map = Map::new(&file, geometry.file_bytes)
             .map_err(|error| Error::io(format!("cannot map {location}"), error))?;
         let (map, warmed) = (Arc::new(map), AtomicBool::new(false));
-        Ok(Self { schema, geometry, location, identity, path, file, map, warmed })
+        let views = super::views::Views::new(map.clone(), &schema, &geometry);
+        Ok(Self { schema, geometry, location, identity, path, file, map, views, warmed })
     }
 }
 
@@ -200,7 +201,7 @@ fn describe(file: &File) -> Result<(Schema, Geometry, u64)> {
     let schema = Schema::from_json(&json)?;
     let geometry = Geometry::from_sizes(&schema, &header)?;
     ensure!(geometry.header(header.identity) == header, Format, "{damaged}");
-    let mut fields = vec![0_usize; geometry.fields.len()];
+    let mut fields = vec![[0_usize; 2]; geometry.fields.len()];
     file.read_exact_at(bytemuck::cast_slice_mut(&mut fields), geometry.field_offsets as u64)
         .map_err(failure)?;
     ensure!(fields == geometry.fields, Format, "{damaged}");

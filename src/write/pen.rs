@@ -193,11 +193,7 @@ fn is_zero(frame: &[u8]) -> bool {
 /// Writes a value, or zeros, into a new row. A mutable field starts in its first copy.
 #[inline]
 fn store(lanes: &Lanes, at: usize, leaf: &Leaf, slot: u32, value: Option<&[u8]>) {
-    let (strip, slot) = (lanes.strip(at), slot * leaf.copies() as u32);
-    match value {
-        Some(value) => strip.write(slot, value),
-        None => strip.write_zeros(slot),
-    }
+    lanes.strips()[at].set(slot * leaf.copies() as u32, value.unwrap_or_default());
 }
 
 #[inline]

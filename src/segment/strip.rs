@@ -1,0 +1,238 @@
+//! One field's values over all lanes, and the loop that gathers them.
+
+use std::marker::PhantomData;
+use std::sync::atomic::AtomicU8;
+
+use super::copy::{Baseline, Mover, prefetch_line, with_copy};
+
+/// The slot of a row that reads as zeros.
+pub(crate) const NO_SLOT: u32 = u32::MAX;
+
+/// Bytes that a gather keeps in flight, and the most that it asks for ahead of one span.
+const PREFETCH_BYTES: usize = 4096;
+const PREFETCH_SPANS: usize = 32;
+
+/// Neighbouring slots.
+pub(crate) trait Span: Copy {
+    fn slot(self) -> usize;
+    fn rows(self) -> usize;
+}
+
+impl Span for u32 {
+    #[inline(always)]
+    fn slot(self) -> usize {
+        self as usize
+    }
+
+    #[inline(always)]
+    fn rows(self) -> usize {
+        1
+    }
+}
+
+/// A first slot and a number of rows.
+impl Span for (u32, u32) {
+    #[inline(always)]
+    fn slot(self) -> usize {
+        self.0 as usize
+    }
+
+    #[inline(always)]
+    fn rows(self) -> usize {
+        self.1 as usize
+    }
+}
+
+/// A value of `width` bytes for each slot, `stride` bytes apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Strip<'a> {
+    start: *mut u8,
+    width: usize,
+    stride: usize,
+    slots: usize,
+    /// Bytes to prefetch from each value on.
+    reach: usize,
+    memory: PhantomData<&'a [AtomicU8]>,
+}
+
+// SAFETY: it is a view of atomic bytes.
+unsafe impl Send for Strip<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Strip<'_> {}
+
+impl<'a> Strip<'a> {
+    pub(super) fn new(memory: &'a [AtomicU8], width: usize, stride: usize, slots: usize) -> Self {
+        assert!(0 < width && width <= stride && (slots - 1) * stride + width <= memory.len());
+        let start = memory.as_ptr().cast_mut().cast();
+        Self { start, width, stride, slots, reach: width, memory: PhantomData }
+    }
+
+    #[inline]
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.stride
+    }
+
+    /// Makes a gather prefetch so many bytes from each value on: more for what is read next, or none.
+    #[inline]
+    pub fn prefetching(self, reach: usize) -> Self {
+        Self { reach, ..self }
+    }
+
+    /// The address of the first of `rows` values, which are checked to exist.
+    #[inline(always)]
+    fn address(&self, slot: u32, rows: usize) -> *mut u8 {
+        assert!(slot as usize + rows <= self.slots);
+        self.start.wrapping_add(slot as usize * self.stride)
+    }
+
+    /// Stores the last `width` bytes of `value`, or zeros if it has fewer.
+    #[inline(always)]
+    pub fn set(&self, slot: u32, value: &[u8]) {
+        let Some(skipped) = value.len().checked_sub(self.width) else {
+            return self.write_zeros(slot);
+        };
+        let (source, target) = (value[skipped..].as_ptr(), self.address(slot, 1));
+        // SAFETY: `address` checked the target, and `value` is private memory apart from it.
+        with_copy!(Baseline, self.width, |copy| unsafe { copy(source, target, self.width) });
+    }
+
+    /// Stores whole values from `slot` on.
+    pub fn write(&self, slot: u32, values: &[u8]) {
+        (slot..)
+            .zip(values.chunks_exact(self.width))
+            .for_each(|(slot, value)| self.set(slot, value));
+    }
+
+    fn write_zeros(&self, slot: u32) {
+        static ZEROS: [u8; 4096] = [0; 4096];
+        let target = self.address(slot, 1);
+        for done in (0..self.width).step_by(ZEROS.len()) {
+            // SAFETY: the piece lies in the value that `address` checked.
+            unsafe {
+                Baseline::long(ZEROS.as_ptr(), target.add(done), ZEROS.len().min(self.width - done))
+            }
+        }
+    }
+
+    /// Copies the values of `spans` into `out`, end to end. A span outside the strip gives zeros.
+    pub fn gather<S: Span>(&self, spans: &[S], out: &mut [u8]) {
+        #[cfg(all(target_arch = "x86_64", not(stepring_portable)))]
+        if std::is_x86_feature_detected!("avx") {
+            #[target_feature(enable = "avx")]
+            fn with_avx<S: Span>(strip: Strip<'_>, spans: &[S], out: &mut [u8]) {
+                strip.gather_with::<super::copy::x86::Vector<true>, S>(spans, out);
+            }
+            // SAFETY: the processor has AVX.
+            return unsafe { with_avx(*self, spans, out) };
+        }
+        self.gather_with::<Baseline, S>(spans, out);
+    }
+
+    #[inline(always)]
+    fn gather_with<M: Mover, S: Span>(self, spans: &[S], mut out: &mut [u8]) {
+        let Self { start, width, stride, slots, reach, .. } = self;
+        let source = |span: S| start.wrapping_add(span.slot() * stride);
+        let extent = |span: S| (span.rows().saturating_sub(1) * stride + reach).min(PREFETCH_BYTES);
+        let ahead = match spans.first() {
+            Some(&first) if reach > 0 => (PREFETCH_BYTES / extent(first)).min(PREFETCH_SPANS),
+            _ => 0,
+        };
+        let mut later = if ahead == 0 { &[] } else { spans }.iter();
+        later.by_ref().take(ahead).for_each(|&span| prefetch_range(source(span), extent(span)));
+        with_copy!(M, width, |copy| {
+            for &span in spans {
+                if let Some(&span) = later.next() {
+                    prefetch_range(source(span), extent(span));
+                }
+                let target;
+                (target, out) = out.split_at_mut(span.rows() * width);
+                if span.slot() + span.rows() > slots {
+                    fill_with_zeros(target);
+                } else if span.rows() > 1 && stride == width {
+                    // SAFETY: the span lies in the strip, and `target` is private memory of its size.
+                    unsafe { M::long(source(span), target.as_mut_ptr(), target.len()) }
+                } else {
+                    for row in 0..span.rows() {
+                        // SAFETY: as above, for one of the span's values.
+                        unsafe {
+                            copy(
+                                source(span).add(row * stride),
+                                target.as_mut_ptr().add(row * width),
+                                width,
+                            )
+                        }
+                    }
+                }
+            }
+        });
+    }
+
+    /// The bytes from one value to the end of a later one, which nobody writes while the result
+    /// lives: the caller has their rows pinned, or is their lane's writer.
+    pub fn frozen(&self, slot: u32, rows: usize) -> &'a [u8] {
+        let len = rows.checked_sub(1).map_or(0, |before| before * self.stride + self.width);
+        // SAFETY: `address` checked the range, and the protocol keeps every writer out of it.
+        unsafe { std::slice::from_raw_parts(self.address(slot, rows), len) }
+    }
+}
+
+/// Out of line, so that the call does not cost the gather's loop its registers.
+#[cold]
+#[inline(never)]
+fn fill_with_zeros(padding: &mut [u8]) {
+    padding.fill(0);
+}
+
+/// The count depends on the length alone, so that the branches are predicted.
+#[inline(always)]
+fn prefetch_range(start: *const u8, len: usize) {
+    let mut offset = 0;
+    while offset < len {
+        prefetch_line(start.wrapping_add(offset));
+        offset += 64;
+    }
+    prefetch_line(start.wrapping_add(len - 1));
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::copy::Portable;
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
+
+        #[test]
+        fn tuned_copies_agree_with_the_portable_one(
+            width in prop_oneof![9 => 1..140_usize, 1 => 140..5000_usize],
+            gap in prop_oneof![Just(0), 1..40_usize],
+            spans in prop::collection::vec((0..12_u32, 1..4_u32), 0..50),
+        ) {
+            let rows: Vec<u8> = (0..width * 10).map(|at| (at % 251 + 1) as u8).collect();
+            let memory: Vec<AtomicU8> = (0..(width + gap) * 10).map(|_| AtomicU8::new(0)).collect();
+            let strip = Strip::new(&memory, width, width + gap, 10);
+            strip.write(0, &rows);
+            let expected: Vec<u8> = spans.iter().flat_map(|&(slot, count)| {
+                let (start, len) = (slot as usize * width, count as usize * width);
+                rows.get(start..start + len).map_or(vec![0; len], <[u8]>::to_vec)
+            }).collect();
+
+            let [mut tuned, mut baseline, mut portable] = [(); 3].map(|()| vec![0xff; expected.len()]);
+            strip.gather(&spans, &mut tuned);
+            strip.gather_with::<Baseline, _>(&spans, &mut baseline);
+            strip.gather_with::<Portable, _>(&spans, &mut portable);
+            prop_assert_eq!(&portable, &expected);
+            prop_assert_eq!(&tuned, &portable);
+            prop_assert_eq!(&baseline, &portable);
+            let written = memory.into_iter().map(AtomicU8::into_inner).filter(|&byte| byte != 0);
+            prop_assert_eq!(written.collect::<Vec<_>>(), rows);
+        }
+    }
+}
