@@ -15,16 +15,19 @@ from ._errors import (
     SchemaError,
     Timeout,
 )
+from ._mix import Mix, mix
 from ._options import (
     Episodes,
     Epochs,
     Fifo,
+    Hindsight,
     Prioritized,
     RateLimit,
     Sequences,
     Transitions,
     Uniform,
 )
+from ._returns import discounted_returns, gae
 from ._sampler import Sampler
 from ._schema import Field, Schema
 from ._store import Recorder, Snapshotter
@@ -40,7 +43,9 @@ __all__ = [
     "Field",
     "Fifo",
     "FormatError",
+    "Hindsight",
     "Lease",
+    "Mix",
     "NoFreeLane",
     "NoSpace",
     "NotEnoughData",
@@ -61,7 +66,10 @@ __all__ = [
     "__version__",
     "attach",
     "create",
+    "discounted_returns",
+    "gae",
     "list_buffers",
     "load",
+    "mix",
     "remove",
 ]

@@ -14,7 +14,7 @@ import numpy.typing as npt
 from . import _core
 from ._batch import Batch
 from ._errors import Closed, SchemaError
-from ._options import Order, RateLimit, Transitions, Uniform, Unit
+from ._options import Hindsight, Order, RateLimit, Transitions, Uniform, Unit
 from ._sampler import Sampler
 from ._schema import Schema
 
@@ -118,6 +118,7 @@ class Buffer:
         max_staleness: int | None = None,
         version_key: str = "policy_version",
         rate_limit: RateLimit | None = None,
+        hindsight: Hindsight | None = None,
     ) -> Sampler:
         """Make a sampler. The same `seed` on the same rows gives the same batches.
 
@@ -137,6 +138,7 @@ class Buffer:
             max_staleness=max_staleness,
             version_key=version_key,
             rate_limit=rate_limit,
+            hindsight=hindsight,
         )
         return Sampler(self._native.sampler(arguments), unit, order)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,24 @@ class RateLimit:
     _kind: ClassVar[str] = "rate_limit"
     samples_per_insert: float
     tolerance: float
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """Gives k of every k + 1 items a goal that their episode achieved, and the rewards for it.
+
+    `reward(achieved, desired)` is called once a batch, with rows of goals, and gives a reward for
+    each row. `achieved` and `desired` are keys within `obs`. Only the batch changes, and its
+    `terminated` and `truncated` stay as they were written.
+    """
+
+    _kind: ClassVar[str] = "hindsight"
+    reward: Callable[[Any, Any], Any]
+    _: KW_ONLY
+    goals: Literal["future", "final", "episode"] = "future"
+    k: float = 4
+    achieved: str = "achieved_goal"
+    desired: str = "desired_goal"
 
 
 Unit = Transitions | Sequences | Episodes

@@ -15,6 +15,8 @@ use smallvec::SmallVec;
 pub(crate) use cast::Number;
 pub use column::Column;
 pub(crate) use column::typed;
+#[cfg(feature = "python")]
+pub(crate) use returns::STEP_KEYS;
 pub use returns::{discounted_returns, gae};
 pub(crate) use value::Bytes;
 pub use value::{Record, Value};

@@ -5,6 +5,23 @@ use crate::error::{bail, ensure};
 use crate::schema::is_under;
 use crate::{DType, Result};
 
+/// The keys of a batch that returns depend on.
+#[cfg(feature = "python")]
+pub(crate) const STEP_KEYS: [&str; 12] = [
+    "reward",
+    "terminated",
+    "truncated",
+    "mask",
+    "is_first",
+    "is_last",
+    "has_next",
+    "id",
+    "lane",
+    "episode",
+    "step",
+    "discount",
+];
+
 /// Each step's discounted sum of rewards, up to the last step of its episode that `steps` has.
 ///
 /// Where that step is not terminated, its entry in `next_values`, the value of its `next_obs`, is

@@ -5,11 +5,13 @@ mod batch;
 mod buffer;
 mod convert;
 mod formats;
+mod mix;
 mod options;
 mod out;
 mod progress;
 mod sampler;
 mod store;
+mod targets;
 mod threads;
 mod writer;
 
@@ -41,6 +43,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::host::set_default(Arc::new(threads::Interpreter::default()));
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<buffer::Buffer>()?;
+    module.add_class::<mix::Mix>()?;
     module.add_class::<sampler::Lease>()?;
     module.add_class::<sampler::Sampler>()?;
     module.add_class::<store::Recorder>()?;
@@ -55,5 +58,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
     module.add_function(wrap_pyfunction!(remove, module)?)?;
     module.add_function(wrap_pyfunction!(store::save, module)?)?;
+    module.add_function(wrap_pyfunction!(targets::discounted_returns, module)?)?;
+    module.add_function(wrap_pyfunction!(targets::gae, module)?)?;
     Ok(())
 }

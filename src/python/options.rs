@@ -5,8 +5,8 @@ use pyo3::prelude::*;
 use super::convert::{count, optional_count};
 use crate::error::bail;
 use crate::{
-    ClosingRows, Episodes, Epochs, Fifo, Normalize, Order, Prioritized, RateLimit, Result,
-    SamplerBuilder, Sequences, Transitions, Uniform, Unit,
+    ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Normalize, Order, Prioritized,
+    RateLimit, Result, SamplerBuilder, Sequences, Transitions, Uniform, Unit,
 };
 
 /// An object whose attributes are options. Errors name the option.
@@ -80,6 +80,22 @@ impl<'py> Options<'_, 'py> {
         })
     }
 
+    fn hindsight(&self) -> Result<Hindsight> {
+        let reward = self.0.getattr("reward").ok().filter(|it| it.is_callable());
+        let Some(reward) = reward.filter(|_| self.kind() == "hindsight") else {
+            bail!(Schema, "hindsight must be a Hindsight(reward), whose reward is a function")
+        };
+        let goals = match &*self.get::<String>("goals")? {
+            "future" => Goals::Future,
+            "final" => Goals::Final,
+            "episode" => Goals::Episode,
+            other => bail!(Schema, "goals is {other:?}; use \"future\", \"final\" or \"episode\""),
+        };
+        Ok((super::targets::hindsight(reward.unbind()).goals(goals).k(self.get("k")?))
+            .achieved(self.get::<String>("achieved")?)
+            .desired(self.get::<String>("desired")?))
+    }
+
     fn order(&self) -> Result<Order> {
         Ok(match &*self.kind() {
             "uniform" => Uniform { replace: self.get("replace")? }.into(),
@@ -119,6 +135,7 @@ pub(super) fn configure(builder: &mut SamplerBuilder, arguments: &Bound<'_, PyAn
     if let Some(lag) = options.optional_count("max_staleness")? {
         builder.max_staleness = Some((options.get("version_key")?, lag));
     }
+    builder.hindsight = given("hindsight")?.map(|it| Options(&it).hindsight()).transpose()?;
     if let Some(limit) = given("rate_limit")? {
         let limit = Options(&limit);
         crate::error::ensure!(

@@ -53,6 +53,11 @@ impl Sampler {
         Ok(Self { sampler: Shared::new("sampler", sampler), outputs, layout, feedback, item_bytes })
     }
 
+    /// Whether a draw of `n` is worth releasing the GIL for.
+    pub fn is_large(&self, n: usize) -> bool {
+        n.saturating_mul(self.item_bytes) >= DETACH_BYTES
+    }
+
     fn draw(
         &self,
         py: Python<'_>,
@@ -64,7 +69,7 @@ impl Sampler {
         patiently(timeout, || {
             let sampler = &mut *self.sampler.lock(py)?;
             let mut draw = || sampler.draw(n, sink, Duration::ZERO, pass);
-            if n.saturating_mul(self.item_bytes) < DETACH_BYTES { draw() } else { py.detach(draw) }
+            if self.is_large(n) { py.detach(draw) } else { draw() }
         })
     }
 }

@@ -27,6 +27,8 @@ pub use lease::Lease;
 #[cfg(feature = "python")]
 pub(crate) use lease::Leased;
 pub use mix::Mix;
+#[cfg(feature = "python")]
+pub(crate) use mix::{Blend, route};
 pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerBuilder, Uniform};
 pub(crate) use output::{Output, narrowed, of_read};
 #[cfg(feature = "hdf5")]

@@ -140,8 +140,8 @@ impl Pool {
         let held: u64 =
             self.views.iter().map(|view| view.lane(&self.lanes).census().steps_held).sum();
         let mut reasons = Vec::new();
+        reasons.extend((held > 0 && !because.is_empty()).then(|| because.to_owned()));
         if held > found {
-            reasons.extend((!because.is_empty()).then(|| because.to_owned()));
             reasons.push(self.rule.explain());
             let Scope { newest, skip_newest, .. } = self.scope;
             reasons.extend(newest.map(|steps| format!("only a lane's newest {steps} steps count")));

@@ -1,0 +1,64 @@
+"""Mix: batches that several samplers fill."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from . import _core
+from ._batch import Batch
+from ._batches import iterate
+from ._errors import SchemaError
+from ._sampler import Sampler
+
+
+class Mix:
+    """Draws each batch from several samplers, interleaved. Get one from `mix`.
+
+    `source` says which sampler gave an item. A draw that fails takes nothing from any of them.
+    """
+
+    def __init__(self, native: _core.Mix, samplers: tuple[Sampler, ...]) -> None:
+        self._native = native
+        self._samplers = samplers
+
+    @property
+    def samplers(self) -> tuple[Sampler, ...]:
+        """The samplers, in the order that `source` numbers them."""
+        return self._samplers
+
+    def sample(self, n: int, *, timeout: float | None = 0) -> Batch:
+        """Draw `n` items, with a `timeout` as a sampler has it."""
+        return self._native.sample(n, timeout)
+
+    def batches(
+        self, n: int, *, prefetch: int = 0, device: Any = None, timeout: float | None = None
+    ) -> Iterator[Batch]:
+        """Batches of `n` without end, with the options of `Sampler.batches`."""
+        return iterate(lambda: self._native.sample(n, timeout), prefetch, device)
+
+    def update_priorities(self, ids: Any, values: Any, source: Any) -> int:
+        """Give each item's priority to the sampler that `source` names, or none if one is bad."""
+        return self._native.update_priorities(ids, values, source)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a mix cannot be pickled: pass its buffers, and make the samplers there")
+
+    def __repr__(self) -> str:
+        return f"<stepring.Mix of {len(self._samplers)} samplers>"
+
+
+Mix.__module__ = "stepring"
+
+
+def mix(samplers: Iterable[Sampler], weights: Sequence[float] | None = None) -> Mix:
+    """Share every batch among `samplers`, by `weights` or else by their buffers' lengths.
+
+    Shares are exact: what rounding takes from a sampler, later batches give back. The samplers
+    must give the same keys and shapes. But a missing `weight` is 1, `probability` is dropped
+    unless all have it, floats take the first sampler's dtype, and episodes are padded alike.
+    """
+    chosen = tuple(samplers) if isinstance(samplers, Iterable) else None
+    if chosen is None or not all(isinstance(sampler, Sampler) for sampler in chosen):
+        raise SchemaError("mix takes a list of samplers: make each with buffer.sampler()")
+    return Mix(_core.Mix([sampler._native for sampler in chosen], weights), chosen)

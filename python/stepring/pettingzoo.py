@@ -1,0 +1,335 @@
+"""Wrappers that record a PettingZoo environment into buffers, with no other change to the loop."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ._errors import SchemaError
+from ._extras import require
+from ._recording import BufferOrName, Extras, check_fit, extras_reader, opened
+from ._schema import Field, Fields, Schema, _space_fields
+
+if TYPE_CHECKING:
+    import pettingzoo
+    from pettingzoo.utils import wrappers
+else:
+    pettingzoo = require("pettingzoo", "pettingzoo")
+    wrappers = require("pettingzoo.utils.wrappers", "pettingzoo")
+
+__all__ = ["RecordParallel", "RecordTurns", "agent_schema", "joint_schema"]
+
+_AGENT_FLAGS = ("active", "agent_terminated", "agent_truncated")
+
+
+def joint_schema(
+    env: Any, *, state: bool = False, extras: Mapping[str, Fields] | None = None
+) -> Schema:
+    """The schema in which a step holds every agent of a parallel env.
+
+    `obs`, `action`, `reward` and the flags `active`, `agent_terminated` and `agent_truncated` each
+    have a key for every agent. With `state`, `obs["state"]` is `env.state()`.
+    """
+    agents = {str(agent): _agent_fields(env, agent) for agent in _agents(env)}
+    obs = {key: fields["obs"] for key, fields in agents.items()}
+    if state:
+        if "state" in obs or not hasattr(env, "state_space"):
+            raise SchemaError("state=True needs an env with a state_space, and no agent so named")
+        obs["state"] = _space_fields(env.state_space, "obs/state")
+    flags = dict.fromkeys(_AGENT_FLAGS, dict.fromkeys(agents, Field((), "bool")))
+    action = {key: fields["action"] for key, fields in agents.items()}
+    return Schema(obs, action, dict.fromkeys(agents, Field((), "float32")), _with(flags, extras))
+
+
+def agent_schema(
+    env: Any, agent: Any = None, *, extras: Mapping[str, Fields] | None = None
+) -> Schema:
+    """The schema in which a step is one agent's: that of `agent`, or the one that all share.
+
+    The extra `agent` is the agent's place in `env.possible_agents`.
+    """
+    agents = _agents(env)
+    if agent is not None and agent not in agents:
+        raise SchemaError(f"the env has no agent {agent!r}: choose among {agents}")
+    first, *others = agents if agent is None else [agent]
+    fields = _agent_fields(env, first)
+    for other in others:
+        if _agent_fields(env, other) != fields:
+            raise SchemaError(
+                f"{first!r} and {other!r} have different spaces: give each agent a buffer of its "
+                "own, with agent_schema(env, agent)"
+            )
+    return Schema(**fields, extras=_with({"agent": Field((), "int64")}, extras))
+
+
+def _agents(env: Any) -> list[Any]:
+    if not hasattr(env, "possible_agents"):
+        raise SchemaError(
+            f"{type(env).__name__} has no possible_agents: a buffer's layout is fixed, so it needs "
+            "a PettingZoo env that names all of its agents"
+        )
+    return list(env.possible_agents)
+
+
+def _agent_fields(env: Any, agent: Any) -> dict[str, Any]:
+    return {
+        "obs": _space_fields(env.observation_space(agent), "obs"),
+        "action": _space_fields(env.action_space(agent), "action"),
+    }
+
+
+def _with(own: Mapping[str, Fields], extras: Mapping[str, Fields] | None) -> dict[str, Fields]:
+    if clashes := sorted(own.keys() & (extras or {}).keys()):
+        raise SchemaError(f"the wrapper writes {clashes} itself: give those extras other names")
+    return {**own, **(extras or {})}
+
+
+def _zeros(fields: Any) -> Any:
+    if isinstance(fields, Field):
+        return np.zeros(fields.shape, fields.dtype)
+    return {key: _zeros(member) for key, member in fields.items()}
+
+
+class _ByAgent:
+    """A lane for each agent, in which its steps look like those of a single-agent env."""
+
+    def __init__(self, env: Any, buffers: Any, extras: Extras | None, timeout: float | None):
+        agents = _agents(env)
+        if not isinstance(buffers, Mapping):
+            buffers = dict.fromkeys(agents, buffers)
+        if unknown := [agent for agent in buffers if agent not in agents]:
+            raise SchemaError(f"the env has no agents {unknown}: choose among {agents}")
+        buffers = {agent: opened(buffer, timeout) for agent, buffer in buffers.items()}
+        self.writers, self._extras, self._numbers = {}, {}, {}
+        with contextlib.ExitStack() as claimed:
+            for agent, buffer in buffers.items():
+                schema = buffer.schema
+                check_fit(schema, _agent_fields(env, agent), "agent_schema(env, agent)")
+                sharing = sum(
+                    other is buffer or _is_same(other, buffer) for other in buffers.values()
+                )
+                if sharing > buffer.lanes:
+                    raise SchemaError(
+                        f"{sharing} agents need a lane each, and their buffer has {buffer.lanes}: "
+                        "create it with more lanes"
+                    )
+                self._extras[agent] = extras_reader(schema, extras, ["agent"])
+                self._numbers[agent] = (
+                    {"agent": agents.index(agent)} if "agent" in schema.extras else {}
+                )
+                self.writers[agent] = claimed.enter_context(buffer.writer(timeout=timeout))
+            self.close = claimed.pop_all().close
+        self._open: set[Any] = set()
+
+    def restart(self) -> None:
+        self._open.clear()
+
+    def begin(self, agent: Any, obs: Any) -> None:
+        """Start the agent's episode, unless it has one or is not recorded."""
+        if agent in self.writers and agent not in self._open:
+            self.writers[agent].reset(obs)
+            self._open.add(agent)
+
+    def write(self, agent: Any, action: Any, *outcome: Any) -> None:
+        """Write what `action` led to: obs, reward, terminated, truncated and info."""
+        if agent in self._open:
+            # If this fails, the next observation starts another episode.
+            self._open.remove(agent)
+            extras = {**self._extras[agent](outcome[4]), **self._numbers[agent]}
+            self.writers[agent].step(action, *outcome, extras=extras)
+            if not (outcome[2] or outcome[3]):
+                self._open.add(agent)
+
+    def reset(self, obs: Mapping[Any, Any], agents: list[Any]) -> None:
+        self.restart()
+        for agent in agents:
+            self.begin(agent, obs[agent])
+
+    def step(self, acted: list[Any], actions: Any, result: Any, agents: list[Any]) -> None:
+        obs, rewards, terminations, truncations, infos = result
+        try:
+            for agent in acted:
+                outcome = obs[agent], rewards[agent], terminations[agent], truncations[agent]
+                self.write(agent, actions[agent], *outcome, infos.get(agent, {}))
+        except BaseException:
+            # The other agents' steps are lost too.
+            self.restart()
+            raise
+        for agent in agents:
+            self.begin(agent, obs[agent])
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one.name is not None and one.name == other.name
+
+
+class _Jointly:
+    """One lane, whose steps hold all agents. Those that are absent have zeros."""
+
+    def __init__(self, env: Any, buffer: Any, extras: Extras | None, timeout: float | None):
+        buffer = opened(buffer, timeout)
+        self._env, self._keys = env, {agent: str(agent) for agent in _agents(env)}
+        obs = buffer.schema.obs
+        self._has_state = isinstance(obs, dict) and "state" in obs.keys() - self._keys.values()
+        needed = joint_schema(env, state=self._has_state).fields
+        check_fit(buffer.schema, needed, "joint_schema(env), or give a dict of buffers by agent")
+        self._absent = _zeros(needed)
+        self._extras = extras_reader(buffer.schema, extras, _AGENT_FLAGS)
+        self._writer = buffer.writer(timeout=timeout)
+        self._ended: dict[str, dict[Any, Any]] = {}
+        self.writers = dict.fromkeys(self._keys, self._writer)
+        self.close = self._writer.close
+
+    def _filled(self, part: str, values: Mapping[Any, Any]) -> dict[str, Any]:
+        # Some envs add entries that belong to no agent.
+        given = {key: values[agent] for agent, key in self._keys.items() if agent in values}
+        state = {"state": self._env.state()} if part == "obs" and self._has_state else {}
+        return {**self._absent[part], **given, **state}
+
+    def reset(self, obs: Mapping[Any, Any], agents: list[Any]) -> None:
+        self._ended = {"agent_terminated": {}, "agent_truncated": {}}
+        self._writer.reset(self._filled("obs", obs))
+
+    def step(self, acted: list[Any], actions: Any, result: Any, agents: list[Any]) -> None:
+        obs, rewards, terminations, truncations, infos = result
+        # An agent's flags stay up once it has left, so that an n-step return's last step has them.
+        self._ended["agent_terminated"].update(terminations)
+        self._ended["agent_truncated"].update(truncations)
+        flags = {"active": dict.fromkeys(acted, True), **self._ended}
+        terminated = not agents and all(terminations.get(agent) for agent in acted)
+        self._writer.step(
+            self._filled("action", {agent: actions[agent] for agent in acted}),
+            self._filled("obs", obs),
+            self._filled("reward", rewards),
+            terminated,
+            not agents and not terminated,
+            extras={**self._extras(infos), **{key: self._filled(key, flags[key]) for key in flags}},
+        )
+
+
+def _check_kind(env: Any, kind: type) -> None:
+    if not isinstance(env, kind):
+        raise SchemaError(
+            f"{type(env).__name__} is no {kind.__name__}: wrap a parallel PettingZoo env in "
+            "RecordParallel, and a turn-based (AEC) one in RecordTurns"
+        )
+
+
+class RecordParallel(wrappers.BaseParallelWrapper):  # type: ignore[misc]
+    """Records a parallel env until `close`: jointly, or by agent if `buffer` is a dict.
+
+    One Buffer or name, of `joint_schema`, gets every agent's part in each step of one lane. A dict
+    gives the agents that it names a lane each, in buffers of `agent_schema`, which they may share.
+
+    Further extras come from `extras(info)` or, without that function, from the same keys of `info`:
+    the dict of all infos for a joint step, and otherwise the agent's own.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        buffer: BufferOrName | Mapping[Any, BufferOrName],
+        *,
+        extras: Extras | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        _check_kind(env, pettingzoo.ParallelEnv)
+        super().__init__(env)
+        kind = _ByAgent if isinstance(buffer, Mapping) else _Jointly
+        self._recorder = kind(env, buffer, extras, timeout)
+
+    @property
+    def lanes(self) -> dict[Any, int]:
+        """The lane of each agent that is recorded."""
+        return {agent: writer.lane for agent, writer in self._recorder.writers.items()}
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Reset the environment, and start the episodes."""
+        result = self.env.reset(seed=seed, options=options)
+        self._recorder.reset(result[0], self.env.agents)
+        return result
+
+    def step(self, actions: dict[Any, Any]) -> Any:
+        """Step the environment, and write the steps."""
+        acted = list(self.env.agents)
+        result = self.env.step(actions)
+        if acted:
+            self._recorder.step(acted, actions, result, self.env.agents)
+        return result
+
+    def close(self) -> None:
+        """Free the lanes, and close the environment."""
+        self._recorder.close()
+        self.env.close()
+
+
+class RecordTurns(wrappers.BaseWrapper):  # type: ignore[misc]
+    """Records a turn-based (AEC) env until `close`, with a lane for each player.
+
+    A player's step runs from its move to its next turn, or to the end of the game: `next_obs` is
+    what it sees then, and `reward` all that it got meanwhile. `buffer` is one Buffer or name of
+    `agent_schema`, or a dict of them for the players to record. Extras are as in `RecordParallel`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        buffer: BufferOrName | Mapping[Any, BufferOrName],
+        *,
+        extras: Extras | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        _check_kind(env, pettingzoo.AECEnv)
+        super().__init__(env)
+        self._recorder = _ByAgent(env, buffer, extras, timeout)
+        # The moves whose outcome is yet to come.
+        self._moves: dict[Any, Any] = {}
+
+    @property
+    def lanes(self) -> dict[Any, int]:
+        """The lane of each player that is recorded."""
+        return {agent: writer.lane for agent, writer in self._recorder.writers.items()}
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        """Reset the environment. Moves whose outcome never came are dropped."""
+        self.env.reset(seed=seed, options=options)
+        self._moves.clear()
+        self._recorder.restart()
+        self._settle()
+
+    def step(self, action: Any) -> None:
+        """Make a move, and write the steps whose outcome is now known."""
+        agent = self.env.agent_selection
+        is_move = agent in self.env.agents and not self._is_over(agent)
+        # The caller may reuse the action's array before this player's next turn.
+        move = copy.deepcopy(action)
+        self.env.step(action)
+        if is_move and agent in self._recorder.writers:
+            self._moves[agent] = move
+        self._settle()
+
+    def close(self) -> None:
+        """Free the lanes, and close the environment."""
+        self._recorder.close()
+        self.env.close()
+
+    def _is_over(self, agent: Any) -> bool:
+        return bool(self.env.terminations[agent] or self.env.truncations[agent])
+
+    def _settle(self) -> None:
+        env = self.env
+        # Many loops leave as soon as the game is over, without the players' last empty turns.
+        due = env.agents if all(map(self._is_over, env.agents)) else [env.agent_selection]
+        for agent in filter(self._recorder.writers.__contains__, due):
+            obs = env.observe(agent)
+            if agent in self._moves:
+                # This is the reward that `last` gives, which speaks only for the selected player.
+                reward = env._cumulative_rewards[agent]
+                rest = env.terminations[agent], env.truncations[agent], env.infos[agent]
+                self._recorder.write(agent, self._moves.pop(agent), obs, reward, *rest)
+            if not self._is_over(agent):
+                self._recorder.begin(agent, obs)
