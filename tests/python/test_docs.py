@@ -1,0 +1,21 @@
+import subprocess
+
+import pytest
+
+from pages import pages, run
+
+
+@pytest.mark.parametrize("page", pages(with_frameworks=False))
+def test_the_code_of_a_page_runs(page, tmp_path):
+    run(page, tmp_path)
+
+
+def test_blocks_share_a_namespace_and_a_failure_names_its_line(tmp_path, capfd):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "```python\nx = 1\n```\n```python notest\nx = 2\n```\n```python\nassert x > 1\n```"
+    )
+    with pytest.raises(subprocess.CalledProcessError):
+        run(page, tmp_path)
+    error = capfd.readouterr().err
+    assert "line 8" in error and "AssertionError" in error
