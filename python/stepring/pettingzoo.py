@@ -296,8 +296,8 @@ class RecordTurns(wrappers.BaseWrapper):  # type: ignore[misc]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Reset the environment. Moves whose outcome never came are dropped."""
+        self._play_out()
         self.env.reset(seed=seed, options=options)
-        self._moves.clear()
         self._recorder.restart()
         self._settle()
 
@@ -314,22 +314,25 @@ class RecordTurns(wrappers.BaseWrapper):  # type: ignore[misc]
 
     def close(self) -> None:
         """Free the lanes, and close the environment."""
-        self._recorder.close()
-        self.env.close()
+        with contextlib.closing(self.env), contextlib.closing(self._recorder):
+            self._play_out()
 
     def _is_over(self, agent: Any) -> bool:
         return bool(self.env.terminations[agent] or self.env.truncations[agent])
 
     def _settle(self) -> None:
-        env = self.env
-        # Many loops leave as soon as the game is over, without the players' last empty turns.
-        due = env.agents if all(map(self._is_over, env.agents)) else [env.agent_selection]
-        for agent in filter(self._recorder.writers.__contains__, due):
-            obs = env.observe(agent)
+        """Record what the player whose turn has come is about to learn."""
+        agent = self.env.agent_selection
+        if agent in self.env.agents and agent in self._recorder.writers:
+            obs, *outcome = self.env.last()
             if agent in self._moves:
-                # This is the reward that `last` gives, which speaks only for the selected player.
-                reward = env._cumulative_rewards[agent]
-                rest = env.terminations[agent], env.truncations[agent], env.infos[agent]
-                self._recorder.write(agent, self._moves.pop(agent), obs, reward, *rest)
+                self._recorder.write(agent, self._moves.pop(agent), obs, *outcome)
             if not self._is_over(agent):
                 self._recorder.begin(agent, obs)
+
+    def _play_out(self) -> None:
+        """Take the empty last turns, which many loops skip. Only in them do players see the end."""
+        for _ in self.env.possible_agents:
+            if self._moves and self.env.agents and self._is_over(self.env.agent_selection):
+                self.step(None)
+        self._moves.clear()

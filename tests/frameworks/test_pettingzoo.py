@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from mpe2 import simple_speaker_listener_v4, simple_spread_v3
+from mpe2.simple_speaker_listener import simple_speaker_listener
+from mpe2.simple_spread import simple_spread
 from pettingzoo.classic.rps import rps
 from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.test import api_test, parallel_api_test
@@ -32,7 +33,7 @@ class Relay(ParallelEnv):
     def step(self, actions):
         self.time += 1
         present = self.agents + ["c"] * (self.time == 2)
-        truncated = {agent: self.time == 4 and self.truncates for agent in present}
+        truncated = dict.fromkeys(present, self.time == 4 and self.truncates)
         ends = {agent: self.time == (2 if agent == "a" else 4) for agent in present}
         terminated = {agent: ends[agent] and not truncated[agent] for agent in present}
         self.agents = [agent for agent in present if not ends[agent]]
@@ -73,7 +74,7 @@ def assert_holds(steps, expected):
 
 @pytest.mark.parametrize(
     "make",
-    [simple_speaker_listener_v4.parallel_env, rps.parallel_env, lambda: Relay(truncates=True)],
+    [simple_speaker_listener.parallel_env, rps.parallel_env, lambda: Relay(truncates=True)],
 )
 def test_a_parallel_env_is_recorded_jointly_and_by_agent(make):
     env = make()
@@ -106,7 +107,7 @@ def test_agents_that_leave_and_join():
 
 
 def test_the_global_state_and_extras():
-    env = simple_spread_v3.parallel_env()
+    env = simple_spread.parallel_env()
     buffer = sr.create(None, joint_schema(env, state=True, extras={"v": sr.Field((), "int8")}), 99)
     play_parallel(RecordParallel(env, buffer, extras=lambda infos: {"v": len(infos)}), 1)
     steps = buffer.read()
@@ -140,7 +141,7 @@ def play_turns(env, games=20):
 
 @pytest.mark.parametrize(
     "make",
-    [tictactoe.env, rps.env, simple_spread_v3.env, lambda: parallel_to_aec(Relay(False))],
+    [tictactoe.env, rps.env, simple_spread.env, lambda: parallel_to_aec(Relay(False))],
 )
 def test_a_players_reward_and_successor_come_at_its_next_turn(make):
     env = make()
@@ -161,6 +162,7 @@ def test_the_loser_learns_of_it_though_the_loop_leaves_at_once():
         env.reset()
         for move[...] in game:
             env.step(move)
+    env.close()
     first, second = buffer.read().group_by("agent").values()
     assert (first.action.tolist(), first.reward.tolist()) == ([8, 0, 1, 2, 0], [0, 0, 0, 1, 0])
     assert (second.action.tolist(), second.reward.tolist()) == ([7, 3, 4, 0], [0, 0, -1, -1])
@@ -173,7 +175,7 @@ def test_wrapped_envs_pass_pettingzoos_own_checks():
     env = tictactoe.env()
     turns = sr.create(None, agent_schema(env), 1000, 2)
     api_test(RecordTurns(env, turns), num_cycles=30)
-    env = simple_spread_v3.parallel_env()
+    env = simple_spread.parallel_env()
     joint = sr.create(None, joint_schema(env), 1000)
     parallel_api_test(RecordParallel(env, joint), num_cycles=30)
     assert len(turns) > 0 and len(joint) > 0
@@ -183,7 +185,7 @@ def test_what_does_not_fit_is_refused_at_construction():
     turns, parallel = rps.env(), rps.parallel_env()
     narrow = sr.create(None, agent_schema(turns), 100)
     for make, cause in [
-        (lambda: agent_schema(simple_speaker_listener_v4.env()), "different spaces"),
+        (lambda: agent_schema(simple_speaker_listener.env()), "different spaces"),
         (lambda: agent_schema(turns, "nobody"), "nobody"),
         (lambda: agent_schema(turns, extras={"agent": sr.Field((), "int8")}), "other names"),
         (lambda: joint_schema(parallel, state=True), "state_space"),

@@ -40,6 +40,7 @@ UNITS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*never written")
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(EPISODES, min_size=1, max_size=3), st.integers(6, 20), st.sampled_from(UNITS))
 def test_any_batch_agrees_with_the_definition(lanes, rows, unit):
