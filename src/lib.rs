@@ -2,6 +2,9 @@
 
 mod batch;
 mod buffer;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod error;
 mod host;
 mod lane;

@@ -35,6 +35,11 @@ fn load(word: &AtomicU64) -> f64 {
 }
 
 impl Segment {
+    #[cfg(feature = "cli")]
+    pub fn is_rate_limited(&self) -> bool {
+        self.control().pace_ratio.load(Relaxed) != 0
+    }
+
     fn rate_limit(&self) -> RateLimit {
         RateLimit::new(load(&self.control().pace_ratio), load(&self.control().pace_tolerance))
     }

@@ -57,6 +57,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(formats::load, module)?)?;
     module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
     module.add_function(wrap_pyfunction!(remove, module)?)?;
+    module.add_function(wrap_pyfunction!(store::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(store::save, module)?)?;
     module.add_function(wrap_pyfunction!(targets::discounted_returns, module)?)?;
     module.add_function(wrap_pyfunction!(targets::gae, module)?)?;

@@ -1,4 +1,4 @@
-//! Snapshots and recordings.
+//! Snapshots, recordings and the command line.
 
 use std::path::PathBuf;
 
@@ -96,4 +96,9 @@ impl Recorder {
         let recorded = long_work(py, || running.map(crate::Recorder::finish).transpose())?;
         Ok(recorded.map(|recorded| (recorded.steps, recorded.missed)))
     }
+}
+
+#[pyfunction]
+pub(super) fn run_command(py: Python<'_>, words: Vec<std::ffi::OsString>) -> u8 {
+    py.detach(|| crate::cli::run(words))
 }

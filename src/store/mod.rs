@@ -1,7 +1,5 @@
 //! Files: our own, and other libraries'.
 
-#![allow(dead_code, unused_imports)] // Until loading and saving use all of it.
-
 mod archive;
 mod atomic;
 mod export;
@@ -13,6 +11,8 @@ mod placement;
 mod source;
 mod transfer;
 
+#[cfg(feature = "cli")]
+pub(crate) use archive::Routine;
 pub use archive::{
     Compression, Recorded, Recorder, RecorderOptions, SaveOptions, Snapshotter, SnapshotterOptions,
 };

@@ -15,6 +15,8 @@ mod snapshotter;
 mod source;
 mod write;
 
+#[cfg(feature = "cli")]
+pub(crate) use background::Routine;
 pub use recorder::{Recorded, Recorder, RecorderOptions};
 pub use save::{Compression, SaveOptions};
 pub use snapshotter::{Snapshotter, SnapshotterOptions};

@@ -84,7 +84,8 @@ impl<'a> Sink<'a> {
                 Target::Whole(_) => {}
                 Target::Chunked(writer) => writer.finish()?,
                 Target::Spooled(mut writer, start) => {
-                    let at_once = layout::rows_at_once(track.width);
+                    // A chunk at a time, so that a slow level still stops at once when asked to.
+                    let at_once = (Layout::default().chunk_bytes / track.width).max(1);
                     for row in (0..self.rows).step_by(at_once) {
                         let at = start + (row * track.width) as u64;
                         bytes.resize(at_once.min(self.rows - row) * track.width, 0);

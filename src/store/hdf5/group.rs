@@ -234,11 +234,6 @@ impl Group {
         }
     }
 
-    /// An attribute that is a string.
-    pub fn text(&self, name: &str) -> Result<Option<String>> {
-        Ok(if let Some(Attr::Text(text)) = self.attr(name)? { Some(text) } else { None })
-    }
-
     /// Follows links one at a time, as the library would follow them anywhere.
     fn walk(&self, path: &str, hops: &mut usize) -> Result<Option<Member>> {
         let mut at =

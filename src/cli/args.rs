@@ -1,0 +1,222 @@
+//! What can be typed. The comments here are the help.
+
+use std::ffi::OsString;
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+
+use crate::{
+    AttachOptions, Buffer, Compression, ExportFormat, LoadOptions, Location, Result, SaveOptions,
+};
+
+/// Watch, save and load replay buffers
+#[derive(Parser)]
+#[command(name = "stepring", bin_name = "stepring", version)]
+#[command(after_help = "A NAME with a / in it is the path of a file-backed buffer. Other names \
+    live in /dev/shm,\nor in the folder that STEPRING_DIR names.")]
+pub(super) struct CommandLine {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Report as JSON, one value a line
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// List the named buffers
+    Ls,
+    /// Show a buffer's fields, totals and lanes
+    Stat(Target),
+    /// Watch buffers and their writers live
+    Top(Top),
+    /// Save a buffer into a folder, once or until stopped
+    Snapshot(Snapshot),
+    /// Archive every step of a buffer into a folder, until stopped
+    Record(Record),
+    /// Make a buffer from a snapshot, a recording or another library's file
+    Load(Load),
+    /// Write a buffer in another library's format
+    Export(Export),
+    /// Say what a file or folder holds, and check a snapshot or a recording
+    Inspect(Input),
+    /// Remove buffers; processes that have them open go on
+    Rm {
+        /// The buffers
+        #[arg(required = true, value_name = "NAME", value_parser = location())]
+        names: Vec<Location>,
+        /// Take a missing buffer for removed
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Remove your named buffers that no process has open
+    Gc {
+        /// Only say which those are
+        #[arg(short = 'n', long)]
+        dry_run: bool,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Target {
+    /// The buffer
+    #[arg(value_parser = location())]
+    pub name: Location,
+    /// Wait so long for the buffer to be created
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    timeout: Option<Duration>,
+    /// Trust a buffer that belongs to another user
+    #[arg(long)]
+    any_owner: bool,
+}
+
+impl Target {
+    pub fn attach(&self) -> Result<Buffer> {
+        let options = AttachOptions::new().timeout(self.timeout.unwrap_or_default());
+        options.any_owner(self.any_owner).attach(self.name.clone())
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Top {
+    /// The buffers [default: all named ones]
+    #[arg(value_name = "NAME", value_parser = location())]
+    pub names: Vec<Location>,
+    /// The time between looks
+    #[arg(long, value_name = "TIME", value_parser = interval, default_value = "1s")]
+    pub interval: Duration,
+    /// Print one interval's figures and end, as with --json or without a terminal
+    #[arg(long)]
+    pub once: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Saving {
+    /// gzip, or gzip:1 to gzip:9
+    #[arg(long, value_name = "KIND")]
+    compression: Option<Compression>,
+    /// Give a file up rather than stop a collector for longer
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
+    max_stall: Duration,
+}
+
+impl Saving {
+    pub fn options(&self) -> SaveOptions {
+        SaveOptions::new().compression(self.compression).max_stall(self.max_stall)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Snapshot {
+    #[command(flatten)]
+    pub target: Target,
+    /// Where the snapshots go; it is made if need be
+    pub folder: PathBuf,
+    /// Go on, with one after each such time: 30s, 5m, 1h
+    #[arg(long, value_name = "TIME", value_parser = interval, conflicts_with = "every_steps")]
+    pub every: Option<Duration>,
+    /// Go on, with one after each N steps written
+    #[arg(long, value_name = "N")]
+    pub every_steps: Option<NonZeroU64>,
+    /// Remove all but the newest K
+    #[arg(long, value_name = "K", default_value = "3")]
+    pub keep: NonZeroUsize,
+    #[command(flatten)]
+    pub saving: Saving,
+}
+
+#[derive(Args)]
+pub(super) struct Record {
+    #[command(flatten)]
+    pub target: Target,
+    /// Where the recording is, or is to be
+    pub folder: PathBuf,
+    /// Write what is new after this time at the latest
+    #[arg(long, value_name = "TIME", value_parser = interval, default_value = "1m")]
+    pub every: Duration,
+    /// Write what is new once it is this large
+    #[arg(long, value_name = "BYTES", default_value = "268435456")]
+    pub file_bytes: NonZeroU64,
+    /// Write what is new now, and end
+    #[arg(long)]
+    pub once: bool,
+    #[command(flatten)]
+    pub saving: Saving,
+}
+
+#[derive(Args)]
+pub(super) struct Input {
+    /// A file, or a folder with snapshots, a recording or a Minari dataset
+    pub file: PathBuf,
+    /// Say which dataset of a flat file is one of our keys, as in obs=sensors/joints
+    #[arg(long = "key", value_name = "OURS=THEIRS", value_parser = pair)]
+    keys: Vec<(String, String)>,
+}
+
+impl Input {
+    pub fn options(&self) -> LoadOptions {
+        self.keys
+            .iter()
+            .fold(LoadOptions::new(), |options, (ours, theirs)| options.key(ours, theirs))
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Load {
+    #[command(flatten)]
+    pub input: Input,
+    /// The buffer
+    #[arg(value_parser = location())]
+    pub name: Location,
+    /// Rows over all lanes; if they are too few, the newest steps are kept
+    #[arg(long, value_name = "ROWS")]
+    pub capacity: Option<NonZeroUsize>,
+    /// Spread the episodes over so many lanes
+    #[arg(long, value_name = "N")]
+    pub lanes: Option<NonZeroUsize>,
+    /// If the buffer exists with this schema, leave it as it is
+    #[arg(long)]
+    pub exist_ok: bool,
+    /// Add the steps to a buffer that exists
+    #[arg(long, conflicts_with_all = ["capacity", "lanes", "exist_ok"])]
+    pub append: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Export {
+    #[command(flatten)]
+    pub target: Target,
+    /// The file to write; for minari, the folder
+    pub file: PathBuf,
+    /// tianshou, tianshou-frames, d4rl, ding or minari
+    #[arg(long, value_name = "F")]
+    pub format: ExportFormat,
+}
+
+fn location() -> impl TypedValueParser<Value = Location> {
+    OsStringValueParser::new().try_map(|word: OsString| match word.to_str() {
+        Some(text) => Ok(Location::from(text)),
+        None if word.as_encoded_bytes().contains(&b'/') => Ok(Location::File(word.into())),
+        None => Err("a name must be UTF-8"),
+    })
+}
+
+/// `90s`, `5m`, `1h30m`, or a bare number of seconds.
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let bare = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    bare.or_else(|| humantime::parse_duration(text).ok())
+        .ok_or("give a time such as 500ms, 30s, 5m or 1h")
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?).filter(|it| !it.is_zero()).ok_or("give a time longer than 0")
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (ours, theirs) =
+        text.split_once('=').ok_or("give our key and the file's, as in obs=joints")?;
+    Ok((ours.into(), theirs.into()))
+}

@@ -1,0 +1,59 @@
+//! The `stepring` command. The binary and the wheel's script both call [`run`].
+
+mod args;
+mod buffers;
+mod console;
+mod files;
+mod text;
+mod top;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+
+use clap::Parser;
+
+use self::args::{Command, CommandLine};
+use self::console::Console;
+use crate::{Error, Result, with_host};
+
+/// Runs a command line whose first word is the program's name, and gives the exit status.
+///
+/// It takes over SIGINT, SIGTERM and SIGHUP for the rest of the process's life.
+pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
+    let line = match CommandLine::try_parse_from(words) {
+        Ok(line) => line,
+        Err(refusal) => {
+            let _ = refusal.print();
+            return if refusal.use_stderr() { 2 } else { 0 };
+        }
+    };
+    let done = Console::new(line.json).and_then(|console| {
+        let done = with_host(console.clone(), || dispatch(line.command, &console));
+        console.clear();
+        done
+    });
+    match done {
+        Ok(()) => 0,
+        // The reader has seen enough, as `head` does.
+        Err(Error::Io { source, .. }) if source.kind() == ErrorKind::BrokenPipe => 0,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "stepring: {}", text::safe(&error.to_string()));
+            1
+        }
+    }
+}
+
+fn dispatch(command: Command, console: &Console) -> Result<()> {
+    match command {
+        Command::Ls => buffers::ls(console),
+        Command::Stat(target) => buffers::stat(&target, console),
+        Command::Top(args) => top::run(&args, console),
+        Command::Snapshot(args) => files::snapshot(&args, console),
+        Command::Record(args) => files::record(&args, console),
+        Command::Load(args) => files::load(&args, console),
+        Command::Export(args) => files::export(&args, console),
+        Command::Inspect(input) => files::inspect(&input, console),
+        Command::Rm { names, force } => buffers::rm(&names, force, console),
+        Command::Gc { dry_run } => buffers::gc(dry_run, console),
+    }
+}
