@@ -12,6 +12,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyFloat, PyInt};
 use smallvec::SmallVec;
 
+use super::exit::in_python;
 use crate::batch::{Bytes, Shape};
 use crate::error::bail;
 use crate::{Column, DType, Result, Value};
@@ -49,7 +50,8 @@ impl<'py> Loans<'py> {
     #[cold]
     fn converted(&self, object: &Bound<'py, PyAny>, key: &str) -> Result<Value<'_>> {
         static PLAIN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let array = PLAIN.import(object.py(), "stepring._arrays", "plain")?.call1((object, key))?;
+        let plain = PLAIN.import(object.py(), "stepring._arrays", "plain")?;
+        let array = in_python(object.py(), || plain.call1((object, key)))?;
         match self.direct(&array) {
             Some(value) => Ok(value),
             None => {

@@ -6,6 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyMapping, PyString, PyType};
 
 use super::array;
+use super::exit::in_python;
 use crate::error::{bail, ensure};
 use crate::schema::limits;
 use crate::{Batch, Column, DType, Result};
@@ -63,13 +64,13 @@ impl Layout {
                     child.getattr(pyo3::intern!(py, "_data"))?.cast_into()?
                 } else {
                     let data = PyDict::new(py);
-                    node.set_item(group, wrap.call1((&data,))?)?;
+                    node.set_item(group, in_python(py, || wrap.call1((&data,)))?)?;
                     data
                 };
             }
             node.set_item(&key.name, array?)?;
         }
-        wrap.call1((root,))
+        in_python(py, || wrap.call1((root,)))
     }
 }
 

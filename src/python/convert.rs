@@ -8,6 +8,7 @@ use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
+use super::exit::in_python;
 use crate::error::bail;
 use crate::{Error, FOREVER, Location, Result};
 
@@ -51,13 +52,13 @@ impl From<Error> for PyErr {
 }
 
 fn exception<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    py.import("stepring._errors")?.getattr(name)
+    in_python(py, || py.import("stepring._errors")?.getattr(name))
 }
 
 fn raise(class: &str, message: String) -> PyErr {
     Python::attach(|py| {
         exception(py, class)
-            .and_then(|class| class.call1((message,)))
+            .and_then(|class| in_python(py, || class.call1((message,))))
             .map_or_else(|error| error, PyErr::from_value)
     })
 }

@@ -5,6 +5,7 @@ use pyo3::types::PySlice;
 
 use super::array::Target;
 use super::batch::{self, Layout, flatten};
+use super::exit::in_python;
 use crate::error::{bail, ensure};
 use crate::sample::{Output, Sink};
 use crate::{Column, Result};
@@ -33,7 +34,8 @@ impl Out {
                 continue;
             };
             // A tensor on the CPU shares its memory with this array.
-            let shared = || Target::new(&array.call_method0("numpy").ok()?);
+            let shared =
+                || Target::new(&in_python(array.py(), || array.call_method0("numpy")).ok()?);
             let Some(target) = Target::new(&array).or_else(shared) else {
                 bail!(
                     Schema,

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+use super::exit::in_python;
 use crate::{Host, Result, host, with_host};
 
 /// Taking the GIL from a busy thread costs 5 ms, so it is not done for every chunk.
@@ -16,11 +17,11 @@ pub(super) fn long_work<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
-    let line = py.import("stepring._progress")?.call_method0("Line")?.unbind();
+    let line = in_python(py, || py.import("stepring._progress")?.call_method0("Line"))?.unbind();
     let state = Mutex::new((Instant::now(), None));
     let host = Arc::new(Working { outer: host::current(), line, state });
     let done = py.detach(|| with_host(host.clone(), work));
-    host.line.call_method0(py, "clear")?;
+    in_python(py, || host.line.call_method0(py, "clear"))?;
     done
 }
 
@@ -35,7 +36,8 @@ type Report = (String, u64, u64);
 
 impl Host for Working {
     fn warn(&self, message: &str) -> Result<()> {
-        Python::try_attach(|py| self.line.call_method0(py, "clear")).transpose()?;
+        Python::try_attach(|py| in_python(py, || self.line.call_method0(py, "clear")))
+            .transpose()?;
         self.outer.warn(message)
     }
 
@@ -47,7 +49,8 @@ impl Host for Working {
         let (_, report) = std::mem::replace(&mut *state, (Instant::now(), None));
         drop(state);
         if let Some(report) = report {
-            Python::try_attach(|py| self.line.call_method1(py, "show", report)).transpose()?;
+            Python::try_attach(|py| in_python(py, || self.line.call_method1(py, "show", report)))
+                .transpose()?;
         }
         self.outer.check()
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 
+use super::exit::in_python;
 use crate::error::{bail, ensure};
 use crate::segment::{Generation, Wait, thread_mark};
 use crate::{Error, FOREVER, Host, Result, with_host};
@@ -21,7 +22,9 @@ pub(super) struct Interpreter {
 impl Host for Interpreter {
     fn warn(&self, message: &str) -> Result<()> {
         let warn = |py: Python<'_>| {
-            py.import("stepring._errors")?.call_method1("warn", (message,)).map(drop)
+            in_python(py, || {
+                py.import("stepring._errors")?.call_method1("warn", (message,)).map(drop)
+            })
         };
         Ok(Python::try_attach(warn).unwrap_or(Ok(()))?)
     }

@@ -7,6 +7,7 @@ use pyo3::types::{PyList, PyTuple};
 
 use super::array::Loans;
 use super::batch::{as_dict, for_each_entry, within};
+use super::exit::in_python;
 use super::threads::Shared;
 use crate::error::{bail, ensure};
 use crate::sample::flat_ids;
@@ -198,7 +199,9 @@ impl Writer {
 fn columns_of<'py>(rows: &Object<'py>) -> PyResult<Object<'py>> {
     match as_dict(rows)? {
         Some(columns) => Ok(columns.into_any()),
-        None => rows.py().import("stepring._rows")?.call_method1("columns", (rows,)),
+        None => in_python(rows.py(), || {
+            rows.py().import("stepring._rows")?.call_method1("columns", (rows,))
+        }),
     }
 }
 
@@ -288,8 +291,8 @@ impl VectorWriter {
             chosen.envs(),
             |input| step.fill(input, &loans),
             |row, input| {
-                let obs =
-                    FINAL_OBS.import(py, "stepring._rows", "final_obs")?.call1((info, row))?;
+                let final_obs = FINAL_OBS.import(py, "stepring._rows", "final_obs")?;
+                let obs = in_python(py, || final_obs.call1((info, row)))?;
                 put(input, &loans, Part::Obs, &obs)
             },
         )?;
