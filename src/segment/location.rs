@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::layout::MAGIC;
 use super::lock::{self, Token};
-use super::os;
+use super::{FOREVER, Wait, os};
 use crate::error::{bail, ensure};
 use crate::{Error, Result};
 
@@ -130,6 +130,10 @@ impl Location {
         ))
     }
 
+    fn unlink(&self, path: &Path) -> Result<()> {
+        fs::remove_file(path).map_err(|error| self.failure("remove", path, error))
+    }
+
     fn failure(&self, verb: &str, path: &Path, error: std::io::Error) -> Error {
         match error.kind() {
             ErrorKind::NotFound => self.missing(path),
@@ -149,11 +153,21 @@ fn is_segment(file: &File) -> bool {
 pub fn remove(location: impl Into<Location>) -> Result<()> {
     let location = location.into();
     let path = location.existing_path()?;
-    if let Location::File(_) = location {
-        let ours = is_segment(&location.open(&path, true)?);
-        ensure!(ours, Format, "{path:?} is not a buffer, so it was left alone");
+    let file = match (&location, location.open(&path, true)) {
+        (Location::File(_), opened) => {
+            let file = opened?;
+            ensure!(is_segment(&file), Format, "{path:?} is not a buffer, so it was left alone");
+            Some(file)
+        }
+        (_, opened) => opened.ok(),
+    };
+    // If the name were freed under a collection of unused buffers, that could remove its next owner.
+    let mut wait = Wait::new(FOREVER);
+    while file.iter().any(|it| matches!(lock::try_lock_file(it, &Token::Attached, true), Ok(false)))
+    {
+        wait.pause(Error::Timeout(format!("`stepring gc` is removing {location}")))?;
     }
-    fs::remove_file(&path).map_err(|error| location.failure("remove", &path, error))
+    location.unlink(&path)
 }
 
 /// Removes a named buffer of this user unless a process has it open. Says whether it was unused.
@@ -170,7 +184,7 @@ pub(crate) fn remove_if_unused(name: &str, dry_run: bool) -> Result<bool> {
         && lock::try_lock_file(&file, &Token::Attached, false)?
         && file.metadata().is_ok_and(|metadata| metadata.nlink() > 0);
     if unused {
-        remove(location)?;
+        location.unlink(&path)?;
     }
     Ok(unused)
 }
