@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import operator
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ from ._batch import Batch
 from ._errors import SchemaError
 
 _MAX_DEPTH = 16
+_MAX_FIELDS = 1024
 _STEP_KEYS = ("obs", "action", "reward")
 _IMPLIED_KEYS = ("next_obs", "terminated", "truncated")
 
@@ -276,7 +278,8 @@ def _flatten(fields: Any, path: str) -> Iterator[dict[str, Any]]:
 
 
 def _encode(fields: Mapping[str, Any], episodic: bool) -> str:
-    flat = list(_flatten(fields, ""))
+    # One too many is enough to be refused. Dicts that share their parts can spell out billions.
+    flat = list(itertools.islice(_flatten(fields, ""), _MAX_FIELDS + 1))
     return _core.check_schema(json.dumps({"episodic": episodic, "fields": flat}))
 
 

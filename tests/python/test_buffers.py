@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import pickle
-import shutil
 import stat
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import pytest
 
 import stepring as sr
 from notation import assert_same, filled, flat, go_on, pairs, scalar_schema, table, write
+from programs import run, with_small_disk
 
 MEGABYTE_ROWS = sr.Schema.table({"x": sr.Field((1 << 20,), "uint8")})
 
@@ -105,7 +105,6 @@ def test_a_buffer_larger_than_the_machine_is_refused(name, capacity, shared_dir)
 
 
 SMALL_DIRECTORY = """
-import os, numpy as np, stepring as sr
 folder = os.environ["STEPRING_DIR"]
 schema = sr.Schema.table({"x": sr.Field((1 << 20,), "uint8")})
 try:
@@ -123,13 +122,8 @@ except OSError:
 """
 
 
-def test_a_small_shared_directory_fails_at_creation_and_never_later():
-    mount = 'mount -t tmpfs -o size=64m tmpfs "$STEPRING_DIR" && exec "$@"'
-    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
-        pytest.skip("needs a private mount namespace")
-    output = subprocess.check_output([*private, sys.executable, "-c", SMALL_DIRECTORY], text=True)
-    assert output.splitlines() == ["[] True", "written"]
+def test_a_small_shared_directory_fails_at_creation_and_never_later(shared_dir):
+    assert run(SMALL_DIRECTORY, with_small_disk(shared_dir, 64)) == ["[] True", "written"]
 
 
 def test_frames_are_stored_once():

@@ -1,0 +1,229 @@
+"""Forks, threads, exits and removals at awkward moments."""
+
+import os
+import pickle
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import stepring as sr
+from notation import go_on, pairs, scalar_schema, table, write
+from programs import run, running
+
+BUSY = """
+mutable = sr.Field((), "int64", mutable=True)
+buffer = sr.create("busy", sr.Schema.table({"x": sr.Field((64,), "int64"), "y": mutable}), 300, 3)
+row = lambda x: {"x": np.full(64, x), "y": x}
+for lane in range(3):
+    buffer.writer(lane).add(row(0))
+sampler = buffer.sampler(order=sr.Prioritized())
+
+def collect():
+    with buffer.writer(0) as writer:
+        for x in range(50):
+            writer.add(row(x))
+
+def learn():
+    batch = sampler.sample(64)
+    buffer.update(batch.id, {"y": batch.x[:, 0]})
+    sampler.update_priorities(batch.id, np.ones(64))
+
+def lease():
+    with buffer.sampler().lease(4):
+        sr.attach("busy").stats()
+
+def for_ever(work):
+    while True:
+        work()
+
+for work in (collect, learn, lease):
+    threading.Thread(target=for_ever, args=[work], daemon=True).start()
+batches = buffer.sampler().batches(64, prefetch=2)
+next(batches)
+"""
+
+
+def test_a_child_forked_from_busy_threads_can_do_everything():
+    forks = """
+import warnings
+warnings.filterwarnings("ignore", ".*fork.*")
+sys.setswitchinterval(1e-4)
+for _ in range(40):
+    if os.fork() == 0:
+        signal.alarm(60)
+        with buffer.writer(1) as writer:
+            for x in range(300):
+                writer.add(row(x))
+        batch = next(buffer.sampler(order=sr.Prioritized()).batches(64, prefetch=1))
+        assert (batch.x == batch.y[:, None]).all()
+        buffer.update(batch.id, {"y": batch.y})
+        lease()
+        try:
+            learn()
+        except sr.Error as error:
+            assert "fork" in str(error), error
+        os._exit(0)
+    assert os.wait()[1] == 0
+print(len(next(batches)))
+"""
+    assert run(BUSY + forks) == ["64"]
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit()", "if os.fork(): assert os.wait()[1] == 0"])
+def test_an_interpreter_can_exit_with_everything_open(ending):
+    everything = """
+import warnings
+warnings.filterwarnings("ignore", ".*fork.*")
+writer, leased = buffer.writer(2), buffer.sampler(lanes=[2]).lease(2)
+kept = leased.__enter__()[0].x
+threading.Thread(target=buffer.wait_for, args=[10**15], daemon=True).start()
+time.sleep(0.05)
+"""
+    run(BUSY + everything + ending)
+    buffer = sr.attach("busy")
+    for lane in range(3):
+        buffer.writer(lane, timeout=0).extend({"x": np.ones((500, 64), int), "y": [1] * 500})
+    assert len(buffer) == 300
+
+
+def test_a_child_cannot_end_its_parents_lease():
+    code = """
+    buffer = table(8, capacity=8)
+    with buffer.sampler().lease(50):
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        try:
+            buffer.writer(timeout=0).extend({"x": range(1000)})
+        except sr.Timeout as error:
+            print("leased" in str(error))
+    """
+    assert run(code) == ["True"]
+
+
+def test_an_orphan_holds_nothing_of_its_dead_parent():
+    buffer = table(8, capacity=8, name="inherited")
+    code = """
+    buffer = sr.attach("inherited")
+    writer, lease = buffer.writer(), buffer.sampler().lease(50).__enter__()
+    if os.fork() == 0:
+        print("forked")
+        sys.stdin.readline()
+        print(buffer.read().x.tolist())
+    else:
+        time.sleep(600)
+    """
+    with running(code) as parent:
+        assert parent.stdout.readline() == "forked\n"
+        parent.kill()
+        parent.wait()
+        buffer.writer(timeout=0).extend({"x": range(1000)})
+        assert parent.communicate("\n") == (f"{list(range(992, 1000))}\n", "")
+
+
+def test_a_dead_collector_that_nobody_has_reaped_frees_its_lane():
+    buffer = table(name="unreaped")
+    with running("writer = sr.attach('unreaped').writer(); print(); time.sleep(600)") as collector:
+        collector.stdout.readline()
+        collector.kill()
+        assert buffer.writer(timeout=60).lane == 0
+        os.kill(collector.pid, 0)
+
+
+def test_a_buffer_that_is_removed_and_made_again_is_another_one():
+    old = sr.create("again", scalar_schema(), 100)
+    writer, sampler, handle = old.writer(), old.sampler(), pickle.dumps(old)
+    write(writer, "0 1")
+    sr.remove("again")
+    new = sr.create("again", scalar_schema(), 100)
+    write(new.writer(timeout=0), "7 8")
+    go_on(writer, "2")
+    assert set(pairs(sampler.sample(99))) == {(0, 1), (1, 2)}
+    assert pairs(pickle.loads(handle).read()) == [(0, 1), (1, 2)]
+    writer.close()
+    old.close()
+    assert pairs(sr.attach("again").read()) == [(7, 8)]
+
+
+def test_threads_can_share_a_buffer_and_a_sampler():
+    buffer = sr.create(None, sr.Schema.table({"x": sr.Field((4096,), "int64")}), 400, lanes=2)
+    queue, start = buffer.sampler(order=sr.Fifo()), threading.Barrier(5)
+
+    def collect(lane):
+        with buffer.writer(lane) as writer:
+            start.wait()
+            for x in range(lane, 384, 2):
+                writer.add({"x": np.full(4096, x)})
+
+    def drain():
+        start.wait()
+        return np.concatenate([queue.sample(16, timeout=60).x for _ in range(8)])
+
+    with ThreadPoolExecutor(5) as pool:
+        drains = [pool.submit(drain) for _ in range(3)]
+        list(pool.map(collect, range(2)))
+        rows = np.concatenate([it.result() for it in drains])
+    assert (rows == rows[:, :1]).all()
+    assert sorted(rows[:, 0]) == list(range(384))
+
+
+def test_threads_that_share_a_writer_get_a_row_or_an_error():
+    buffer = sr.create(None, sr.Schema.table({"x": sr.Field((1 << 17,), "int64")}), 80)
+    writer = buffer.writer()
+
+    def add(x):
+        try:
+            writer.add({"x": np.full(1 << 17, x)})
+        except sr.Error as error:
+            assert "thread" in str(error)
+            return None
+        return x
+
+    with ThreadPoolExecutor(4) as pool:
+        written = [x for x in pool.map(add, range(80)) if x is not None]
+    rows = buffer.read().x
+    assert (rows == rows[:, :1]).all() and sorted(rows[:, 0]) == written
+
+
+# Waits for data, lanes and names are in test_processes.py.
+WAITS = {
+    "for a lease": "buffer.writer(0).extend({'x': range(1000)})",
+    "for a lease, in a vector writer": """
+        writer = buffer.vector_writer(1, autoreset="disabled")
+        while True:
+            writer.add({"x": [0]})
+    """,
+    "for rows to lease": "table().sampler().lease(1, timeout=None).__enter__()",
+    "for a mix": "sr.mix([table().sampler()], [1]).sample(1, timeout=None)",
+    "for the samplers of a rate limit": "sr.attach('paced').writer(0).extend({'x': range(1000)})",
+    "for the writers of a rate limit": """
+        other = table(8)
+        writer = other.writer()
+        list(other.sampler(rate_limit=sr.RateLimit(1, 4)).batches(4))
+    """,
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_ends_a_wait(wait):
+    buffer, paced = table(8, capacity=8, name="leased"), table(8, name="paced")
+    pacer = paced.sampler(rate_limit=sr.RateLimit(1, 4))
+    pacer.sample(1)
+    code = f"""
+    import textwrap
+    buffer = sr.attach("leased")
+    try:
+        print("waiting")
+        exec(textwrap.dedent({WAITS[wait]!r}))
+    except KeyboardInterrupt:
+        print("interrupted")
+    """
+    with buffer.sampler().lease(50), running(code) as program:
+        program.stdout.readline()
+        time.sleep(0.2)
+        program.send_signal(signal.SIGINT)
+        assert program.communicate(timeout=60)[0] == "interrupted\n"
