@@ -15,6 +15,7 @@ from ._extras import require
 
 base = require("ding.data.buffer", "ding")
 torch = require("torch", "ding")
+trees = require("treevalue.tree.common", "ding")
 ttorch = require("treetensor.torch", "ding")
 
 # A record's data lies under one of these keys, which says what type to give it back as.
@@ -103,13 +104,18 @@ def _data_of(batch: sr.Batch, schema: sr.Schema) -> tuple[Any, Callable[[Any], A
     episodic, keys = _layout(schema)
     columns = batch.to_dict()
     if keys == [_TREE]:
-        return columns[_TREE], ttorch.Tensor
+        return columns[_TREE], _as_tree
     if keys == [_PLAIN]:
         return columns[_PLAIN], _same
     data = {key: columns[key] for key in keys}
     if episodic:
         data |= {"next_obs": columns["next_obs"], "done": batch.terminated | batch.truncated}
     return data, _same
+
+
+def _as_tree(data: dict[str, Any]) -> Any:
+    # Given a dict, the constructor would take a millisecond to convert what are tensors already.
+    return ttorch.Tensor(trees.create_storage(data))
 
 
 def _same(data: Any) -> Any:

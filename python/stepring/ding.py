@@ -154,15 +154,15 @@ class Buffer(base.Buffer):  # type: ignore[misc]
         """Rewrite a record's meta and priority. False if the record is gone."""
         if data is not None:
             raise sr.SchemaError("a record's data cannot change: keep what does in its meta")
-        ids, meta = [int(index)], meta or {}
+        step, meta = int(index), meta or {}
+        if (values := stored(meta)) and not self.buffer.update(step, {"meta": values}):
+            return False
+        if "priority" in meta:
+            return bool(self.buffer.update_priorities(step, float(meta["priority"])))
         try:
-            self.buffer.get(ids)
+            self.buffer.get(step)
         except KeyError:
             return False
-        if values := stored(meta):
-            self.buffer.update(ids, {"meta": sr.Batch([values])})
-        if "priority" in meta:
-            self.buffer.update_priorities(ids, [float(meta["priority"])])
         return True
 
     def delete(self, index: Any) -> None:

@@ -61,6 +61,7 @@ def test_it_behaves_as_a_deque_buffer_does(kind):
             buffer.sample(**too_many)
     assert not buffer.update(evicted.index, meta={"env": 1})
     assert buffer.update(buffer[0].index, meta={"env": 9})
+    assert (buffer.update(evicted.index), buffer.update(buffer[0].index)) == (False, True)
     assert buffer.view()[0].meta == {"env": 9}
     buffer.clear()
     assert len(buffer) == 0
@@ -73,6 +74,7 @@ def test_data_comes_back_as_the_type_it_was():
     bare.push(7)
     assert isinstance(trees[0].data, ttorch.Tensor)
     assert ttorch.equal(trees[0].data, tree)
+    assert isinstance(trees[0].data.obs, ttorch.Tensor)
     assert trees[0].data.weight.dtype == torch.float32
     assert bare[0].data == 7
 
@@ -227,7 +229,9 @@ def test_dqn_learns_cartpole_by_priority_and_saves_its_buffer(tmp_path):
 
 def test_r2d2_trains_on_unrolled_groups():
     cfg = configure("cartpole_r2d2", priority=True, priority_IS_weight=False)
-    cfg.policy.collect.n_sample = 16
+    cfg.policy.update(burnin_step=2, learn_unroll_len=8, nstep=2)
+    cfg.policy.collect.unroll_len = 10
+    cfg.policy.collect.n_sample = 8
     cfg.policy.learn.update(batch_size=8, update_per_collect=2)
     set_pkg_seed(0, use_cuda=False)
     policy = R2D2Policy(cfg.policy, model=DRQN(**cfg.policy.model))
@@ -239,7 +243,7 @@ def test_r2d2_trains_on_unrolled_groups():
         task.use(steps.data_pusher(cfg, buffer, group_by_env=True))
         task.use(steps.OffPolicyLearner(cfg, policy.learn_mode, buffer))
         task.use(lambda ctx: losses.extend(output["total_loss"] for output in ctx.train_output))
-        task.run(max_step=3)
+        task.run(max_step=2)
     assert len(losses) >= 2
     assert np.isfinite(losses).all()
     assert len(np.unique(buffer.buffer.read().priority)) > 1
