@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use stepring::{Prioritized, Sampler};
+use stepring::Prioritized;
 
 use crate::actor::Actor;
 use crate::archives;
@@ -67,7 +67,7 @@ fn prepare<'a>(stage: &'a Stage, point: &str) -> Option<Actor<'a>> {
 }
 
 /// The private tree of a sampler that saw it all must agree with the shared priorities.
-fn check_priorities(stage: &Stage, witness: &mut Sampler) {
+fn check_priorities(stage: &Stage, witness: &mut stepring::Sampler) {
     let held = stage.buffer.read().unwrap();
     if held.is_empty() {
         return;

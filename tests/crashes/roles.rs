@@ -17,7 +17,10 @@ use crate::stamps::{self, check, check_lane, is_last, is_stack, step_of, words};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     Collector(usize),
+    /// Draws every unit in every order.
     Learner,
+    /// Draws plain transitions, as fast as it can.
+    Sampler,
     Leaser,
     Updater,
     Pacer,
@@ -53,6 +56,14 @@ impl Role {
         match self {
             Self::Collector(lane) => collect(stage, lane, again),
             Self::Learner => learn(stage, again),
+            Self::Sampler => {
+                let (mut sampler, mut batch) = (buffer.sampler().build()?, Batch::new());
+                repeat(again, || {
+                    sampler.sample_into(batch_size(stage), &mut batch, Duration::ZERO)?;
+                    stage.add(Score::Checked, check(&batch, 1));
+                    Ok(())
+                })
+            }
             Self::Leaser => lease(stage, again),
             Self::Updater => update(stage, again),
             Self::Pacer => {
@@ -96,6 +107,10 @@ fn repeat(again: Again<'_>, mut turn: impl FnMut() -> Result<()>) -> Result<()> 
             return Ok(());
         }
     }
+}
+
+fn batch_size(stage: &Stage) -> usize {
+    (if cfg!(debug_assertions) { 64 } else { 1024 } / stage.width()).max(2)
 }
 
 fn count(stage: &Stage, batch: Result<Batch>, n_step: u64) -> Result<()> {
@@ -171,12 +186,11 @@ fn learn(stage: &Stage, again: Again<'_>) -> Result<()> {
                 .push((stage.buffer.sampler().unit(unit.clone()).order(order).build()?, n_step));
         }
     }
-    let n = (if cfg!(debug_assertions) { 64 } else { 1024 } / stage.width()).max(2);
     let mut turn = stage.get(Score::Serial) as usize;
     repeat(again, || {
         turn = (turn + 1) % CURRICULUM;
         if let Some((sampler, n_step)) = samplers.get_mut(turn) {
-            return count(stage, sampler.sample(n), *n_step);
+            return count(stage, sampler.sample(batch_size(stage)), *n_step);
         }
         let steps = stage.buffer.read_lane(turn - samplers.len())?;
         stage.add(Score::Checked, check_lane(&steps).len() as u64);

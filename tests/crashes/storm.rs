@@ -28,7 +28,7 @@ struct Tally {
 
 /// Each of the other roles takes part in every third round.
 fn cast(seed: u64) -> Vec<Role> {
-    let mut roles = vec![Collector(0), Collector(1), Learner, Learner, Leaser, Updater];
+    let mut roles = vec![Collector(0), Collector(1), Learner, Sampler, Sampler, Leaser, Updater];
     let others: [&[Role]; 3] = [&[Pacer, Snapshotter], &[Clearer, Updater], &[Recorder]];
     roles.extend(others[seed as usize % others.len()]);
     roles
@@ -62,8 +62,9 @@ fn round(seed: u64, kills: u64, tally: &mut Tally) {
             actor.stop();
             tally.stops += 1;
             // Nothing holds up a learner, and no collector holds up anyone.
-            let is_free =
-                |other: &&mut Actor| other.role == Learner || matches!(actor.role, Collector(_));
+            let is_free = |other: &&mut Actor| {
+                matches!(other.role, Learner | Sampler) || matches!(actor.role, Collector(_))
+            };
             actors.iter_mut().filter(is_free).for_each(|other| other.advance(1));
             if random.random_bool(0.7) {
                 actor.resume();
