@@ -362,3 +362,35 @@ fn pack(schema: &Schema) -> (Vec<Option<usize>>, usize) {
 fn rows_of_first_step(schema: &Schema) -> usize {
     if schema.has_episodes() { schema.stack() + 1 } else { 1 }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use super::*;
+
+    /// The table under a heading of the design must have these words, at these offsets, and no more.
+    macro_rules! documented {
+        ($heading:literal, $type:ty: $($word:ident)+) => {
+            let page = include_str!("../../docs/design.md");
+            let section = page.split("\n### ").find(|it| it.starts_with(concat!($heading, "\n")));
+            let rows = section.unwrap().lines().filter(|line| line.starts_with('|')).skip(2);
+            let found: Vec<_> = rows.map(|row| row.split_once("` ").unwrap().0).collect();
+            assert_eq!(found, [$(format!("| {} | `{}", offset_of!($type, $word), stringify!($word))),+]);
+        };
+    }
+
+    #[test]
+    fn the_documented_offsets_are_those_of_the_code() {
+        documented!("Header", Header: magic version file_bytes identity lanes lane_capacity
+            lane_slots schema_bytes ledger_entries log_entries field_offsets heads ledgers readers
+            flags places priorities versions);
+        documented!("Control", Control: max_priority pace_ratio pace_tolerance pace_thread boot
+            recoverable wrapped origin pinning logging pace_balance drawn);
+        documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed writer_pid
+            earlier_steps earlier_episodes resumed_at resumed_steps);
+        documented!("Ledger entry", LedgerEntry: end number length total_reward);
+        documented!("Reader slot", ReaderHead: state thread pid begun done);
+        documented!("Place", PlaceWords: step episode count);
+    }
+}

@@ -1,0 +1,8 @@
+//! The crate, as a Rust program or an outside client uses it.
+
+mod cartpole;
+mod format;
+mod model;
+mod views;
+
+const NOW: std::time::Duration = std::time::Duration::ZERO;
