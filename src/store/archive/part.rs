@@ -48,7 +48,7 @@ impl Part {
             None => return Err(damaged(path, "it has no format version")),
         }
         let json = root.dataset(layout::MANIFEST)?.read_all()?;
-        if root.count(layout::CHECKSUM_ATTR)? != Some(crc32fast::hash(json.bytes()).into()) {
+        if !agree(root.count(layout::CHECKSUM_ATTR)?, crc32fast::hash(json.bytes()).into()) {
             return Err(damaged(path, format_args!("{:?} fails its checksum", layout::MANIFEST)));
         }
         let invalid = || damaged(path, format_args!("{:?} makes no sense", layout::MANIFEST));
@@ -102,7 +102,7 @@ impl Part {
                 done += column.bytes().len() as u64;
                 host::progress(&task, done, total)?;
             }
-            if !is_valid || self.manifest.crc32.get(&track.name) != Some(&hasher.finalize()) {
+            if !is_valid || !agree(self.manifest.crc32.get(&track.name), &hasher.finalize()) {
                 return Err(damaged(
                     &self.path,
                     format_args!("{:?} fails its checksum", track.name),
@@ -153,4 +153,9 @@ fn is_plausible(manifest: &Manifest) -> bool {
 /// `0..rows`, in ranges of at most `at_once`.
 pub(super) fn pieces(rows: usize, at_once: usize) -> impl Iterator<Item = Range<usize>> {
     (0..rows).step_by(at_once).map(move |start| start..rows.min(start + at_once))
+}
+
+/// Compares checksums, but not for the fuzzer, which could never get past them.
+fn agree<T: PartialEq>(stated: Option<T>, found: T) -> bool {
+    cfg!(fuzzing) || stated == Some(found)
 }

@@ -1,0 +1,185 @@
+//! Ways to hand any bytes to each parser. They may be refused, but must not panic or hang.
+//!
+//! `fuzz/` compiles this file too.
+
+use std::fs;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use stepring::{
+    Buffer, DType, Episodes, Epochs, Error, Field, Fifo, Host, LoadOptions, Location, Order, Pad,
+    Prioritized, RateLimit, Record, Result, Schema, Sequences, Step, Transitions, Uniform, Unit,
+    with_host,
+};
+
+const NOW: Duration = Duration::ZERO;
+pub const PICKLED: &[u8] = include_bytes!("../files/ding_deque_numpy_per.hkl");
+/// Where that file has the pickle of its steps.
+pub const PICKLE: std::ops::Range<usize> = 8225..8225 + 3548;
+
+/// Ends long work, which a file that claims to be huge may rightly cause.
+struct Hurried(Instant);
+
+impl Host for Hurried {
+    fn warn(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.0.elapsed().as_millis() < 500 { Ok(()) } else { Err(Error::Interrupted) }
+    }
+}
+
+fn with_file(bytes: &[u8], work: impl FnOnce(&Path) -> Result<()>) {
+    let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    fs::write(&file, bytes).unwrap();
+    if let Err(error) = with_host(Arc::new(Hurried(Instant::now())), || work(file.path())) {
+        assert!(!error.to_string().contains(char::is_control), "{error:?}");
+    }
+}
+
+fn write(buffer: &Buffer, steps: u8) -> Result<()> {
+    let mut writer = buffer.writer(NOW)?;
+    for step in 0..steps {
+        if !buffer.schema().has_episodes() {
+            writer.add(Record::new().with("x", step).with("note", step))?;
+            continue;
+        } else if step % 5 == 0 {
+            writer.reset(step)?;
+        }
+        writer.step(Step::new(step, step, 1_f32, step % 10 == 4, false))?;
+    }
+    Ok(())
+}
+
+/// The bytes of three small buffers whose lanes have wrapped, and of a snapshot of each.
+static SAMPLES: LazyLock<[[Vec<u8>; 2]; 3]> = LazyLock::new(|| {
+    let byte = Field::scalar(DType::U8);
+    let note = ("note", byte.clone().mutable());
+    let steps = |obs| Schema::new([("obs", obs), ("action", byte.clone()), note.clone()]);
+    let table = Schema::table([("x", byte.clone()), note.clone()]);
+    [steps(byte.clone()), steps(byte.clone().stacked(3, Pad::Zero)), table].map(|schema| {
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        let paths = ["buffer", "snapshot"].map(|name| folder.path().join(name));
+        let buffer = Buffer::options(&schema.unwrap(), 24).lanes(2).create(&*paths[0]).unwrap();
+        [7, 99].into_iter().try_for_each(|steps| write(&buffer, steps)).unwrap();
+        buffer.flush().and_then(|()| buffer.save(&paths[1])).unwrap();
+        paths.map(|path| fs::read(path).unwrap())
+    })
+});
+
+/// Tries everything that a user could do next.
+fn use_up(buffer: &Buffer) -> Result<()> {
+    let units: [Unit; 5] = [
+        Transitions::new().into(),
+        Transitions::new().n_step(3).gamma(0.9).into(),
+        Sequences::new(2).burn_in(1).stride(2).pad(true).into(),
+        Sequences::new(3).cross_episodes(true).into(),
+        Episodes::new().into(),
+    ];
+    let orders: [Order; 5] = [
+        Uniform::new().into(),
+        Uniform::new().replace(false).into(),
+        Prioritized::default().into(),
+        Fifo::new().into(),
+        Epochs::new().into(),
+    ];
+    let mut builders = vec![
+        buffer.sampler().newest(5).skip_newest(1),
+        buffer.sampler().max_uses(1),
+        buffer.sampler().rate_limit(RateLimit::new(1.0, 99.0)),
+    ];
+    for unit in units {
+        builders.extend(orders.map(|order| buffer.sampler().unit(unit.clone()).order(order)));
+    }
+    let mut samplers: Vec<_> = builders.into_iter().flat_map(|it| it.seed(0).build()).collect();
+    for _ in 0..2 {
+        for sampler in &mut samplers {
+            let _ = (sampler.sample(3), sampler.missed());
+            let _ = sampler.lease(1, NOW).map(|lease| lease.view::<u8>(0, "obs").map(drop));
+        }
+        if let Ok(steps) = buffer.read() {
+            let (ids, notes) = (steps.ids()?, vec![1_u8; steps.len()]);
+            let _ = (buffer.get(ids), buffer.update_priorities(ids, 2.0));
+            let _ = buffer.update(ids, Record::new().with("note", &notes));
+        }
+        let _ = (buffer.stats(), write(buffer, 20));
+    }
+    buffer.clear();
+    buffer.flush()
+}
+
+/// The first byte chooses a buffer. Each eleven after it are a region, a place in it, and a word.
+pub fn segment(input: &[u8]) {
+    let Some((&sample, edits)) = input.split_first() else { return };
+    let mut bytes = SAMPLES[usize::from(sample) % 3][0].clone();
+    let word = |at: usize| u64::from_ne_bytes(bytes[at..at + 8].try_into().unwrap()) as usize;
+    let [heads, ledgers, readers, flags, places, priorities, versions] =
+        [88, 96, 104, 112, 120, 128, 136].map(word);
+    let regions = [
+        0..144,
+        256..776,
+        heads..ledgers,
+        heads..ledgers,
+        ledgers..readers,
+        readers..readers + 256,
+        flags..places,
+        places..priorities,
+        priorities..versions,
+        versions..bytes.len(),
+    ];
+    for edit in edits.chunks_exact(11) {
+        let region = &regions[usize::from(edit[0]) % regions.len()];
+        let place = usize::from(u16::from_le_bytes([edit[1], edit[2]])) % (region.len() / 8);
+        bytes[region.start + 8 * place..][..8].copy_from_slice(&edit[3..]);
+    }
+    with_file(&bytes, |path| {
+        let buffer = Buffer::attach(path)?;
+        let _ = buffer.save(tempfile::NamedTempFile::new_in("/dev/shm").unwrap());
+        use_up(&buffer)
+    });
+}
+
+/// The input is the schema's JSON, under a header that is true to it.
+pub fn schema(input: &[u8]) {
+    let mut bytes = [&SAMPLES[0][0][..1024], input].concat();
+    for (at, size) in [(16, bytes.len()), (56, input.len())] {
+        bytes[at..at + 8].copy_from_slice(&(size as u64).to_ne_bytes());
+    }
+    with_file(&bytes, |path| Buffer::attach(path).map(drop));
+}
+
+fn load(path: &Path) -> Result<()> {
+    LoadOptions::new().inspect(path)?;
+    LoadOptions::new().capacity(16).lanes(1).load(path, Location::Temporary)?.read()?;
+    let buffer = stepring::load(path, Location::Temporary)?;
+    if buffer.capacity() <= 32 { use_up(&buffer) } else { buffer.sample(2).map(drop) }
+}
+
+/// The first byte chooses a snapshot. Each three after it are a place and a byte. Places count
+/// from the start of the manifest or of the file. Under the fuzzer, checksums are not compared.
+pub fn snapshot(input: &[u8]) {
+    let Some((&sample, edits)) = input.split_first() else { return };
+    let mut bytes = SAMPLES[usize::from(sample) % 3][1].clone();
+    let manifest = bytes.windows(2).position(|start| start == b"{\"").unwrap();
+    for edit in edits.chunks_exact(3) {
+        let place = usize::from(u16::from_le_bytes([edit[0], edit[1] >> 1]));
+        let at = (if edit[1] & 1 == 0 { manifest + place % 2048 } else { place }) % bytes.len();
+        bytes[at] = edit[2];
+    }
+    with_file(&bytes, load);
+}
+
+/// The input replaces the start of the pickle in a DI-engine file.
+pub fn pickle(input: &[u8]) {
+    let mut bytes = PICKLED.to_vec();
+    assert!(bytes[PICKLE].starts_with(b"\x80\x04"));
+    bytes[PICKLE].iter_mut().zip(input).for_each(|(old, new)| *old = *new);
+    with_file(&bytes, load);
+}
+
+/// The input is a whole file.
+pub fn importers(input: &[u8]) {
+    with_file(input, load);
+}
