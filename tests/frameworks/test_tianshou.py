@@ -312,6 +312,17 @@ def test_another_process_feeds_it_while_it_is_sampled(kind):
     same(returns(learner, learner.sample_indices(0)).numpy(), returns(buffer, slots).numpy())
 
 
+def test_fed_steps_are_checked_for_nans_but_need_no_info():
+    buffer = ours.ReplayBuffer(5, name="fed", extra_lanes=1)
+    buffer.add(step(0.0, info={"level": "one"}))
+    with sr.attach("fed").writer() as writer:
+        writer.reset(0.0)
+        writer.step(0, 1.0, 0.0, False, False)
+        assert not buffer.hasnull()
+        writer.step(0, np.nan, 0.0, False, False)
+        assert buffer.hasnull()
+
+
 def dqn(env=Corridor):
     model = Net(state_shape=env.observation_space.shape, action_shape=2, hidden_sizes=[32])
     policy = DiscreteQLearningPolicy(

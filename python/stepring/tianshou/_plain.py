@@ -166,7 +166,7 @@ class ReplayBuffer(Storage):
         unchecked = self._slots.written - self._checked
         while True:
             try:
-                found = any(_has_null(self[it]) for it in chunks(self._slots.newest_of(unchecked)))
+                found = any(map(self._has_null_at, chunks(self._slots.newest_of(unchecked))))
                 break
             except KeyError:
                 # Some of them have been overwritten, or cleared by another process.
@@ -175,6 +175,14 @@ class ReplayBuffer(Storage):
         if not found:
             self._checked = self._slots.written.copy()
         return found
+
+    def _has_null_at(self, slots: Ints) -> bool:
+        batch = self[slots]
+        if self._slots.lanes == self._envs:
+            return _has_null(batch)
+        # Steps of other processes have no `info`, which shows as None in a column of objects.
+        own = np.isin(slots // self._slots.size, self._own_lanes if self._writer else ())
+        return _has_null(batch[own]) or any(_has_null(batch[key]) for key in (*SHARED, "rew"))
 
     def __repr__(self) -> str:
         name = "" if self._name is None else f"{str(self._name)!r}, "

@@ -34,11 +34,11 @@ class Slots:
         self.newest = np.full(lanes, -1)
         self._lane_bits = (lanes - 1).bit_length()
         self.row_stride = 1 << self._lane_bits
-        self._by_row = np.zeros(0, np.uint32)
+        self._by_row = np.zeros(1, np.int64)
 
     def fit(self, lane_rows: int) -> None:
         """Prepare for a buffer with so many rows in a lane."""
-        self._by_row = np.zeros(lane_rows << self._lane_bits, np.uint32)
+        self._by_row = np.zeros(lane_rows << self._lane_bits, np.int64)
 
     def clear(self) -> None:
         self.ids.fill(-1)
@@ -53,28 +53,40 @@ class Slots:
         slots: Ints = lanes * self.size + count % self.size
         return slots
 
-    def append(self, ids: Ints, done: Any, lanes: Any, ranks: Any = 0) -> Ints:
-        """Give slots to new steps: one for each of `lanes`, or a run of one lane's, by rank."""
-        counts = self.written[lanes] + ranks
-        slots, before = self.at(lanes, counts), self.at(lanes, counts - 1)
+    def append(self, step_id: int, done: bool) -> tuple[int, int, bool]:
+        """Give a slot to a new step. Returns its lane and slot, and whether it begins an episode.
+
+        This is `extend` for one step, in plain integers, for speed.
+        """
+        lane = step_id & (self.row_stride - 1)
+        count, first = self.written.item(lane), lane * self.size
+        slot, begins = first + count % self.size, step_id != self.newest[lane] + self.row_stride
+        if not begins:
+            self.unfinished[first + (count - 1) % self.size] = False
+        self.ids[slot], self.unfinished[slot] = step_id, not done
+        self._by_row[step_id % len(self._by_row)] = slot
+        self.written[lane], self.newest[lane] = count + 1, step_id
+        return lane, slot, begins
+
+    def extend(self, lane: int, ids: Ints, done: Any) -> Ints:
+        """Give slots to a run of one lane's new steps, no longer than the ring."""
+        counts = self.written[lane] + np.arange(len(ids))
+        slots, before = self.at(lane, counts), self.at(lane, counts - 1)
         self.ids[slots], self.unfinished[slots] = ids, ~done
         self.unfinished[before[self.ids[before] == ids - self.row_stride]] = False
         self._by_row[ids % len(self._by_row)] = slots
-        last = slice(None) if isinstance(ranks, int) else -1
-        self.written[lanes], self.newest[lanes] = counts[last] + 1, ids[last]
+        self.written[lane], self.newest[lane] = counts[-1] + 1, ids[-1]
         return slots
 
     def find(self, ids: Ints) -> tuple[Ints, npt.NDArray[np.bool_]]:
         """The slots of these ids, and which of them still have one."""
-        slots = self._by_row[ids % len(self._by_row)].astype(np.int64)
+        slots = self._by_row[ids % len(self._by_row)]
         return slots, self.ids[slots] == ids
 
     def neighbours(self, slots: Any, direction: int) -> Any:
         """The next (1) or previous (-1) step in each episode, or the step itself if none is."""
-        lanes, positions = np.divmod(np.asarray(slots) % len(self.ids), self.size)
-        own, other = self.at(lanes, positions), self.at(lanes, positions + direction)
-        follows = self.ids[other] == self.ids[own] + direction * self.row_stride
-        return np.where(follows, other, own)[()]
+        others, found = self.find(self.ids[slots] + direction * self.row_stride)
+        return np.where(found, others, slots)[()]
 
     def newest_of(self, counts: Ints) -> Ints:
         """Each lane's newest `counts` slots, lane after lane, oldest first."""

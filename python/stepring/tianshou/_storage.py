@@ -105,20 +105,21 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
         writer = self._writer or self._claim(row)
         envs = None if buffer_ids is None else np.asarray(buffer_ids, np.int64)
         ids = writer.add(row, envs=envs)
-        lanes = self._own_lanes if envs is None else self._own_lanes[envs]
-        fresh = ids != self._slots.newest[lanes] + self._slots.row_stride
-        done = np.logical_or(row["terminated"], row["truncated"])
-        slots = self._slots.append(ids, done, lanes)
-        self._keep_outcomes(slots, row["reward"], row["terminated"], row["truncated"])
+        done = np.logical_or(row["terminated"], row["truncated"]).reshape(-1).tolist()
+        rewards = row["reward"].reshape(len(ids), *self._returns.shape[1:])
+        returns, (slots, lengths, starts) = np.zeros(rewards.shape), np.zeros((3, len(ids)), int)
+        for at, step_id in enumerate(ids.tolist()):
+            lane, slots[at], begins = self._slots.append(step_id, done[at])
+            if begins:
+                self._returns[lane], self._lengths[lane], self._starts[lane] = 0, 0, slots[at]
+            self._returns[lane] += rewards[at]
+            self._lengths[lane] += 1
+            starts[at] = self._starts[lane]
+            if done[at]:
+                returns[at], lengths[at] = self._returns[lane], self._lengths[lane]
+        self._keep_outcomes(slots, rewards, row["terminated"], row["truncated"])
         self._keep_local(slots, batch, has_env_axis)
-
-        if np.count_nonzero(fresh):
-            begun = lanes[fresh]
-            self._returns[begun], self._lengths[begun], self._starts[begun] = 0, 0, slots[fresh]
-        returns, lengths = self._returns[lanes] + self.rew[slots], self._lengths[lanes] + 1
-        self._returns[lanes], self._lengths[lanes] = returns, lengths
-        returns[~done] = 0
-        return slots, returns, lengths * done, self._starts[lanes]
+        return slots, returns, lengths, starts
 
     def update(self, buffer: Any) -> Ints:
         """Append the steps of another buffer, ours or Tianshou's, and give their slots."""
@@ -196,7 +197,7 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
     def _keep_outcomes(self, slots: Ints, reward: Any, terminated: Any, truncated: Any) -> None:
         """Tianshou's n-step returns read these from arrays as long as the buffer."""
         columns = vars(self._meta)
-        columns["rew"][slots] = np.reshape(reward, (len(slots), *columns["rew"].shape[1:]))
+        columns["rew"][slots] = reward
         columns["terminated"][slots], columns["truncated"][slots] = terminated, truncated
         columns["done"][slots] = np.logical_or(terminated, truncated)
 
@@ -233,7 +234,7 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
         self._slots.written[lane] += surplus
         reward, terminated, truncated = (column[surplus:] for column in outcomes)
         done = np.logical_or(terminated, truncated)
-        slots = self._slots.append(ids[surplus:], done, lane, np.arange(len(done)))
+        slots = self._slots.extend(lane, ids[surplus:], done)
         self._keep_outcomes(slots, reward, terminated, truncated)
 
     # The stepring buffer and its handles
@@ -284,7 +285,7 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
         self._create(row)
         writer = _adapters.claim(self.buffer, self._envs)
         self._catch_up()
-        self._writer, self._follower, self._own_lanes = writer, None, np.array(writer.lanes)
+        self._writer, self._follower, self._own_lanes = writer, None, writer.lanes
         return writer
 
     def _catch_up(self) -> None:
