@@ -23,8 +23,8 @@ class Line:
         room = max(shutil.get_terminal_size().columns - len(figures) - 1, 0)
         text = task[:room] + figures
         if text != self._shown:
-            _write(f"\r{text:<{len(self._shown)}}")
-            self._shown = text
+            width, self._shown = len(self._shown), text
+            _write(f"\r{text:<{width}}")
 
     def clear(self) -> None:
         """Leave the line empty."""

@@ -7,7 +7,7 @@ use super::hdf5::Group;
 use super::import::{self, Keys};
 use super::placement::{Piece, Survey};
 use super::source::Source;
-use super::transfer::{Transfer, claim};
+use super::transfer::Transfer;
 use crate::error::{bail, ensure};
 use crate::sample::setters;
 use crate::schema::limits;
@@ -18,7 +18,7 @@ fn find(path: &Path, keys: &Keys) -> Result<Option<Box<dyn Source>>> {
     let archive = if path.is_dir() {
         let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
         if let Some(file) = minari.iter().find(|file| file.is_file()) {
-            return import::open(&Group::open(file)?, keys).map(Some);
+            return import::open_minari(&Group::open(file)?, keys).map(Some);
         }
         Archive::from_folder(path)?
     } else {
@@ -170,7 +170,7 @@ impl LoadOptions {
             false => survey.capacity_for(lanes),
         };
         sized(rows).create_filled(location, |buffer| {
-            transfer.write(&place(transfer, &survey, lanes, rows), claim(buffer, lanes)?)
+            transfer.write(&place(transfer, &survey, lanes, rows), buffer)
         })
     }
 
@@ -187,9 +187,10 @@ impl LoadOptions {
         for lane in buffer.lanes.iter() {
             free += usize::from(lane.writer_pid()?.is_none());
         }
-        let crew = claim(buffer, free.max(1))?;
-        transfer
-            .write(&place(transfer, &survey, free.max(1), buffer.capacity() / buffer.lanes()), crew)
+        transfer.write(
+            &place(transfer, &survey, free.max(1), buffer.capacity() / buffer.lanes()),
+            buffer,
+        )
     }
 }
 
@@ -212,7 +213,7 @@ pub(super) fn fill(transfer: Transfer<'_>, buffer: &Buffer) -> Result<()> {
         true => transfer.kept_lanes(),
         false => place(transfer, &transfer.survey()?, lanes, buffer.capacity() / lanes),
     };
-    transfer.write(&placed, claim(buffer, lanes)?)?;
+    transfer.write(&placed, buffer)?;
     archive.inspect(|archive| archive.carry_totals(buffer));
     Ok(())
 }
@@ -248,7 +249,7 @@ fn create_if_enough(
 ) -> Result<Option<Buffer>> {
     let mut is_enough = true;
     let created = options.create_filled(location.clone(), |buffer| {
-        transfer.write(&transfer.kept_lanes(), claim(buffer, buffer.lanes())?)?;
+        transfer.write(&transfer.kept_lanes(), buffer)?;
         is_enough = buffer.len() as u64 == buffer.steps_written();
         if is_enough { Ok(()) } else { Err(Error::Interrupted) }
     });

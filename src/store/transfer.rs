@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::placement::{Piece, Survey};
@@ -92,23 +93,33 @@ impl Transfer<'_> {
         Ok(Survey { episodes, start_rows, split_rows: scratch.lanes.depth() as usize })
     }
 
-    /// Writes the pieces for each of the lanes of `crew`.
-    pub fn write(self, placed: &[Vec<Piece>], mut crew: Crew) -> Result<()> {
+    /// Writes each list of pieces into a free lane of `buffer`.
+    pub fn write(self, placed: &[Vec<Piece>], buffer: &Buffer) -> Result<()> {
+        let mut crew = claim(buffer, placed.len())?;
+        // Lanes that only wait for their turn are no reason to warn of unused ones.
+        let wrapped = &buffer.lanes.control().wrapped;
+        let had_wrapped = wrapped.swap(1, Relaxed);
+        let written = self.write_pieces(placed, &mut crew);
+        wrapped.store(had_wrapped, Relaxed);
+        written.and(crew.close())
+    }
+
+    fn write_pieces(self, placed: &[Vec<Piece>], crew: &mut Crew) -> Result<()> {
         let steps = placed.iter().flatten().map(|piece| piece.steps.len()).sum();
         let mut progress = self.progress("loading", steps);
         for (env, pieces) in placed.iter().enumerate() {
             for Piece { lane, steps, is_split } in pieces {
                 let mut steps = steps.clone();
                 if *is_split && self.schema.stack() > 1 {
-                    self.extend(&mut crew, env, &self.with_whole_stacks(*lane, steps.start)?)?;
+                    self.extend(crew, env, &self.with_whole_stacks(*lane, steps.start)?)?;
                     progress.advance(1)?;
                     steps.start += 1;
                 }
-                self.copy(*lane, steps, &mut crew, env, |ids| progress.advance(ids.len()))?;
-                cut(&mut crew, env);
+                self.copy(*lane, steps, crew, env, |ids| progress.advance(ids.len()))?;
+                cut(crew, env);
             }
         }
-        crew.close()
+        Ok(())
     }
 
     fn copy(
@@ -204,7 +215,7 @@ impl Transfer<'_> {
 }
 
 /// Takes `lanes` free lanes at once, for writes that wait for readers as long as they need.
-pub(super) fn claim(buffer: &Buffer, lanes: usize) -> Result<Crew> {
+fn claim(buffer: &Buffer, lanes: usize) -> Result<Crew> {
     let mut crew = Crew::new(&buffer.lanes, Wanted::Any(lanes), Duration::ZERO)?;
     crew.set_timeout(FOREVER);
     Ok(crew)

@@ -33,6 +33,10 @@ impl Pickler {
         self.put(b"](") // EMPTY_LIST, MARK
     }
 
+    pub fn end_list(&mut self) -> &mut Self {
+        self.put(b"e") // APPENDS
+    }
+
     /// Keys and values follow in turn.
     pub fn begin_dict(&mut self) -> &mut Self {
         self.put(b"}(") // EMPTY_DICT, MARK

@@ -11,6 +11,7 @@ use super::{below, info_key, refuse_nested};
 use crate::error::ensure;
 use crate::schema::{Role, is_under};
 use crate::store::hdf5::{Attr, Output};
+use crate::store::import::EXPORTED_SIZE;
 use crate::{Column, DType, Field, Pad, Result, Schema, Value};
 
 const TAG: &str = "__data_type__";
@@ -29,15 +30,15 @@ pub(super) fn export(steps: &mut Steps<'_>, output: &Output, as_frames: bool) ->
     }
     let has_successors = !steps.omit_successors_if_lossless();
     let (lanes, capacity) = (steps.lanes(), steps.lane_capacity());
-    let mut columns = columns(output, &schema, as_frames, has_successors)?;
+    let mut columns = columns(output, steps, as_frames, has_successors)?;
     let mut tree = SumTree::new(output, "weight", lanes * capacity)?;
     let mut pickle = Sink::new(output, "buffers", &Field::scalar(DType::U8)).with(TAG, "list");
-    pickle.append_bytes(&Pickler::new().begin_list().drain())?;
+    let mut pickler = Pickler::new();
+    pickler.begin_list();
     let (mut least, mut greatest) = (1.0_f64, 1.0_f64);
     let mut rings = Vec::new();
     for lane in 0..lanes {
         let mut ring = Ring { capacity, size: 0, episode_start: 0, episode_return: 0.0 };
-        let mut pickler = Pickler::new();
         pickler.begin_object("ReplayBuffer").text("_meta").begin_dict().text("done");
         pickle.append_bytes(&pickler.begin_array(capacity).drain())?;
         steps.each(lane, |mut run| {
@@ -63,7 +64,7 @@ pub(super) fn export(steps: &mut Steps<'_>, output: &Output, as_frames: bool) ->
         pickle.append_bytes(&pickler.end_object().drain())?;
         rings.push(ring);
     }
-    pickle.append_bytes(b"e.")?; // APPENDS, STOP
+    pickle.append_bytes(&pickler.end_list().stop().drain())?;
     pickle.finish()?;
     columns.finish()?;
     tree.finish()?;
@@ -105,10 +106,11 @@ fn keep_newest_frames(run: &mut Run, schema: &Schema) -> Result<()> {
 
 fn columns<'o>(
     output: &'o Output,
-    schema: &Schema,
+    steps: &mut Steps<'_>,
     as_frames: bool,
     has_successors: bool,
 ) -> Result<Sinks<'o>> {
+    let schema = steps.schema();
     output.set("_meta", TAG, "Batch")?;
     let mut sinks = Sinks::default();
     let mut add = |key: &str, place: &str, field: &Field| {
@@ -127,6 +129,10 @@ fn columns<'o>(
             Role::Obs => add(key, key, &field),
             Role::Action => add(key, &format!("act{}", below(key)), &field),
             Role::Reward => add(key, "rew", &Field::new(field.shape, DType::F64)),
+            // Its next `add` would put None there, and its trainer stops at any None.
+            Role::Extra if !field.dtype.is_number() => {
+                steps.left_out.push(format!("{key:?} (text, which Tianshou cannot train beside)"));
+            }
             Role::Extra if is_under(key, "policy") && key != "policy" => add(key, key, &field),
             Role::Extra => add(key, &format!("info/{}", info_key(schema, key)), &field),
         }
@@ -216,6 +222,7 @@ fn write_rings(output: &Output, rings: &[Ring], capacity: usize) -> Result<()> {
     output.set("", "maxsize", slots)?;
     output.set("", "buffer_num", lanes)?;
     if let [only] = rings {
+        output.set("", EXPORTED_SIZE, only.size)?;
         only.counts().into_iter().try_for_each(|(name, count)| output.set("", name, count))?;
         only.returns().into_iter().try_for_each(|(name, value)| output.set("", name, value))?;
     }

@@ -12,6 +12,7 @@ mod tianshou;
 use std::ops::Range;
 
 pub(crate) use spelling::{Keys, is_plain_extra};
+pub(crate) use tianshou::EXPORTED_SIZE;
 
 use self::input::Values;
 use self::rings::{Ring, Rings};
@@ -34,6 +35,11 @@ pub(crate) fn open(root: &Group, keys: &Keys) -> Result<Box<dyn Source>> {
     };
     refuse_keys(keys, source.summary().format)?;
     Ok(source)
+}
+
+/// Opens the file of a Minari dataset, which has nothing in it before the first episode.
+pub(crate) fn open_minari(root: &Group, keys: &Keys) -> Result<Box<dyn Source>> {
+    if root.names()?.is_empty() { Ok(empty("minari", 1)) } else { open(root, keys) }
 }
 
 /// Fails if there are `keys` for a file of a format that names its columns itself.
@@ -111,6 +117,9 @@ fn flat(group: &Group, keys: &Keys, mut left_out: Vec<String>) -> Result<Box<dyn
     if has(&["metadata"]) && !keys.iter().any(|(_, theirs)| is_under(theirs, "metadata")) {
         columns.retain(|(name, _)| !is_under(name, "metadata"));
         left_out.push("\"metadata\" (not one value for each step)".into());
+    }
+    if format == "d3rlpy" {
+        columns.retain(|(name, _)| name != "discrete_action" && name != "version");
     }
     let mut table = Table::new(group, spelling::assign(group, columns, keys)?, false)?;
     table.left_out.append(&mut left_out);

@@ -4,9 +4,13 @@ use super::input::{Gathering, Values};
 use super::rings::{Ring, Rings};
 use super::table::{Found, Part, Table};
 use crate::schema::limits;
-use crate::store::hdf5::{Attr, Dataset, Group};
+use crate::store::hdf5::{Attr, Dataset, Group, Member};
 use crate::store::source::Source;
 use crate::{Column, DType, Result, Value};
+
+/// Our export of one lane has its size twice, for the plain classes and for the vector ones. When
+/// Tianshou saves it again, this tells which of the two has moved on.
+pub(crate) const EXPORTED_SIZE: &str = "_exported_size";
 
 pub(super) fn is_its(root: &Group) -> Result<bool> {
     Ok(root.has("_meta")? && count(root, ["maxsize", "_maxsize"])?.is_some())
@@ -60,10 +64,33 @@ pub(super) fn open(root: &Group) -> Result<Box<dyn Source>> {
     Rings::open("tianshou", root, table, lanes, stack)
 }
 
-/// The attribute that versions call by one of `names`.
+/// A field that is one number: an attribute, or a pickle if it was a NumPy scalar. All of them are
+/// that once Tianshou has loaded a file and saved it again.
+fn number(root: &Group, name: &str) -> Result<Option<f64>> {
+    match (root.attr(name)?, root.get(name)?) {
+        (Some(Attr::Bool(flag)), _) => Ok(Some(flag.into())),
+        (Some(Attr::Int(number)), _) => Ok(Some(number as f64)),
+        (Some(Attr::Float(number)), _) => Ok(Some(number)),
+        (_, Some(Member::Dataset(dataset))) => super::with_pickle(root, &dataset, |pickle, _| {
+            let scalar = pickle.value().filter(|it| it.shape.is_empty() && it.dtype.is_number());
+            Ok(scalar.and_then(|scalar| scalar.floats().next()))
+        }),
+        _ => Ok(None),
+    }
+}
+
+/// The count that versions call by one of `names`.
 fn count<const N: usize>(root: &Group, names: [&str; N]) -> Result<Option<usize>> {
-    let found = names.into_iter().find_map(|name| root.count(name).transpose());
-    Ok(found.transpose()?.map(|count| count as usize))
+    for name in names {
+        match number(root, name)? {
+            Some(count) if count >= 0.0 && count.fract() == 0.0 => return Ok(Some(count as usize)),
+            Some(other) => {
+                return Err(root.error(format_args!("has {other} as {name:?}, not a count")));
+            }
+            None => {}
+        }
+    }
+    Ok(None)
 }
 
 fn lanes(root: &Group, capacity: usize) -> Result<Vec<Ring>> {
@@ -83,7 +110,12 @@ fn lanes(root: &Group, capacity: usize) -> Result<Vec<Ring>> {
     }
     let [offsets, sizes, newest] =
         ["_offset", "_lengths", "last_index"].map(|name| per_lane(root, name));
-    let (offsets, sizes, newest) = (offsets?, sizes?, newest?);
+    let (offsets, mut sizes, newest) = (offsets?, sizes?, newest?);
+    if let (Some(exported), Some(size)) = (count(root, [EXPORTED_SIZE])?, count(root, ["_size"])?)
+        && size != exported
+    {
+        sizes = vec![size];
+    }
     let lanes = offsets.iter().enumerate().map(|(lane, &offset)| {
         let (size, end) = (*sizes.get(lane)?, *offsets.get(lane + 1).unwrap_or(&capacity));
         let head = newest.get(lane)?.checked_sub(offset).map(|slot| slot + 1);
@@ -138,9 +170,8 @@ fn objects(root: &Group, dataset: &Dataset, capacity: usize, lanes: &[Ring]) -> 
 /// Each slot's priority before the exponent, from the leaves of the pickled sum tree.
 fn priorities(root: &Group, capacity: usize) -> Result<Values> {
     let dataset = root.dataset("weight")?;
-    let exponent = match root.attr("_alpha")? {
-        Some(Attr::Float(alpha)) if alpha > 0.0 => alpha.recip(),
-        Some(Attr::Int(alpha @ 1..)) => (alpha as f64).recip(),
+    let exponent = match number(root, "_alpha")? {
+        Some(alpha) if alpha > 0.0 => alpha.recip(),
         _ => return Ok(Values::Unusable("without a positive alpha the tree holds no priorities")),
     };
     super::with_pickle(root, &dataset, |pickle, _| {
@@ -149,7 +180,9 @@ fn priorities(root: &Group, capacity: usize) -> Result<Values> {
             .filter(|heap| heap.floats().len() / 2 >= capacity)
             .ok_or_else(|| dataset.error("is not a sum tree with a leaf for each slot"))?;
         let leaves = heap.floats().skip(heap.floats().len() / 2).take(capacity);
-        let priorities: Vec<_> = leaves.map(|leaf| leaf.powf(exponent)).collect();
+        // A class without priorities leaves the slots that it fills at 0.
+        let priority = |leaf: f64| if leaf == 0.0 { 1.0 } else { leaf.powf(exponent) };
+        let priorities: Vec<_> = leaves.map(priority).collect();
         Ok(Values::Held(Column::new(&priorities)?))
     })
 }
