@@ -1,0 +1,195 @@
+"""Exports, read with h5py and loaded back. tests/frameworks opens them with their libraries."""
+
+import json
+import resource
+import subprocess
+import sys
+import threading
+
+import h5py
+import numpy as np
+import pytest
+
+import stepring as sr
+from filing import SAMPLES, STEP_KEYS, assert_holds, load_quietly, steps_of, transitions, write
+
+pytestmark = pytest.mark.filterwarnings("error")
+FORMATS = ["tianshou", "d4rl", "ding", "minari"]
+SCHEMA = sr.Schema(sr.Field((2,), "float32"), sr.Field((), "int64"))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "exported"
+
+
+def filled(steps, schema=SCHEMA, capacity=100):
+    buffer = sr.create(None, schema, capacity)
+    with buffer.writer() as writer:
+        writer.extend(steps)
+    return buffer
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("lengths", "capacity"), [([4, 3, 5], 100), ([4, 3, 5], 8), ([70_000, 1, 500], 71_000)]
+)
+def test_what_is_exported_loads_back(path, format, lengths, capacity):
+    buffer = filled(transitions(lengths), capacity=capacity)
+    buffer.export(path, format)
+    expected = steps_of(buffer)
+    if format == "ding":
+        expected["action"] = expected["action"][:, None]
+    assert_holds(sr.load(path), expected)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_empty_buffer(path, format):
+    sr.create(None, SCHEMA, 10, lanes=2).export(path, format)
+    assert len(load_quietly(path)) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("tianshou210_priovec_gzip.hdf5", "tianshou"),
+        ("tianshou210_vector_uneven.hdf5", "tianshou"),
+        ("tianshou051_her.hdf5", "tianshou"),
+        ("tianshou031_stack4_lastobs.hdf5", "tianshou"),
+        ("tianshou031_stack4_lastobs.hdf5", "tianshou-frames"),
+        ("d4rl_cartpole_nonext.hdf5", "d4rl"),
+        ("tianshou031_dict_noneinfo.hdf5", "d4rl"),
+        ("minari_blackjack_tuple-v0", "minari"),
+        ("minari_pong_jpeg-v0", "minari"),
+    ],
+)
+def test_a_sample_file_survives_an_export(path, name, format):
+    buffer = load_quietly(SAMPLES / name)
+    buffer.export(path, format)
+    before, after = buffer.read().to_dict(), sr.load(path)
+    np.testing.assert_allclose(after.read().priority, before.pop("priority"), rtol=1e-6)
+    del before["id"]
+    assert_holds(after, before)
+
+
+def test_d4rl_marks_cuts_and_the_ends_of_lanes_as_timeouts(path):
+    steps = transitions([2, 2])
+    steps["terminated"][:] = steps["truncated"][:] = False
+    extras = {"logp": steps["reward"], "state": steps["reward"], "info": {"x": steps["reward"]}}
+    rows = steps | extras
+    schema = sr.Schema.from_example(sr.Batch(rows)[0].to_dict())
+    buffer = sr.create(None, schema, 100, lanes=3)
+    for lane in (0, 1):
+        buffer.writer(lane).extend(rows)
+    buffer.export(path, "d4rl")
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["timeouts"], [0, 1, 0, 1, 0, 1, 0, 0])
+        np.testing.assert_array_equal(file["next_observations"][4:], steps["next_obs"])
+        assert file["terminals"].dtype == bool and not file["terminals"][:].any()
+        assert all(name in file for name in ("logp", "infos/state", "infos/x"))
+
+
+def test_minari_has_one_more_observation_than_steps(path):
+    steps = transitions([2])
+    filled(steps).export(path, "minari")
+    with h5py.File(path / "data/main_data.hdf5") as file:
+        np.testing.assert_array_equal(file["episode_0/observations"][:, 0], [0, 1, 2])
+        np.testing.assert_array_equal(file["episode_0/rewards"], steps["reward"])
+    metadata = json.loads((path / "data/metadata.json").read_text())
+    assert (metadata["total_steps"], metadata["dataset_id"]) == (2, "exported-v0")
+
+
+@pytest.mark.parametrize("format", ["ding", "minari"])
+def test_a_step_without_its_successor_is_left_out_unless_terminated(path, tmp_path, format):
+    steps = transitions([4, 3, 5])
+    columns = {key: values for key, values in steps.items() if key != "next_obs"}
+    with pytest.warns(UserWarning, match="1 step"):
+        sr.load(write(tmp_path / "in.h5", columns)).export(path, format)
+    batch = sr.load(path).read()
+    np.testing.assert_array_equal(batch.obs, np.delete(steps["obs"], 6, axis=0))
+    np.testing.assert_array_equal((batch.next_obs - batch.obs)[~batch.terminated], 1)
+    assert batch.step[6] == 0
+
+
+@pytest.mark.parametrize("format", ["tianshou", "ding"])
+def test_text_that_would_stop_a_learner_is_left_out(path, format):
+    schema = sr.Schema(SCHEMA.obs, SCHEMA.action, extras={"task": sr.Field((), "S4")})
+    with pytest.warns(UserWarning, match="task"):
+        filled(transitions() | {"task": [b"push"] * 12}, schema).export(path, format)
+    assert not sr.load(path).schema.extras
+
+
+def test_what_a_format_cannot_hold_is_refused(path, tmp_path):
+    nested = sr.Schema({"a": SCHEMA.obs}, SCHEMA.action, {"b": sr.Field((), "float32")})
+    for schema, format, message in [
+        (nested, "ding", "obs"),
+        (nested, "tianshou", "reward"),
+        (nested, "minari", "reward"),
+        (SCHEMA, "tianshou-frames", "stack"),
+        (SCHEMA, "csv", "d4rl"),
+        (sr.Schema.table({"a": SCHEMA.obs}), "d4rl", "table"),
+    ]:
+        with pytest.raises(sr.SchemaError, match=message):
+            sr.create(None, schema, 10).export(path, format)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_only_an_earlier_export_is_replaced(path, tmp_path, format):
+    filled(transitions([9])).export(path, format)
+    filled(transitions([2])).export(path, format)
+    assert len(sr.load(path)) == 2
+    (tmp_path / "project/data").mkdir(parents=True)
+    (tmp_path / "project/data/notes").write_text("mine")
+    with pytest.raises(sr.AlreadyExists):
+        filled(transitions()).export(tmp_path / "project", format)
+    assert (tmp_path / "project/data/notes").read_text() == "mine"
+    on_disk = sr.create(tmp_path / "buffer", SCHEMA, 10)
+    with pytest.raises(sr.AlreadyExists):
+        on_disk.export(tmp_path / "buffer", format)
+    with pytest.raises(sr.NotFound):
+        on_disk.export(tmp_path / "no/folder", format)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_full_disk_keeps_the_old_export(path, tmp_path, format):
+    filled(transitions([2])).export(path, format)
+    sr.create("large", SCHEMA, 60_000).writer().extend(transitions([50_000]))
+    code = f"import stepring, sys; stepring.attach('large').export(sys.argv[1], {format!r})"
+    child = subprocess.run(
+        [sys.executable, "-c", code, path],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert "NoSpace" in child.stderr
+    assert len(sr.load(path)) == 2
+    assert not list(tmp_path.rglob("*.tmp"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_export_beside_a_collector_has_whole_consecutive_steps(path, format):
+    schema = sr.Schema(sr.Field((4096,), "int64"), sr.Field((1,), "int64"))
+    buffer = sr.create(None, schema, 1000)
+    stop = threading.Event()
+
+    def collect():
+        with buffer.writer() as writer:
+            writer.reset(np.zeros(4096, int))
+            for step in iter(lambda: buffer.steps_written, None):
+                writer.step([step], np.full(4096, step + 1), 0, False, False)
+                if stop.is_set():
+                    return
+
+    thread = threading.Thread(target=collect)
+    thread.start()
+    try:
+        buffer.wait_for(2000, timeout=60)
+        buffer.export(path, format)
+    finally:
+        stop.set()
+        thread.join()
+    steps = steps_of(sr.load(path), STEP_KEYS)
+    np.testing.assert_array_equal(steps["action"][:, 0], steps["action"][0] + np.arange(999))
+    assert (steps["obs"] == steps["action"]).all()
+    assert (steps["next_obs"] == steps["action"] + 1).all()

@@ -1,0 +1,167 @@
+"""Where a file's steps go: new buffers of any size, and buffers that exist."""
+
+import contextlib
+import io
+import os
+import re
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import stepring as sr
+from filing import SAMPLES, assert_holds, steps_of, transitions, write
+
+pytestmark = pytest.mark.filterwarnings("error")
+STEPS = transitions([4, 3, 5, 6, 2, 4])
+SCHEMA = sr.Schema(sr.Field((2,), "float32"), sr.Field((), "int64"))
+STACKED = SAMPLES / "tianshou031_stack4_lastobs.hdf5"
+LANES = SAMPLES / "tianshou048_vector_wrapped.hdf5"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write(tmp_path / "steps.h5", STEPS)
+
+
+def test_a_name_is_taken_once(path):
+    sr.load(path, "demos")
+    assert_holds(sr.attach("demos"), STEPS)
+    with pytest.raises(sr.AlreadyExists):
+        sr.load(path, "demos")
+    assert_holds(sr.load(path, "demos", exist_ok=True), STEPS)
+    with pytest.raises(sr.Error, match="obs"):
+        sr.load(LANES, "demos", exist_ok=True)
+
+
+def test_a_buffer_in_a_file(path, tmp_path):
+    sr.load(path, tmp_path / "buffer")
+    assert_holds(sr.attach(tmp_path / "buffer"), STEPS)
+    with pytest.raises(sr.Error):
+        sr.load(path, path, exist_ok=True)
+    assert_holds(sr.load(path), STEPS)
+
+
+def test_a_smaller_capacity_keeps_the_newest_steps(path):
+    assert_holds(sr.load(path, capacity=11), {key: values[-8:] for key, values in STEPS.items()})
+
+
+def test_a_smaller_capacity_keeps_the_newest_steps_of_each_lane():
+    whole, small = sr.load(LANES), sr.load(LANES, capacity=30)
+    for lane in range(3):
+        kept = small.read(lane).obs
+        assert len(kept) >= 8
+        np.testing.assert_array_equal(kept, whole.read(lane).obs[-len(kept) :])
+
+
+@pytest.mark.parametrize("capacity", [None, 1000])
+@pytest.mark.parametrize("lanes", [1, 2, 4, 50])
+def test_other_lanes_hold_every_step(lanes, capacity):
+    buffer = sr.load(LANES, lanes=lanes, capacity=capacity)
+    assert buffer.lanes == lanes
+    assert_holds(buffer, steps_of(sr.load(LANES)))
+
+
+@pytest.mark.parametrize(("lanes", "capacity"), [(9, 90), (3, 30), (1, 20)])
+def test_a_split_episode_keeps_its_stacks(lanes, capacity):
+    buffer = sr.load(STACKED, lanes=lanes, capacity=capacity)
+    assert len(buffer) >= 10
+    whole = steps_of(sr.load(STACKED), ["obs", "next_obs", "has_next"])
+    assert_holds(buffer, {key: values[-len(buffer) :] for key, values in whole.items()})
+
+
+@pytest.mark.parametrize(
+    "options", [{"lanes": 0}, {"capacity": 0}, {"lanes": -1}, {"lanes": 10**9}]
+)
+def test_impossible_sizes(path, options):
+    with pytest.raises(sr.SchemaError):
+        sr.load(path, **options)
+
+
+def test_appending_starts_new_episodes(tmp_path):
+    steps = transitions([6])
+    buffer = sr.create(None, SCHEMA, 100)
+    for part in (slice(0, 3), slice(3, 6)):
+        buffer.load(write(tmp_path / "part.h5", {k: v[part] for k, v in steps.items()}))
+    assert_holds(buffer, steps | {"step": [0, 1, 2, 0, 1, 2]})
+
+
+def test_appending_uses_the_free_lanes_and_frees_them(path):
+    buffer = sr.create(None, SCHEMA, 300, lanes=3)
+    with buffer.writer(1):
+        buffer.load(path)
+        assert set(buffer.read().lane) == {0, 2}
+        with buffer.writer(0), buffer.writer(2), pytest.raises(sr.NoFreeLane):
+            buffer.load(path)
+    assert_holds(buffer, STEPS)
+
+
+def test_appending_converts_types_and_names_the_extras_left_out(tmp_path):
+    columns = STEPS | {"action": STEPS["action"].astype("f4")[:, None], "logp": STEPS["reward"]}
+    columns["x"] = columns.pop("obs").astype("f8")
+    buffer = sr.create(None, SCHEMA, 100)
+    with pytest.warns(UserWarning, match="logp"):
+        buffer.load(write(tmp_path / "wide.h5", columns), keys={"obs": "x", "next_obs": "next_obs"})
+    assert_holds(buffer, STEPS)
+
+
+def test_appending_to_another_schema_names_the_field(path):
+    wider = sr.Schema(sr.Field((3,), "float32"), SCHEMA.action)
+    richer = sr.Schema(SCHEMA.obs, SCHEMA.action, extras={"logp": sr.Field((), "float32")})
+    for schema, key in [(wider, "obs"), (richer, "logp")]:
+        buffer = sr.create(None, schema, 100)
+        with pytest.raises(sr.SchemaError, match=rf"steps\.h5.*{key}"):
+            buffer.load(path)
+        assert buffer.steps_written == 0
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("large") / "large.h5", transitions([4_000_000]))
+
+
+def interrupt_when_open(name):
+    """Send Ctrl-C once this process has a file of that name, or its temporary, open."""
+
+    def watch():
+        while True:
+            for fd in os.listdir("/proc/self/fd"):
+                with contextlib.suppress(OSError):
+                    if name in os.readlink(f"/proc/self/fd/{fd}"):
+                        return os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def test_ctrl_c_stops_a_load_and_an_export_and_leaves_nothing(large, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_when_open(large.name)
+        sr.load(large, "large")
+    assert sr.list_buffers() == []
+    buffer = sr.create(None, sr.Schema(sr.Field((2**20,), "uint8"), SCHEMA.action), 500)
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_when_open("exported.h5")
+        buffer.export(tmp_path / "exported.h5", "tianshou")
+    assert not list(tmp_path.iterdir())
+
+
+class Terminal(io.StringIO):
+    """Presses Ctrl-C on seeing the first figures."""
+
+    def isatty(self):
+        return True
+
+    def flush(self):
+        if self.getvalue().endswith("MB"):
+            os.kill(os.getpid(), signal.SIGINT)
+
+
+def test_progress_shows_on_a_terminal_and_is_wiped(large, monkeypatch):
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    monkeypatch.setattr("stepring._progress._QUIET_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        sr.load(large)
+    _, shown, wiped, _ = terminal.getvalue().split("\r")
+    assert re.fullmatch(r"loading .*: \d+% of \d+ MB", shown)
+    assert wiped == " " * len(shown)
