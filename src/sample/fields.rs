@@ -13,7 +13,7 @@ const TILE_BYTES: usize = 128 << 10;
 pub(super) fn copy_fields(lanes: &Lanes, plan: &Plan, outputs: &[Output], sink: &mut dyn Sink) {
     let has_runs = plan.length.is_some() || plan.is_scan;
     let stored =
-        outputs.iter().enumerate().filter_map(|(at, it)| Some((at, it, it.in_place(lanes)?)));
+        outputs.iter().enumerate().filter_map(|(at, it)| Some((at, it, it.immutable_leaf(lanes)?)));
     let bytes: usize = stored.clone().map(|(at, ..)| sink.column(at).len()).sum();
     let tile = (plan.items * TILE_BYTES / bytes.max(1)).max(1);
     for first in (0..plan.items).step_by(tile) {

@@ -133,12 +133,13 @@ impl Lease {
 impl Output {
     /// The leaf, if a lease can point at this output.
     pub(super) fn in_place(&self, lanes: &crate::lane::Lanes) -> Option<usize> {
+        self.immutable_leaf(lanes).filter(|_| !self.is_rewritten)
+    }
+
+    /// The leaf, if this output begins as a plain copy of one that never changes.
+    pub(super) fn immutable_leaf(&self, lanes: &crate::lane::Lanes) -> Option<usize> {
         match self.source {
-            Source::Stored(leaf)
-                if !lanes.schema.leaves()[leaf].field.mutable && !self.is_rewritten =>
-            {
-                Some(leaf)
-            }
+            Source::Stored(leaf) if !lanes.schema.leaves()[leaf].field.mutable => Some(leaf),
             _ => None,
         }
     }
