@@ -1,0 +1,354 @@
+"""Buffer, and making, finding and removing one."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import secrets
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from .. import _buffer, _core
+from .._arrays import to_numpy
+from .._batch import Batch, _leaves
+from .._errors import AlreadyExists, Error, Gone, NotFound, SchemaError, Timeout
+from .._options import Order, Transitions, Uniform, Unit
+from .._schema import Schema
+from . import _calls, _directory, _ids, _merge, _snapshot
+from ._directory import Roster, SavedShard
+from ._link import Link, ready_roster
+from ._sampler import Sampler
+from ._shard import Spec
+
+_STEPS, _ALIKE = Transitions(), Uniform()
+# Leaves room, in a segment's name, for the token and the number.
+_NAME_BYTES = 200
+
+
+class Buffer:
+    """A replay buffer with a shard on each node. Get one from `create` or `attach`.
+
+    Pass it to Ray's tasks and actors as an argument. It lasts until `remove`, the end of a `with`
+    block on the handle that made it, or the end of the cluster.
+    """
+
+    def __init__(self, spec: Spec, link: Link | None = None, *, is_owner: bool = False) -> None:
+        self._spec, self._linked, self._is_owner = spec, link, is_owner
+        self._local: _buffer.Buffer | None = None
+        self._sampler: Sampler | None = None
+
+    @property
+    def _link(self) -> Link:
+        if self._linked is None:
+            link = attach(self.name)._link
+            if link.spec.token != self._spec.token:
+                raise NotFound(f"buffer {self.name!r} was removed and made anew: attach again")
+            self._linked = link
+        return self._linked
+
+    @property
+    def name(self) -> str:
+        """Its name in the cluster."""
+        return self._spec.name
+
+    @property
+    def schema(self) -> Schema:
+        """What its rows hold."""
+        return self._spec.schema
+
+    @property
+    def capacity(self) -> int:
+        """Rows on each node."""
+        return self._spec.capacity
+
+    @property
+    def lanes(self) -> int:
+        """Lanes on each node."""
+        return self._spec.lanes
+
+    @property
+    def steps_written(self) -> int:
+        """All steps ever written to the shards that are left."""
+        return sum(written for _, written in self._link.call_all("counts").values())
+
+    def __len__(self) -> int:
+        return sum(held for held, _ in self._link.call_all("counts").values())
+
+    def wait_for(self, steps: int, timeout: float | None = None) -> None:
+        """Wait until `steps_written` is at least `steps`."""
+        wait = _calls.Wait(timeout)
+        while (written := self.steps_written) < steps:
+            wait.pause(Timeout(f"buffer {self.name!r} has had {written} of {steps} steps"))
+
+    def stats(self) -> dict[str, Any]:
+        """The totals, and in `shards` each one's `stats` with its `number`, `node` and `path`."""
+        answers = self._link.call_all("stats")
+        shards = [
+            {"number": number, "node": member.node, "path": member.path, **answers[number]}
+            for number, member in self._link.roster().members.items()
+            if number in answers
+        ]
+        counts = ("capacity", "nbytes", "steps", "steps_written", "episodes")
+        totals = {key: sum(shard[key] for shard in shards) for key in counts}
+        for key in ("mean_return", "mean_length"):
+            means = [shard[key] for shard in shards if shard[key] is not None]
+            totals[key] = sum(means) / len(means) if means else None
+        return {**totals, "shards": shards}
+
+    def local(self, *, timeout: float | None = 300) -> _buffer.Buffer:
+        """This node's shard, as an ordinary buffer. On a new node, wait until it is made."""
+        wait = _calls.Wait(timeout)
+        while self._local is None:
+            link = self._link
+            roster = link.roster(fresh=True)
+            for member in roster.members.values():
+                if member.node == link.node:
+                    self._local = _buffer.attach(member.path)
+                    return self._local
+            if link.node in roster.refusals:
+                raise roster.refusals[link.node]
+            if link.node not in _directory.eligible_nodes(self._spec.resource):
+                need = f" with the resource {self._spec.resource!r}" if self._spec.resource else ""
+                raise NotFound(
+                    f"buffer {self.name!r} has no shard here: run this on a node{need}, "
+                    "in a task or an actor"
+                )
+            wait.pause(NotFound(f"buffer {self.name!r} has no shard on this node yet"))
+        return self._local
+
+    def writer(self, lane: int | None = None, *, timeout: float | None = None) -> _core.Writer:
+        """Claim a lane of this node's shard. The ids that it returns are for `local()`."""
+        return self.local().writer(lane, timeout=timeout)
+
+    def vector_writer(
+        self, envs: Any, *, autoreset: Any = None, timeout: float | None = None
+    ) -> _core.VectorWriter:
+        """Claim a lane of this node's shard for each env of a vector env, or a count of them."""
+        return self.local().vector_writer(envs, autoreset=autoreset, timeout=timeout)
+
+    def sampler(
+        self,
+        unit: Unit = _STEPS,
+        order: Order = _ALIKE,
+        *,
+        seed: int | None = None,
+        fields: Iterable[str] | None = None,
+        lanes: Iterable[int] | None = None,
+        newest: int | None = None,
+        skip_newest: int = 0,
+        max_staleness: int | None = None,
+        version_key: str = "policy_version",
+    ) -> Sampler:
+        """Make a sampler of all shards, in the order Uniform or Prioritized.
+
+        The options are those of one machine's sampler, and apply to every shard.
+        """
+        options = {
+            "fields": fields if fields is None or isinstance(fields, str) else list(fields),
+            "lanes": list(lanes) if isinstance(lanes, Iterable) else lanes,
+            "newest": newest,
+            "skip_newest": skip_newest,
+            "max_staleness": max_staleness,
+            "version_key": version_key,
+        }
+        return Sampler(self._link, unit, order, seed, options)
+
+    def sample(
+        self, n: int, *, out: Batch | Mapping[str, Any] | None = None, timeout: float | None = 0
+    ) -> Batch:
+        """Draw `n` transitions uniformly, as a default sampler does."""
+        if self._sampler is None:
+            self._sampler = self.sampler()
+        return self._sampler.sample(n, out=out, timeout=timeout)
+
+    def read(self) -> Batch:
+        """Copy every step held, shard after shard."""
+        return Batch.cat(self._link.call_all("read").values())
+
+    def get(self, ids: Any) -> Batch:
+        """The steps with these ids, of any shape, and zeros for -1. KeyError if one is gone."""
+        ids = _ids.checked(ids)
+        parts = _ids.by_shard(ids.ravel())
+        if not parts:
+            # Any shard can say what the columns are.
+            nothing = np.empty(0, np.int64)
+            parts = dict.fromkeys(list(self._link.members())[:1], (nothing, nothing))
+        answers = self._link.call("get", {shard: (local,) for shard, (_, local) in parts.items()})
+        if not answers or parts.keys() - answers.keys():
+            lost = sorted(parts.keys() - answers.keys())
+            raise Gone(f"these ids are of shards that are gone, or do not answer: {lost}")
+        rows = _merge.scatter([(parts[shard][0], it) for shard, it in answers.items()], ids.size)
+        return Batch({key: it.reshape(ids.shape + it.shape[1:]) for key, it in rows.items()})
+
+    def update(self, ids: Any, values: Batch | Mapping[str, Any]) -> npt.NDArray[np.bool_]:
+        """Rewrite mutable fields in the shards that hold the steps. Returns which ids were held."""
+        ids, columns = _ids.checked(ids), {}
+        for key, column in _leaves(Batch(values)).items():
+            if tuple(column.shape[: ids.ndim]) != ids.shape:
+                raise SchemaError(
+                    f"{key!r} has shape {list(column.shape)}: give a value for each of the "
+                    f"{list(ids.shape)} ids"
+                )
+            columns[key] = to_numpy(column).reshape(ids.size, *column.shape[ids.ndim :])
+        flat, parts = Batch(columns), _ids.by_shard(ids.ravel())
+        arguments = {shard: (local, flat[places]) for shard, (places, local) in parts.items()}
+        held = np.zeros(ids.size, bool)
+        for shard, answer in self._link.call("update", arguments).items():
+            held[parts[shard][0]] = answer
+        return held.reshape(ids.shape)
+
+    def update_priorities(self, ids: Any, values: Any) -> int:
+        """Store |value| + 1e-6 for each id that is held, and return how many those were."""
+        return self._link.update_priorities(_ids.with_priorities(ids, values, None))
+
+    def clear(self) -> None:
+        """Drop every step held, on all nodes."""
+        self._link.call_all("clear")
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        compression: str | None = None,
+        max_stall: float | None = 10,
+    ) -> None:
+        """Snapshot every shard, while collectors and learners run, into the folder `path`.
+
+        All nodes must share that folder. An earlier snapshot there is replaced atomically.
+        The options are those of one machine's `save`.
+        """
+        members = list(self._link.roster(fresh=True).members.values())
+        if not members:
+            raise Error(f"buffer {self.name!r} has no shard left, so nothing was saved")
+        options = {"compression": compression, "max_stall": max_stall}
+        _snapshot.save(members, Path(path).expanduser().absolute(), options)
+
+    def remove(self) -> None:
+        """End the actors, and remove the segments on all nodes."""
+        # This raises if the name has passed to another buffer.
+        self._link.roster(fresh=True)
+        self._local = self._sampler = self._linked = None
+        remove(self.name)
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_owner:
+            with contextlib.suppress(NotFound):
+                self.remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer, (self._spec,)
+
+    def __repr__(self) -> str:
+        size = f"{self.capacity:,} rows in {self.lanes} lanes on each node"
+        return f"<stepring.ray.Buffer {self.name!r}: {size}>"
+
+
+def create(
+    name: str,
+    schema: Schema,
+    capacity: int,
+    lanes: int = 1,
+    *,
+    exist_ok: bool = False,
+    restore: str | os.PathLike[str] | None = None,
+    resource: str | None = None,
+    patience: float = 10,
+) -> Buffer:
+    """Give each node, and each that joins later, a shard of `capacity` rows in `lanes` lanes.
+
+    `exist_ok` attaches to a buffer of the same schema and size. `restore`, a folder that `save`
+    wrote on any number of nodes, fills a buffer that had to be made; a missing or empty folder is
+    no error. With `resource`, only nodes that have that Ray resource get a shard. A shard that
+    does not answer for `patience` seconds is left out until it does.
+    """
+    _check_name(name)
+    if not isinstance(schema, Schema):
+        raise SchemaError(f"the schema must be a stepring.Schema, not {type(schema).__name__}")
+    if not all(hasattr(count, "__index__") and count > 0 for count in (capacity, lanes)):
+        raise SchemaError(f"capacity and lanes must be positive integers: {capacity!r}, {lanes!r}")
+    if not 0 < patience < math.inf:
+        raise SchemaError(f"patience is {patience!r}: give a positive number of seconds")
+    if not _directory.eligible_nodes(resource):
+        raise NotFound(f"no node has the resource {resource!r}: see `ray status`")
+    rounded = -(-int(capacity) // int(lanes)) * int(lanes)
+    spec = Spec(name, schema, rounded, int(lanes), resource, patience, secrets.token_hex(4))
+    saved = []
+    if restore is not None and _calls.find_actor(name) is None:
+        saved = _snapshot.find(Path(restore).expanduser().absolute())
+
+    directory = _directory.start(spec, saved)
+    roster = ready_roster(name, directory)
+    if roster.failure:
+        with contextlib.suppress(NotFound):
+            remove(name)
+        raise roster.failure
+    is_new = roster.spec.token == spec.token
+    if not is_new:
+        _check_existing(roster, spec, exist_ok)
+    buffer = Buffer(roster.spec, Link(directory, roster), is_owner=is_new)
+    if is_new:
+        _warn_of_loss(buffer, saved, len(roster.members))
+    return buffer
+
+
+def attach(name: str, *, timeout: float | None = 0) -> Buffer:
+    """Find a buffer, from any job in the cluster. Waits up to `timeout` seconds for its name."""
+    _check_name(name)
+    wait = _calls.Wait(timeout)
+    while (directory := _calls.find_actor(name)) is None:
+        wait.pause(_directory.unknown(name))
+    roster = ready_roster(name, directory)
+    if roster.failure:
+        raise roster.failure
+    return Buffer(roster.spec, Link(directory, roster))
+
+
+def remove(name: str) -> None:
+    """End a buffer's actors, and remove its segments on all nodes."""
+    _check_name(name)
+    _directory.dissolve(name)
+
+
+def _check_name(name: Any) -> None:
+    is_text = isinstance(name, str) and name.isprintable() and "/" not in name
+    if not (is_text and 0 < len(name.encode()) <= _NAME_BYTES):
+        raise SchemaError(
+            f"{name!r:.60} cannot name a cluster's buffer: use 1 to {_NAME_BYTES} bytes of "
+            "printable text, with no '/'"
+        )
+    _calls.require_cluster()
+
+
+def _check_existing(roster: Roster, wanted: Spec, exist_ok: bool) -> None:
+    taken = f"buffer {wanted.name!r} exists already in this cluster"
+    if not exist_ok:
+        raise AlreadyExists(f"{taken}; attach to it, set exist_ok, or remove it first")
+    for key in ("schema", "capacity", "lanes", "resource"):
+        found, given = getattr(roster.spec, key), getattr(wanted, key)
+        if found != given:
+            raise AlreadyExists(
+                f"{taken}, and differs in its {key}: it has {found!r}, not {given!r}; "
+                "remove it, or use another name"
+            )
+
+
+def _warn_of_loss(buffer: Buffer, saved: list[SavedShard], nodes: int) -> None:
+    fits = all(it.lanes == buffer.lanes and it.capacity <= buffer.capacity for it in saved)
+    if fits and len(saved) <= nodes:
+        return
+    if (lost := sum(shard.steps for shard in saved) - len(buffer)) > 0:
+        warnings.warn(
+            f"about {lost} of the snapshot's steps did not fit: its {len(saved)} shards went "
+            f"whole to {nodes} nodes of {buffer.capacity} rows. Give a larger capacity",
+            RuntimeWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,233 @@
+"""Sampler: draws from every shard, as if they were one buffer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+import secrets
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._batch import Batch, _leaves
+from .._batches import iterate
+from .._errors import NotEnoughData, NotFound, SchemaError
+from .._options import Episodes, Order, Prioritized, Sequences, Uniform, Unit
+from . import _calls, _ids
+from ._drawer import Channel, Drawer
+from ._link import Link
+from ._shard import Recipe
+
+# A call costs the same for one batch as for dozens, until it carries about this much.
+_BLOCK_BYTES = 8 << 20
+# With two, one's rows are on their way while the other's are drawn or merged.
+_THREADS = 2
+_UPDATES_HELD = 256
+_LARGEST_BATCH = 1 << 27
+
+
+class Sampler:
+    """Draws from all nodes. Get one from `Buffer.sampler`; threads may share it.
+
+    Distribution, `probability` and `weight` are those of one buffer that holds every shard's rows.
+    """
+
+    def __init__(
+        self, link: Link, unit: Unit, order: Order, seed: int | None, options: dict[str, Any]
+    ) -> None:
+        if not isinstance(order, Uniform | Prioritized):
+            raise SchemaError(
+                f"a cluster is sampled Uniform() or Prioritized(), not {order!r}: for a queue or "
+                "for passes, give each node a learner with `buffer.local().sampler`"
+            )
+        try:
+            random = np.random.default_rng(seed)
+        except (TypeError, ValueError):
+            raise SchemaError(f"the seed is {seed!r}: give an integer, 0 or more") from None
+        self._link, self._unit, self._order = link, unit, order
+        self._beta: float | None = None
+        if isinstance(order, Prioritized):
+            self.beta = order.beta
+            order = dataclasses.replace(order, beta=0)
+        # A policy version only rises, so a sampler that has one cannot be shared.
+        owner = None if options["max_staleness"] is None else secrets.token_hex(8)
+        recipe = Recipe(repr((unit, order, options, owner)), unit, order, options)
+        self._channel = Channel(link, recipe)
+        self._drawer = Drawer(self._channel, random, {})
+        self._prefetching: set[threading.Event] = set()
+        # The shards check the unit and the options.
+        self._channel.ask(dict.fromkeys(link.members(fresh=True), 0), np.random.default_rng())
+
+    def sample(
+        self, n: int, *, out: Batch | Mapping[str, Any] | None = None, timeout: float | None = 0
+    ) -> Batch:
+        """Draw `n` items from the rows and priorities of this moment, with a call to each node.
+
+        `out` is an earlier batch, or arrays of your own, to fill. `timeout` bounds the wait for
+        data.
+        """
+        batch = self._draw(self._drawer, _count("n", n), 1, timeout, threading.Event())
+        assert batch is not None
+        return batch if out is None else _copied(batch, out)
+
+    def batches(
+        self, n: int, *, prefetch: int = 64, device: Any = None, timeout: float | None = None
+    ) -> Iterator[Batch]:
+        """Batches of `n` without end. With `device`, the arrays are torch tensors there.
+
+        Threads draw up to `prefetch` batches ahead, many in each call, which is what makes
+        remote rows cheap. Meanwhile `update_priorities` does not wait, and its values travel with
+        the next call. With `prefetch=0`, each batch is a `sample`.
+        """
+        n, prefetch = _count("n", n), _count("prefetch", prefetch)
+        _calls.Wait(timeout)
+        closed = threading.Event()
+        # Batches that exclude repeats, or differ in shape, cannot be cut from one draw.
+        is_divisible = n > 0 and self._order.replace and not self._channel.is_ragged
+        most = max(prefetch // (_THREADS + 1), 1) if is_divisible else 1
+
+        def blocks(drawer: Drawer) -> Iterator[Batch]:
+            count = 1
+            while (block := self._draw(drawer, n, count, timeout, closed)) is not None:
+                size = sum(column.nbytes for column in _leaves(block).values()) / count
+                yield block
+                # Growing slowly, it takes few batches from a buffer that has hardly begun.
+                count = max(min(2 * count, most, int(_BLOCK_BYTES / max(size, 1))), 1)
+
+        drawers = [self._drawer.spawn() for _ in range(min(prefetch, _THREADS))] or [self._drawer]
+        streams = [
+            iterate(functools.partial(next, blocks(drawer), None), min(prefetch, 1), device)
+            for drawer in drawers
+        ]
+        return self._cut(streams, n, closed, holds_updates=prefetch > 0)
+
+    def _cut(
+        self, streams: list[Any], n: int, closed: threading.Event, *, holds_updates: bool
+    ) -> Iterator[Batch]:
+        if holds_updates:
+            self._prefetching.add(closed)
+        try:
+            for block in map(next, itertools.cycle(streams)):
+                for start in range(0, len(block), n) if n else [0]:
+                    yield block._map(operator.itemgetter(slice(start, start + n)))
+        finally:
+            closed.set()
+            self._prefetching.discard(closed)
+            for stream in streams:
+                stream.close()
+            # An iterator may be closed after its buffer, or Ray, is gone.
+            with contextlib.suppress(NotFound):
+                self._channel.send_held()
+
+    def _draw(
+        self, drawer: Drawer, n: int, count: int, timeout: float | None, closed: threading.Event
+    ) -> Batch | None:
+        wait = _calls.Wait(timeout)
+        while not closed.is_set():
+            try:
+                return Batch(drawer.draw(n, count, self._beta))
+            except NotEnoughData as shortage:
+                wait.pause(shortage)
+        return None
+
+    def lease(self, n: int, timeout: float | None = 0) -> contextlib.AbstractContextManager[Batch]:
+        """`n` read-only items for a `with` block. Rows of a cluster are copies, and pin nothing."""
+        batch = self.sample(n, timeout=timeout)
+        for column in _leaves(batch).values():
+            column.flags.writeable = False
+        return contextlib.nullcontext(batch)
+
+    def update_priorities(self, ids: Any, values: Any) -> int:
+        """Set priorities in the shards that hold the steps, and return how many were set.
+
+        For the [n, T] ids of sequences and episodes, [n] values set each item's priority, and
+        [n, T] values that of every step after the burn-in. While `batches` prefetches, this
+        returns at once, with the number that it will send.
+        """
+        burn_in = self._unit.burn_in if isinstance(self._unit, Sequences) else None
+        priorities = _ids.with_priorities(
+            ids, values, 0 if isinstance(self._unit, Episodes) else burn_in
+        )
+        if self._prefetching and len(self._channel.held) < _UPDATES_HELD:
+            self._channel.held.append(priorities)
+            return int(np.count_nonzero(priorities[0] >= 0))
+        self._channel.send_held()
+        return self._link.update_priorities(priorities)
+
+    @property
+    def beta(self) -> float | None:
+        """The exponent of the importance weights, which can be set. None unless Prioritized."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        if not isinstance(self._order, Prioritized):
+            raise SchemaError("only a Prioritized sampler has a beta")
+        if not 0 <= beta < math.inf:
+            raise SchemaError(f"beta is {beta}; use 0 or more")
+        self._beta = float(beta)
+
+    @property
+    def policy_version(self) -> int | None:
+        """What `max_staleness` counts from: the highest version set here or seen on any node."""
+        return self._channel.policy_version
+
+    @policy_version.setter
+    def policy_version(self, version: int) -> None:
+        if self._channel.recipe.options["max_staleness"] is None:
+            raise SchemaError("only a sampler with max_staleness has a policy version")
+        self._channel.raise_version(operator.index(version))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The generator and what else decides the next draw, as plain data."""
+        with self._drawer.lock:
+            return {
+                "generator": self._drawer.random.bit_generator.state,
+                "shares": [list(share) for share in self._drawer.shares.items()],
+                "beta": self._beta,
+                "policy_version": self._channel.policy_version,
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the `state_dict` of a cluster's sampler with the same order."""
+        random = np.random.default_rng()
+        try:
+            random.bit_generator.state = state["generator"]
+            shares = {int(n): min(max(0.0, float(share)), 1.0) for n, share in state["shares"]}
+            version = state["policy_version"]
+            version = None if version is None else operator.index(version)
+            if state["beta"] is not None or self._beta is not None:
+                self.beta = state["beta"]
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
+            raise SchemaError(f"this is no state_dict of such a sampler: {error!r}") from None
+        with self._drawer.lock:
+            self._drawer.random, self._drawer.shares = random, shares
+            if self._channel.recipe.options["max_staleness"] is not None:
+                self._channel.raise_version(version)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a sampler cannot be pickled: pass its buffer, and make a sampler there")
+
+    def __repr__(self) -> str:
+        return f"<stepring.ray.Sampler of {self._unit} in order {self._order}>"
+
+
+def _count(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or not 0 <= operator.index(value) <= _LARGEST_BATCH:
+        raise SchemaError(f"{name} is {value!r}: give a whole number from 0 to {_LARGEST_BATCH}")
+    return operator.index(value)
+
+
+def _copied(batch: Batch, out: Batch | Mapping[str, Any]) -> Batch:
+    filled = out if isinstance(out, Batch) else Batch(out)
+    # Assignment to rows would broadcast a batch of one.
+    if len(filled) != len(batch):
+        raise SchemaError(f"out has {len(filled)} rows: give {len(batch)}")
+    filled[:] = batch
+    return filled

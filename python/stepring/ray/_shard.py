@@ -1,0 +1,187 @@
+"""One node's segment. Ray runs this class as an actor; a learner on that node calls it directly."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from .. import _buffer
+from .._batch import _leaves
+from .._errors import NotEnoughData, NotFound
+from .._options import Prioritized, Uniform, Unit
+from .._sampler import Sampler
+from .._schema import Schema
+from . import _ids, _janitor
+
+Columns = dict[str, npt.NDArray[Any]]
+Priorities = tuple[_ids.Ids, npt.NDArray[Any]]
+
+# A prioritized sampler has a tree over the whole shard, so those that nobody uses must go.
+_SAMPLERS_KEPT = 16
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What `create` was given."""
+
+    name: str
+    schema: Schema
+    capacity: int
+    lanes: int
+    resource: str | None
+    patience: float
+    token: str
+    """Tells this buffer from earlier ones of its name."""
+
+
+@dataclass(unsafe_hash=True)
+class Recipe:
+    """The arguments of a shard's sampler. Those with the same `key` are equal."""
+
+    key: str
+    unit: Unit = field(compare=False)
+    order: Uniform | Prioritized = field(compare=False)
+    options: dict[str, Any] = field(compare=False)
+
+
+@dataclass
+class Part:
+    """What a shard has to draw from, and the rows that it drew."""
+
+    items: int
+    mass: float
+    least: float | None
+    policy_version: int | None
+    rows: Columns
+
+    def __len__(self) -> int:
+        return len(self.rows["id"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A stack in `next_obs` is mostly its `obs` again, so only its newest frame is sent."""
+        rows, shifted = dict(self.rows), []
+        for key, later in self.rows.items():
+            earlier = rows.get(key.removeprefix("next_")) if key.startswith("next_obs") else None
+            if earlier is not None and _is_shifted(earlier, later):
+                rows[key] = np.ascontiguousarray(later[:, -1:])
+                shifted.append(key)
+        return vars(self) | {"rows": rows, "shifted": shifted}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        rows = state["rows"]
+        for key in state.pop("shifted"):
+            rows[key] = np.concatenate([rows[key.removeprefix("next_")][:, 1:], rows[key]], axis=1)
+        vars(self).update(state)
+
+
+def _is_shifted(earlier: npt.NDArray[Any], later: npt.NDArray[Any]) -> bool:
+    """Whether `later` goes on from `earlier` by one place on the second axis, bit for bit."""
+    if later.ndim < 3 or (later.shape, later.dtype) != (earlier.shape, earlier.dtype):
+        return False
+    earlier, later = earlier.view(np.uint8)[:, 1:], later.view(np.uint8)[:, :-1]
+    return later.size > 0 and all(np.array_equal(earlier[:n], later[:n]) for n in (1, None))
+
+
+class Shard:
+    """Keeps no state that matters outside the segment, so a successor has nothing to recover."""
+
+    def __init__(self, spec: Spec, number: int, path: str | None = None) -> None:
+        self._spec, self._number = spec, number
+        self._segment = f"{spec.name}.{spec.token}.{number}"
+        # Collectors attach by path, as their own STEPRING_DIR may differ.
+        folder = os.environ.get("STEPRING_DIR") or "/dev/shm"
+        self._path = path or os.path.abspath(f"{folder}/stepring.{self._segment}")
+        self._sampler = functools.lru_cache(_SAMPLERS_KEPT)(self._new_sampler)
+
+    @functools.cached_property
+    def buffer(self) -> _buffer.Buffer:
+        return _buffer.attach(self._path)
+
+    def open(self, files: Sequence[str]) -> str:
+        """Make the segment from `files`, in place of whatever an earlier try left."""
+        if missing := [file for file in files if not Path(file).is_file()]:
+            raise NotFound(
+                f"there is no file {missing[0]!r}: a snapshot must be whole, "
+                "and in a folder that all nodes share"
+            )
+        self.close()
+        spec, first = self._spec, next(iter(files), None)
+        self.buffer = _buffer.create(
+            self._segment,
+            spec.schema,
+            spec.capacity,
+            spec.lanes,
+            restore=first,
+        )
+        _janitor.start(self._path)
+        for file in files[1:]:
+            self.buffer.load(file)
+        return self._path
+
+    def close(self) -> None:
+        with contextlib.suppress(NotFound):
+            _buffer.remove(self._segment)
+
+    def _new_sampler(self, recipe: Recipe) -> Sampler:
+        return self.buffer.sampler(recipe.unit, recipe.order, **recipe.options)
+
+    def draw(
+        self,
+        recipe: Recipe,
+        n: int,
+        seed: list[int],
+        policy_version: int | None,
+        priorities: Priorities | None,
+    ) -> Part:
+        """Set `priorities`, then draw `n` items, or as many as there are to be had.
+
+        Learners with the same `recipe` share a sampler, which each draw seeds anew.
+        """
+        if priorities is not None:
+            self.update_priorities(*priorities)
+        sampler = self._sampler(recipe)
+        state = {"generator": {"s": seed}, "policy_version": policy_version}
+        sampler.load_state_dict(sampler.state_dict() | state)
+        while True:
+            items, mass, least = sampler._supply()
+            if not (items and recipe.order.replace):
+                n = min(n, items)
+            try:
+                rows = self._columns(sampler.sample(n))
+                return Part(items, mass, least, sampler.policy_version, rows)
+            except NotEnoughData:
+                # Rows have gone since they were counted.
+                n //= 2
+
+    def _columns(self, batch: Any) -> Columns:
+        columns = _leaves(batch)
+        return columns | {"id": _ids.of_cluster(self._number, columns["id"])}
+
+    def update_priorities(self, ids: _ids.Ids, values: npt.NDArray[Any]) -> int:
+        return self.buffer.update_priorities(ids, values)
+
+    def update(self, ids: _ids.Ids, values: Any) -> npt.NDArray[np.bool_]:
+        return self.buffer.update(ids, values)
+
+    def get(self, ids: _ids.Ids) -> Columns:
+        return self._columns(self.buffer.get(ids))
+
+    def read(self) -> Columns:
+        return self._columns(self.buffer.read())
+
+    def clear(self) -> None:
+        self.buffer.clear()
+
+    def counts(self) -> tuple[int, int]:
+        return len(self.buffer), self.buffer.steps_written
+
+    def stats(self) -> dict[str, Any]:
+        return self.buffer.stats()

@@ -1,0 +1,63 @@
+"""Starts the tests of cluster/ and the example, each in a network namespace with only loopback."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import stepring as sr
+
+pytest.importorskip("ray")
+ROOT = Path(__file__).parents[2]
+NO_NAMESPACE = 77
+
+
+def run_isolated(*arguments, timeout):
+    # Short, because Ray puts sockets there. It also takes Ray's logs and its token.
+    with tempfile.TemporaryDirectory(prefix="ray") as home:
+        finished = subprocess.run(
+            [sys.executable, ROOT / "scripts/loopback", sys.executable, *arguments],
+            env={**os.environ, "HOME": home, "RAY_TMPDIR": home},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=timeout,
+        )
+    if finished.returncode == NO_NAMESPACE:
+        pytest.skip(finished.stdout.strip())
+    print(finished.stdout)
+    assert finished.returncode == 0
+    return finished.stdout
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("cases", ["sampling", "lifetime"])
+def test_on_a_local_cluster(cases):
+    output = run_isolated(
+        "-m", "pytest", ROOT / f"tests/frameworks/cluster/{cases}.py", timeout=580
+    )
+    assert " passed" in output
+
+
+@pytest.mark.timeout(200)
+def test_the_example_checks_what_it_got():
+    assert "segments left: 0" in run_isolated(ROOT / "examples/ray_cluster.py", timeout=180)
+
+
+def test_without_a_cluster_none_is_started(monkeypatch):
+    import ray
+
+    import stepring.ray
+
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    schema = sr.Schema.table({"x": sr.Field((), "int64")})
+    for call in (
+        lambda: stepring.ray.create("replay", schema, 100),
+        lambda: stepring.ray.attach("replay", timeout=None),
+        lambda: stepring.ray.remove("replay"),
+    ):
+        with pytest.raises(sr.NotFound, match=r"not connected to a Ray cluster.*ray\.init"):
+            call()
