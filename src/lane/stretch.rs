@@ -37,6 +37,7 @@ impl Stretch {
         let Place { step, lead, episode, count } = self.place;
         let counts = [self.end, self.steps_written, self.episodes_begun, step, episode, count];
         counts.iter().all(|&count| count < capped(u64::MAX))
+            && self.finished.iter().all(|episode| episode.number < capped(u64::MAX))
             && lead <= crate::schema::limits::STACK as u64
             && [self.start, self.first, self.end].is_sorted()
             && self.floor <= self.end

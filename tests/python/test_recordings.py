@@ -75,6 +75,14 @@ def test_a_table_is_recorded(tmp_path):
     assert sr.load(tmp_path).read().x.tolist() == [*range(100)]
 
 
+def test_steps_from_before_a_load_count_as_missed(tmp_path):
+    table(30, capacity=10).save(tmp_path / "snapshot.h5")
+    buffer = sr.load(tmp_path / "snapshot.h5", capacity=50)
+    with pytest.warns(UserWarning, match="20 steps"):
+        assert record_now(buffer, tmp_path / "recording") == (10, 20)
+        assert sr.load(tmp_path / "recording").read().x.tolist() == [*range(20, 30)]
+
+
 def test_steps_that_are_cleared_are_recorded_all_the_same(tmp_path):
     buffer = stamped()
     with sr.Recorder(buffer, tmp_path), buffer.writer() as writer:

@@ -150,6 +150,7 @@ def test_more_room_keeps_every_step_and_the_totals(path, seed):
             np.testing.assert_array_equal(starts[0][within], starts[1][within])
 
 
+@pytest.mark.filterwarnings("error")
 def test_less_room_keeps_the_newest_steps(path):
     buffer = stamped(lanes=2)
     stamp(buffer.writer(0), range(100))

@@ -212,14 +212,13 @@ impl Recording {
         let mut pins = Pins::revocable(&self.lanes, self.options.save.max_stall)?;
         let (depth, mut lost) = (self.lanes.depth(), 0);
         for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
-            let census = lane.census();
-            let window = census.window;
+            let window = lane.window();
             if !(window.first..=window.end).contains(&cursor.row) {
-                let before = census.steps_written - census.steps_held;
-                let missed = before.saturating_sub(cursor.steps);
-                *cursor = Cursor { row: window.first, steps: before, is_joined: false, ..*cursor };
-                (cursor.missed, lost) = (cursor.missed + missed, lost + missed);
+                (cursor.row, cursor.is_joined) = (window.first, false);
             }
+            let before = lane.steps_before(&window, cursor.row);
+            let missed = before.saturating_sub(std::mem::replace(&mut cursor.steps, before));
+            (cursor.missed, lost) = (cursor.missed + missed, lost + missed);
             cursor.pinned = cursor.row.saturating_sub(depth).max(window.start);
             pins.need(lane.index, cursor.pinned);
         }

@@ -64,7 +64,7 @@ pub(super) fn carry_totals(part: &Part, lanes: &Lanes) {
     let finished = |lane: Lane<'_>| lane.finished(u64::MAX).last().map_or(0, |it| it.number);
     let own: Vec<_> = lanes.iter().map(|it| (it.census().steps_written, finished(it))).collect();
     let saved = (part.manifest.lanes.iter())
-        .map(|it| (it.steps_written, it.finished.last().map_or(0, |it| it.number.min(it.end))));
+        .map(|it| (it.steps_written, it.finished.last().map_or(0, |it| it.number)));
     let lacking = |saved: (u64, u64), own: (u64, u64)| {
         (saved.0.saturating_sub(own.0), saved.1.saturating_sub(own.1))
     };
