@@ -182,9 +182,10 @@ def test_what_is_not_supported_is_refused_by_name(change, named):
         ReplayBuffer(**{"buffer_size": 100, "observation_space": BOX, "action_space": BOX} | change)
 
 
-@pytest.mark.parametrize("module", ["sb3", "tianshou"])
+@pytest.mark.parametrize("module", ["ding", "sb3", "tianshou", "torch", "torchrl"])
 def test_a_missing_framework_names_its_extra(module):
-    hide = "import sys; sys.modules.update(stable_baselines3=None, tianshou=None)"
+    packages = ["ding", "stable_baselines3", "tensordict", "tianshou", "torch"]
+    hide = f"import sys; sys.modules.update(dict.fromkeys({packages}))"
     program = [sys.executable, "-c", f"{hide}; import stepring.{module}"]
     assert f"stepring[{module}]" in subprocess.run(program, capture_output=True, text=True).stderr
 
