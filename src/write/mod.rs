@@ -140,11 +140,6 @@ impl Writer {
         self.crew.extend(|input| input.set_part(Part::Row, rows.into()))
     }
 
-    /// Leaves the open episode as it stands, so that the next row starts another.
-    pub(crate) fn cut(&mut self) {
-        self.crew.cut(&Selection::SINGLE);
-    }
-
     /// Frees the lane, as dropping does, and reports a failure to flush a buffer that is a file.
     pub fn close(self) -> Result<()> {
         self.crew.close()
