@@ -29,6 +29,22 @@ impl Deref for Bytes<'_> {
     }
 }
 
+impl Bytes<'_> {
+    /// These elements of type `from`, as `to`. An error names `key`.
+    pub fn converted(&self, from: DType, to: DType, key: &str) -> Result<Bytes<'static>> {
+        let mut out = smallvec![0; self.len() / from.size() * to.size()];
+        // An empty list has no type of its own to object to.
+        if !out.is_empty() {
+            cast::convert(from, self, to, &mut out).map_err(|what| {
+                Error::Schema(format!(
+                    "{key:?} is {to} and cannot hold {what}; convert the value, or widen the field"
+                ))
+            })?;
+        }
+        Ok(Bytes::Owned(out))
+    }
+}
+
 /// An array on its way into a buffer: made `From` a scalar, a slice, an `ndarray` or a [`Column`].
 #[derive(Clone, Debug)]
 pub struct Value<'a> {
@@ -53,18 +69,10 @@ impl<'a> Value<'a> {
     #[inline]
     pub(crate) fn into_dtype(self, dtype: DType, key: &str) -> Result<Bytes<'a>> {
         if self.dtype == dtype {
-            return Ok(self.bytes);
+            Ok(self.bytes)
+        } else {
+            self.bytes.converted(self.dtype, dtype, key)
         }
-        let mut out = smallvec![0; self.bytes.len() / self.dtype.size() * dtype.size()];
-        // An empty list has no type of its own to object to.
-        if !out.is_empty() {
-            cast::convert(self.dtype, &self.bytes, dtype, &mut out).map_err(|what| {
-                Error::Schema(format!(
-                    "{key:?} is {dtype} and cannot hold {what}; convert the value, or widen the field"
-                ))
-            })?;
-        }
-        Ok(Bytes::Owned(out))
     }
 
     /// A copy of one row of the first axis. An error names `key`.

@@ -26,7 +26,7 @@ pub(crate) use pins::Pins;
 pub(crate) use priority::PRIORITY_EPSILON;
 pub(crate) use priority::{Follower, stored_priority};
 pub(crate) use protocol::Copied;
-pub(crate) use rows::{Flags, Lane, Place, Window};
+pub(crate) use rows::{AllFlags, Flags, Lane, Place, Window};
 #[cfg(feature = "hdf5")]
 pub(crate) use stretch::Stretch;
 

@@ -2,7 +2,7 @@
 //!
 //! Counters and metadata are untrusted. Whatever they say, a row maps to a slot of its lane.
 
-use std::ops::BitOr;
+use std::ops::{BitOr, Range};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -91,6 +91,20 @@ impl Window {
         self.base + position.min(position.wrapping_sub(self.slots))
     }
 
+    /// The slots of `count` rows from `row` on: those up to the ring's end, and those after it.
+    #[inline]
+    pub fn slots(&self, row: u64, count: u64) -> [Range<u32>; 2] {
+        let (first, count) = (self.slot(row), count.min(self.slots.into()) as u32);
+        let before_wrap = count.min(self.base + self.slots - first);
+        [first..first + before_wrap, self.base..self.base + count - before_wrap]
+    }
+
+    /// The slot before one of this lane.
+    #[inline]
+    pub fn before(&self, slot: u32) -> u32 {
+        slot + if slot == self.base { self.slots } else { 0 } - 1
+    }
+
     /// The row from `start` on that has this slot of the lane.
     #[inline]
     pub fn row(&self, slot: u32) -> u64 {
@@ -149,7 +163,7 @@ impl Segment {
     }
 
     /// Sets all of a row's metadata. For its lane's writer, which has put mutable fields in copy 0.
-    #[inline]
+    #[inline(always)]
     pub fn describe(&self, slot: u32, row: u64, flags: Flags, place: Place, priority: f32) {
         let slot = slot as usize;
         kill_point("write.values");
@@ -165,6 +179,14 @@ impl Segment {
         }
     }
 
+    /// [`Lane::was_intact`] for each lane and row.
+    pub fn were_intact(&self, rows: &[(u32, u64)], copied: Copied) -> bool {
+        let (heads, limit) = (self.heads(), self.geometry.row_limit());
+        rows.iter().all(|&(lane, row)| {
+            counters(&heads[lane as usize]).oldest_intact(copied).min(limit) <= row
+        })
+    }
+
     /// The slot before this one in its lane.
     #[inline]
     pub fn slot_before(&self, slot: u32) -> u32 {
@@ -177,6 +199,11 @@ impl Segment {
     pub fn depth(&self) -> u64 {
         if self.schema.has_episodes() { self.schema.stack() as u64 } else { 0 }
     }
+}
+
+#[inline(always)]
+fn counters(head: &Head) -> Counters<'_> {
+    Counters { committed: &head.committed, reclaimed: &head.reclaimed }
 }
 
 /// Low enough that a sum over all lanes fits an `i64`.
@@ -210,7 +237,7 @@ impl<'a> Lane<'a> {
 
     #[inline]
     pub(super) fn counters(self) -> Counters<'a> {
-        Counters { committed: &self.head.committed, reclaimed: &self.head.reclaimed }
+        counters(self.head)
     }
 
     #[inline]

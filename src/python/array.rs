@@ -18,7 +18,7 @@ use crate::error::bail;
 use crate::{Column, DType, Result, Value};
 
 /// The type of NumPy's elements, if it is one of ours, in native byte order.
-#[inline]
+#[inline(always)]
 fn dtype_of(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     use DType::{Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
     // NumPy's type numbers, on a system whose `long` has 64 bits.
@@ -32,8 +32,77 @@ fn dtype_of(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     (descr.is_native_byteorder() != Some(false)).then_some(dtype)
 }
 
-/// Keeps alive the arrays that one call's values borrow from.
-pub(super) struct Loans<'py>(RefCell<SmallVec<[Bound<'py, PyUntypedArray>; 8]>>);
+/// An array's type, shape and bytes, for as long as the object that has them is referred to.
+pub(super) type Parts<'a> = (DType, &'a [usize], Bytes<'a>);
+
+/// The classes that a value is told by, without a walk through their bases.
+struct Classes {
+    array: usize,
+    /// NumPy's scalars, the usual ones first.
+    scalars: Vec<(usize, DType)>,
+}
+
+impl Classes {
+    #[inline(always)]
+    fn get(py: Python<'_>) -> Option<&'static Self> {
+        static CLASSES: PyOnceLock<Classes> = PyOnceLock::new();
+        CLASSES.get(py).or_else(|| CLASSES.get_or_try_init(py, || Self::find(py)).ok())
+    }
+
+    #[cold]
+    fn find(py: Python<'_>) -> PyResult<Self> {
+        let scalars = "?fdlBihHILbeqQ".chars().filter_map(|code| {
+            let descr = PyArrayDescr::new(py, code).ok()?;
+            Some((descr.typeobj().as_ptr().addr(), dtype_of(&descr)?))
+        });
+        let array = py.import("numpy")?.getattr("ndarray")?.as_ptr().addr();
+        Ok(Self { array, scalars: scalars.collect() })
+    }
+}
+
+/// The parts of a scalar or an array that needs no conversion.
+#[inline(always)]
+pub(super) fn parts<'a>(object: &'a Bound<'_, PyAny>) -> Option<Parts<'a>> {
+    let (classes, class) = (Classes::get(object.py())?, object.get_type_ptr().addr());
+    let owned =
+        |dtype, bytes: [u8; 8]| Some((dtype, &[][..], Bytes::Owned(SmallVec::from_slice(&bytes))));
+    let (dtype, shape, data, len) = if class == classes.array {
+        // SAFETY: its class is `ndarray`.
+        contiguous(unsafe { object.cast_unchecked() })?
+    } else if object.is_exact_instance_of::<PyBool>() {
+        let is_true = object.is(PyBool::new(object.py(), true));
+        return Some((DType::Bool, &[], Bytes::Borrowed(if is_true { &[1] } else { &[0] })));
+    } else if object.is_exact_instance_of::<PyFloat>() {
+        return owned(DType::F64, object.extract::<f64>().ok()?.to_ne_bytes());
+    } else if object.is_exact_instance_of::<PyInt>() {
+        return owned(DType::I64, object.extract::<i64>().ok()?.to_ne_bytes());
+    } else {
+        let &(_, dtype) = classes.scalars.iter().find(|scalar| scalar.0 == class)?;
+        // By NumPy's ABI, a scalar's value follows the object's header.
+        (dtype, &[][..], object.as_ptr().wrapping_add(1).cast(), dtype.size())
+    };
+    // SAFETY: these are the object's bytes, and NumPy does not move those of an array that others
+    // refer to.
+    Some((dtype, shape, Bytes::Borrowed(unsafe { std::slice::from_raw_parts(data, len) })))
+}
+
+/// The type, shape, start and size of an array that needs no conversion.
+#[inline(always)]
+fn contiguous<'a>(
+    array: &'a Bound<'_, PyUntypedArray>,
+) -> Option<(DType, &'a [usize], *mut u8, usize)> {
+    // SAFETY: the pointer is that of a live array, which owns a reference to its descriptor.
+    let (data, descr) = unsafe {
+        let fields = &*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr());
+        (fields.data, Borrowed::from_ptr(array.py(), fields.descr.cast()).cast_unchecked())
+    };
+    let dtype = dtype_of(&descr).filter(|_| array.is_c_contiguous())?;
+    let len = array.shape().iter().product::<usize>() * dtype.size();
+    Some((dtype, array.shape(), if len == 0 { ptr::dangling_mut() } else { data.cast() }, len))
+}
+
+/// Keeps alive the objects that one call's values borrow from.
+pub(super) struct Loans<'py>(RefCell<SmallVec<[Bound<'py, PyAny>; 8]>>);
 
 impl<'py> Loans<'py> {
     #[inline]
@@ -42,17 +111,14 @@ impl<'py> Loans<'py> {
     }
 
     /// Any array, list, scalar or tensor. An error names `key`.
-    #[inline]
     pub fn value(&self, object: &Bound<'py, PyAny>, key: &str) -> Result<Value<'_>> {
-        self.direct(object).map_or_else(|| self.converted(object, key), Ok)
-    }
-
-    #[cold]
-    fn converted(&self, object: &Bound<'py, PyAny>, key: &str) -> Result<Value<'_>> {
         static PLAIN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        if let Some(value) = self.keep(object) {
+            return Ok(value);
+        }
         let plain = PLAIN.import(object.py(), "stepring._arrays", "plain")?;
         let array = in_python(object.py(), || plain.call1((object, key)))?;
-        match self.direct(&array) {
+        match self.keep(&array) {
             Some(value) => Ok(value),
             None => {
                 bail!(Schema, "{key:?} is of a type that cannot be stored; give numbers or bytes")
@@ -60,54 +126,17 @@ impl<'py> Loans<'py> {
         }
     }
 
-    #[inline]
-    fn direct(&self, object: &Bound<'py, PyAny>) -> Option<Value<'_>> {
-        if let Ok(flag) = object.cast_exact::<PyBool>() {
-            Some(flag.is_true().into())
-        } else if let Ok(float) = object.cast_exact::<PyFloat>() {
-            Some(float.value().into())
-        } else if object.is_exact_instance_of::<PyInt>() {
-            object.extract::<i64>().ok().map(Into::into)
-        } else if let Ok(array) = object.cast::<PyUntypedArray>() {
-            let (dtype, shape, data, len) = contiguous(array)?;
-            self.0.borrow_mut().push(array.clone());
-            // SAFETY: these are the array's bytes. We hold a reference to it for as long as the
-            // result lives, and NumPy does not move the data of an array that others refer to.
-            let bytes = unsafe { std::slice::from_raw_parts(data, len) };
-            Some(Value { dtype, shape, bytes: Bytes::Borrowed(bytes) })
-        } else {
-            scalar(object)
-        }
-    }
-}
-
-/// The type, shape, start and size of an array that needs no conversion.
-#[inline]
-fn contiguous(array: &Bound<'_, PyUntypedArray>) -> Option<(DType, Shape, *mut u8, usize)> {
-    let dtype = dtype_of(&array.dtype()).filter(|_| array.is_c_contiguous())?;
-    let shape: Shape = array.shape().iter().copied().collect();
-    let len = shape.iter().product::<usize>() * dtype.size();
-    // SAFETY: the pointer is that of a live array.
-    let data = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data };
-    Some((dtype, shape, if len == 0 { ptr::dangling_mut() } else { data.cast() }, len))
-}
-
-fn scalar(object: &Bound<'_, PyAny>) -> Option<Value<'static>> {
-    let (py, pointer) = (object.py(), object.as_ptr());
-    // SAFETY: the object is live, and is checked to be a NumPy scalar before it is used as one.
-    // A number of one of our types has at most the 8 bytes that it is copied into.
-    unsafe {
-        let generic = npyffi::get_type_object(py, NpyTypes::PyGenericArrType_Type);
-        if pyo3::ffi::PyObject_TypeCheck(pointer, generic) == 0 {
-            return None;
-        }
-        let descr = PY_ARRAY_API.PyArray_DescrFromScalar(py, pointer);
-        let descr = Bound::from_owned_ptr_or_err(py, descr.cast()).ok()?;
-        let dtype = dtype_of(descr.cast_unchecked()).filter(|dtype| dtype.is_number())?;
-        let mut bits = 0_u64;
-        PY_ARRAY_API.PyArray_ScalarAsCtype(py, pointer, (&raw mut bits).cast());
-        let bytes = Bytes::Owned(SmallVec::from_slice(&bits.to_ne_bytes()[..dtype.size()]));
-        Some(Value { dtype, shape: Shape::new(), bytes })
+    fn keep(&self, object: &Bound<'py, PyAny>) -> Option<Value<'_>> {
+        let (dtype, shape, bytes) = parts(object)?;
+        let bytes = match bytes {
+            Bytes::Owned(bytes) => Bytes::Owned(bytes),
+            Bytes::Borrowed(bytes) => {
+                self.0.borrow_mut().push(object.clone());
+                // SAFETY: we now refer to their object for as long as the result lives.
+                Bytes::Borrowed(unsafe { &*ptr::from_ref(bytes) })
+            }
+        };
+        Some(Value { dtype, shape: Shape::from_slice(shape), bytes })
     }
 }
 
@@ -127,15 +156,49 @@ impl Target {
         // SAFETY: the pointer is that of a live array.
         let flags = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).flags };
         let (array, address) = (array.clone().unbind(), data.expose_provenance());
-        (flags & NPY_ARRAY_WRITEABLE != 0).then_some(Self { dtype, shape, array, address, len })
+        (flags & NPY_ARRAY_WRITEABLE != 0).then_some(Self {
+            dtype,
+            shape: shape.into(),
+            array,
+            address,
+            len,
+        })
+    }
+}
+
+/// Targets of which no two overlap.
+#[derive(Default)]
+pub(super) struct Targets(Vec<Target>);
+
+impl Targets {
+    /// Adds one and gives its position, unless it overlaps another.
+    pub fn push(&mut self, new: Target) -> Option<usize> {
+        let overlaps = |old: &Target| {
+            old.address.max(new.address) < (old.address + old.len).min(new.address + new.len)
+        };
+        (!self.0.iter().any(overlaps)).then(|| self.0.push(new)).map(|()| self.0.len() - 1)
     }
 
-    /// Targets may overlap, so use one at a time.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let data = ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: these are the bytes of a writable array that we keep alive, and that the caller
-        // has handed over to be filled.
-        unsafe { std::slice::from_raw_parts_mut(data, self.len) }
+    pub fn bytes_mut(&mut self) -> SmallVec<[&mut [u8]; 12]> {
+        let bytes = |target: &mut Target| {
+            // SAFETY: these are the bytes of a writable array that we keep alive, that the caller
+            // has handed over to be filled, and that overlaps no other.
+            unsafe {
+                std::slice::from_raw_parts_mut(
+                    ptr::with_exposed_provenance_mut(target.address),
+                    target.len,
+                )
+            }
+        };
+        self.0.iter_mut().map(bytes).collect()
+    }
+}
+
+impl std::ops::Index<usize> for Targets {
+    type Output = Target;
+
+    fn index(&self, at: usize) -> &Target {
+        &self.0[at]
     }
 }
 

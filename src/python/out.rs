@@ -2,8 +2,9 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PySlice;
+use smallvec::SmallVec;
 
-use super::array::Target;
+use super::array::{Target, Targets};
 use super::batch::{self, Layout, flatten};
 use super::exit::in_python;
 use crate::error::{bail, ensure};
@@ -11,13 +12,15 @@ use crate::sample::{Output, Sink};
 use crate::{Column, Result};
 
 enum Slot {
-    Given(Target),
+    /// A position among the targets.
+    Given(usize),
     /// For a key that the caller left out.
     Made(Option<Column>),
 }
 
 pub(super) struct Out {
     slots: Vec<Slot>,
+    targets: Targets,
     /// The items asked for, and those drawn.
     asked: usize,
     drawn: usize,
@@ -26,6 +29,7 @@ pub(super) struct Out {
 impl Out {
     pub fn new(out: &Bound<'_, PyAny>, outputs: &[Output], asked: usize) -> Result<Self> {
         let mut slots: Vec<_> = outputs.iter().map(|_| Slot::Made(None)).collect();
+        let mut targets = Targets::default();
         // A learner may have added keys of its own to an earlier batch.
         let is_batch = out.is_instance(batch::class(out.py())?)?;
         for (key, array) in flatten(out, "out")? {
@@ -42,9 +46,12 @@ impl Out {
                     "{key:?} of out must be a writable, contiguous array in native byte order"
                 )
             };
-            slots[at] = Slot::Given(target);
+            let Some(position) = targets.push(target) else {
+                bail!(Schema, "{key:?} of out shares memory with another key; give each its own")
+            };
+            slots[at] = Slot::Given(position);
         }
-        Ok(Self { slots, asked, drawn: 0 })
+        Ok(Self { slots, targets, asked, drawn: 0 })
     }
 
     /// A Batch of the arrays or, after a short draw, of their first rows.
@@ -53,12 +60,15 @@ impl Out {
             Slot::Made(column) => {
                 layout.array(py, at, column.expect("a draw prepares every column"))
             }
-            Slot::Given(target) if self.drawn == self.asked => {
-                Ok(target.array.into_bound(py).into_any())
+            Slot::Given(at) if self.drawn == self.asked => {
+                Ok(self.targets[at].array.bind(py).clone().into_any())
             }
-            Slot::Given(target) => {
-                target.array.bind(py).get_item(PySlice::new(py, 0, self.drawn as isize, 1))
-            }
+            Slot::Given(at) => self.targets[at].array.bind(py).get_item(PySlice::new(
+                py,
+                0,
+                self.drawn as isize,
+                1,
+            )),
         });
         layout.nest(py, arrays)
     }
@@ -72,7 +82,8 @@ impl Sink for Out {
                 Slot::Made(column) => {
                     *column = Some(Column::unfilled(*dtype, &output.column_shape(items, length))?)
                 }
-                Slot::Given(target) => {
+                Slot::Given(at) => {
+                    let target = &self.targets[*at];
                     let shape = output.column_shape(self.asked, length);
                     ensure!(
                         (target.dtype, &target.shape) == (*dtype, &shape),
@@ -87,14 +98,16 @@ impl Sink for Out {
         Ok(())
     }
 
-    fn column(&mut self, at: usize) -> &mut [u8] {
-        match &mut self.slots[at] {
-            Slot::Made(column) => column.as_mut().map_or(&mut [], Column::bytes_mut),
-            Slot::Given(target) => {
-                let bytes = target.bytes_mut();
+    fn columns(&mut self) -> SmallVec<[&mut [u8]; 12]> {
+        let mut given = self.targets.bytes_mut();
+        let columns = self.slots.iter_mut().map(|slot| match slot {
+            Slot::Made(column) => column.as_mut().map_or(&mut [][..], Column::bytes_mut),
+            Slot::Given(at) => {
+                let bytes = std::mem::take(&mut given[*at]);
                 let len = bytes.len() / self.asked.max(1) * self.drawn;
                 &mut bytes[..len]
             }
-        }
+        });
+        columns.collect()
     }
 }

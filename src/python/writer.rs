@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyTuple};
 
-use super::array::Loans;
+use super::array::{self, Loans};
 use super::batch::{as_dict, for_each_entry, within};
 use super::exit::in_python;
 use super::threads::Shared;
@@ -18,8 +18,23 @@ type Object<'py> = Bound<'py, PyAny>;
 type Ids<'py> = Bound<'py, PyArray1<i64>>;
 
 /// Puts an argument into `input`: one array, or dicts and tuples of them.
-#[inline]
+#[inline(always)]
 fn put<'a, 'py>(
+    input: &mut Input<'_, 'a>,
+    loans: &'a Loans<'py>,
+    part: Part,
+    object: &'a Object<'py>,
+) -> Result<()> {
+    if let Some(port) = input.ports.lone(part)
+        && let Some((dtype, shape, bytes)) = array::parts(object)
+    {
+        return input.set_array(port, dtype, shape, bytes);
+    }
+    put_any(input, loans, part, object)
+}
+
+/// [`put`] for an object that may not outlive the call, or needs a conversion.
+fn put_any<'a, 'py>(
     input: &mut Input<'_, 'a>,
     loans: &'a Loans<'py>,
     part: Part,
@@ -88,14 +103,14 @@ struct Step<'s, 'py> {
     priority: Option<&'s Object<'py>>,
 }
 
-impl<'py> Step<'_, 'py> {
+impl<'a, 'py> Step<'a, 'py> {
     #[inline]
-    fn fill<'a>(&self, input: &mut Input<'_, 'a>, loans: &'a Loans<'py>) -> Result<()> {
+    fn fill(&self, input: &mut Input<'_, 'a>, loans: &'a Loans<'py>) -> Result<()> {
         let parts = [Part::Action, Part::NextObs, Part::Reward, Part::Terminated, Part::Truncated];
         for (part, object) in parts.into_iter().zip(self.parts) {
             put(input, loans, part, object)?;
         }
-        self.extras.map_or(Ok(()), |extras| put(input, loans, Part::Extras, extras))?;
+        self.extras.map_or(Ok(()), |extras| put_any(input, loans, Part::Extras, extras))?;
         put_priority(input, loans, self.priority)
     }
 }
@@ -106,7 +121,7 @@ fn put_rows<'a, 'py>(
     rows: &Object<'py>,
     priority: Option<&Object<'py>>,
 ) -> Result<()> {
-    put(input, loans, Part::Row, rows)?;
+    put_any(input, loans, Part::Row, rows)?;
     put_priority(input, loans, priority)
 }
 
@@ -293,7 +308,7 @@ impl VectorWriter {
             |row, input| {
                 let final_obs = FINAL_OBS.import(py, "stepring._rows", "final_obs")?;
                 let obs = in_python(py, || final_obs.call1((info, row)))?;
-                put(input, &loans, Part::Obs, &obs)
+                put_any(input, &loans, Part::Obs, &obs)
             },
         )?;
         Ok(PyArray1::from_slice(py, &ids))

@@ -1,5 +1,11 @@
 //! Copying immutable fields, which is where a gather spends its time.
 
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
 use super::gather::Sink;
 use super::output::Output;
 use super::plan::Plan;
@@ -10,29 +16,63 @@ use crate::segment::{NO_SLOT, Strip};
 /// Items go tile by tile, so that what one field has fetched is still in the cache for the next.
 const TILE_BYTES: usize = 128 << 10;
 
+/// A thread pays for its start only with this much to copy, and a few use up the memory's speed.
+const THREAD_BYTES: usize = 2 << 20;
+const THREADS: usize = 4;
+
+/// An immutable field's output, and the part of its column that is still to be filled.
+type Job<'a> = (&'a Output, usize, &'a mut [u8]);
+
 pub(super) fn copy_fields(lanes: &Lanes, plan: &Plan, outputs: &[Output], sink: &mut dyn Sink) {
-    let has_runs = plan.length.is_some() || plan.is_scan;
-    let stored =
-        outputs.iter().enumerate().filter_map(|(at, it)| Some((at, it, it.immutable_leaf(lanes)?)));
-    let bytes: usize = stored.clone().map(|(at, ..)| sink.column(at).len()).sum();
-    let tile = (plan.items * TILE_BYTES / bytes.max(1)).max(1);
-    for first in (0..plan.items).step_by(tile) {
-        let items = first..(first + tile).min(plan.items);
-        let mut has_records = false;
-        for (at, output, leaf) in stored.clone() {
-            let mut strip = lanes.strip(leaf);
-            if let (Some(rest), false) = (lanes.geometry.rest_of_record(leaf), output.slots.side) {
-                // The first field of the records fetches them for all, and an `obs` the next one too.
-                let reach = rest + if output.slots.obs && !has_runs { strip.stride() } else { 0 };
-                strip = strip.prefetching(if has_records { 0 } else { reach });
-                has_records = true;
-            }
-            let length = plan.length.filter(|_| !output.slots.side).unwrap_or(1);
-            let item_bytes = length * strip.width() * lanes.schema.leaves()[leaf].field.stack;
-            let slots = &output.slots.of(plan)[items.start * length..items.end * length];
-            let out = &mut sink.column(at)[items.start * item_bytes..items.end * item_bytes];
-            copy(lanes, leaf, strip, slots, has_runs, out);
+    let columns = outputs.iter().zip(sink.columns());
+    let mut jobs: SmallVec<[Job<'_>; 8]> = columns
+        .filter_map(|(output, out)| Some((output, output.immutable_leaf(lanes)?, out)))
+        .collect();
+    let bytes: usize = jobs.iter().map(|(.., out)| out.len()).sum();
+    if bytes <= TILE_BYTES {
+        return copy_tile(lanes, plan, 0..plan.items, &mut jobs);
+    }
+    let size = (plan.items * TILE_BYTES / bytes).max(1);
+    let tiles = Mutex::new((0..plan.items).step_by(size).map(|first| {
+        let (items, left) = (first..(first + size).min(plan.items), plan.items - first);
+        let parts = jobs.iter_mut().map(|(output, leaf, out)| {
+            let len = out.len() / left * items.len();
+            (*output, *leaf, out.split_off_mut(..len).unwrap_or_default())
+        });
+        (parts.collect::<SmallVec<[Job<'_>; 8]>>(), items)
+    }));
+    let next = || tiles.lock().next();
+    let work = || {
+        std::iter::from_fn(next)
+            .for_each(|(mut jobs, items)| copy_tile(lanes, plan, items, &mut jobs))
+    };
+    let threads = match (bytes / THREAD_BYTES).min(THREADS) {
+        0 | 1 => return work(),
+        wanted => wanted.min(*CORES),
+    };
+    std::thread::scope(|scope| {
+        // If a thread cannot be had, the others take its tiles.
+        (1..threads).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
+        work();
+    });
+}
+
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+
+fn copy_tile(lanes: &Lanes, plan: &Plan, items: Range<usize>, jobs: &mut [Job<'_>]) {
+    let (has_runs, mut has_records) = (plan.length.is_some() || plan.is_scan, false);
+    for (output, leaf, out) in jobs {
+        let mut strip = lanes.strip(*leaf);
+        if let Some(rest) = lanes.geometry.rest_of_record(*leaf) {
+            // The first field fetches the records for all: an `obs` those of its item's steps too.
+            let steps = if output.slots.obs && !has_runs { plan.steps_per_item() } else { 0 };
+            strip = strip.prefetching(if has_records { 0 } else { rest + steps * strip.stride() });
+            has_records |= !output.slots.side;
         }
+        let length = plan.length.filter(|_| !output.slots.side).unwrap_or(1);
+        let slots = &output.slots.of(plan)[items.start * length..items.end * length];
+        copy(lanes, *leaf, strip, slots, has_runs, out);
     }
 }
 

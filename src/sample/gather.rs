@@ -1,6 +1,7 @@
 //! The one gather: from a plan's slots into columns.
 
 use bytemuck::NoUninit;
+use smallvec::SmallVec;
 
 use super::fields::copy_fields;
 use super::output::{Output, Slots, Source};
@@ -15,7 +16,11 @@ pub(crate) trait Sink {
     /// Has a column ready for each output, of [its shape](Output::column_shape).
     fn prepare(&mut self, outputs: &[Output], items: usize, length: Option<usize>) -> Result<()>;
 
-    fn column(&mut self, at: usize) -> &mut [u8];
+    fn columns(&mut self) -> SmallVec<[&mut [u8]; 12]>;
+
+    fn column(&mut self, at: usize) -> &mut [u8] {
+        self.columns().swap_remove(at)
+    }
 }
 
 /// Columns that fit are filled again, and any others replaced.
@@ -35,8 +40,8 @@ impl Sink for Batch {
         Ok(())
     }
 
-    fn column(&mut self, at: usize) -> &mut [u8] {
-        self.columns[at].1.bytes_mut()
+    fn columns(&mut self) -> SmallVec<[&mut [u8]; 12]> {
+        self.columns.iter_mut().map(|(_, column)| column.bytes_mut()).collect()
     }
 }
 
@@ -50,21 +55,20 @@ pub(super) fn gather(
     sink.prepare(outputs, plan.items, plan.length)?;
     copy_fields(lanes, plan, outputs, sink);
     let all_flags = lanes.all_flags();
-    for (at, output) in outputs.iter().enumerate() {
+    for (output, out) in outputs.iter().zip(sink.columns()) {
         let (slots, ids) = (output.slots.of(plan), &output.slots.track(plan).ids);
-        let out = sink.column(at);
         let flags = || slots.iter().map(move |&slot| all_flags.at(slot));
         let places = || slots.iter().map(|&slot| lanes.place_at(slot));
         match output.source {
             Source::Stored(_) => {}
             Source::Return(leaf, gamma) => returns(lanes, plan, leaf, gamma, output.dtype, out),
             Source::Discount(gamma) => {
-                let most = plan.reach.iter().copied().max().unwrap_or(0);
-                let power = |steps: u32| gamma.powi(steps as i32) as f32;
-                let full = power(most);
+                let most = plan.reach.iter().copied().max().unwrap_or(0) as usize;
+                let powers = std::iter::successors(Some(1.0), |power| Some(power * gamma));
+                let powers: SmallVec<[f64; 16]> = powers.take(most + 1).collect();
                 let discounts = plan.side.step.iter().zip(&plan.reach).map(|(&last, &reach)| {
-                    let goes_on = !all_flags.at(last).has(Flags::TERMINATED);
-                    f32::from(goes_on) * if reach == most { full } else { power(reach) }
+                    f32::from(!all_flags.at(last).has(Flags::TERMINATED))
+                        * powers[reach as usize] as f32
                 });
                 put(out, discounts);
             }
@@ -125,24 +129,20 @@ fn copy_mutable(lanes: &Lanes, plan: &Plan, slots: Slots, outputs: &[Output], si
 
 fn returns(lanes: &Lanes, plan: &Plan, at: usize, gamma: f64, dtype: DType, out: &mut [u8]) {
     let (leaf, strip) = (&lanes.schema.leaves()[at], lanes.strip(at));
-    let mut rewards = vec![0; plan.summed.len() * leaf.width];
+    let mut bytes = vec![0; plan.summed.len() * leaf.width];
     if leaf.field.mutable {
         lanes.read_mutable(&plan.summed, |at, values| {
-            strip.gather(values, &mut rewards[at * leaf.width..])
+            strip.gather(values, &mut bytes[at * leaf.width..])
         });
     } else {
-        strip.gather(&plan.summed, &mut rewards);
+        strip.gather(&plan.summed, &mut bytes);
     }
-    match (leaf.field.dtype, leaf.width) {
-        // Constants let the compiler make a tight loop of the usual case.
-        (DType::F32, 4) => discount(&rewards, DType::F32, 4, &plan.reach, gamma, DType::F32, out),
-        (stored, width) => discount(&rewards, stored, width, &plan.reach, gamma, dtype, out),
-    }
+    discount(&bytes, leaf.field.dtype, leaf.width, &plan.reach, gamma, dtype, out);
 }
 
-#[inline(always)]
+/// Sums each item's `reach` of rewards, which are `width` bytes each, into values of `dtype`.
 pub(super) fn discount(
-    mut rewards: &[u8],
+    bytes: &[u8],
     stored: DType,
     width: usize,
     reach: &[u32],
@@ -150,17 +150,28 @@ pub(super) fn discount(
     dtype: DType,
     out: &mut [u8],
 ) {
-    let elements = width / stored.size();
-    for (&steps, out) in reach.iter().zip(out.chunks_exact_mut(elements * dtype.size())) {
-        let own;
-        (own, rewards) = rewards.split_at(steps as usize * width);
-        for (element, out) in out.chunks_exact_mut(dtype.size()).enumerate() {
-            let values =
-                own.chunks_exact(width).map(|row| &row[element * stored.size()..][..stored.size()]);
-            let sum = values
-                .rfold(0.0, |later, value| Number::read(stored, value).as_f64() + gamma * later);
-            // A sum too large for its type is stored as infinity.
-            Number::Float(sum).write(dtype, out);
+    let rewards: Vec<f64> = match stored {
+        DType::F32 => bytes.as_chunks().0.iter().map(|&it| f32::from_ne_bytes(it).into()).collect(),
+        stored => {
+            bytes.chunks_exact(stored.size()).map(|it| Number::read(stored, it).as_f64()).collect()
         }
+    };
+    let elements = width / stored.size();
+    let mut sums = vec![0.0; reach.len() * elements];
+    let mut end = 0;
+    for (&steps, sums) in reach.iter().zip(sums.chunks_exact_mut(elements)) {
+        let start = end;
+        end += steps as usize;
+        for (element, sum) in sums.iter_mut().enumerate() {
+            *sum = (start..end)
+                .rfold(0.0, |later, step| rewards[step * elements + element] + gamma * later);
+        }
+    }
+    // A sum too large for its type becomes infinite.
+    if dtype == DType::F32 {
+        return put(out, sums.into_iter().map(|sum| sum as f32));
+    }
+    for (sum, out) in sums.into_iter().zip(out.chunks_exact_mut(dtype.size())) {
+        Number::Float(sum).write(dtype, out);
     }
 }

@@ -261,7 +261,15 @@ impl Relabeller {
             (given.row_bytes(), sink.column(rewards.output), given.bytes());
         for &(at, steps) in &rewards.positions {
             let out = &mut out[at * width..][..width];
-            discount(rest, output.dtype, width, &[steps], gamma, output.dtype, out);
+            discount(
+                &rest[..steps as usize * width],
+                output.dtype,
+                width,
+                &[steps],
+                gamma,
+                output.dtype,
+                out,
+            );
             rest = &rest[steps as usize * width..];
         }
         Ok(())

@@ -32,24 +32,33 @@ impl Track {
     /// Adds consecutive steps of one episode.
     #[inline]
     pub fn push_steps(&mut self, lanes: &Lanes, view: &View, rows: Range<u64>) {
-        self.ids.extend(rows.clone().map(|row| lanes.geometry.id(view.lane as usize, row)));
-        self.step.extend(rows.clone().map(|row| view.window.slot(row)));
-        self.obs.extend(rows.map(|row| view.window.slot(row.wrapping_sub(1))));
+        let (bits, lane, count) =
+            (lanes.geometry.lane_bits, i64::from(view.lane), rows.end - rows.start);
+        self.ids.extend(rows.clone().map(|row| (row as i64) << bits | lane));
+        // A table has no row before its oldest, and needs none.
+        let before = rows.start.saturating_sub(lanes.depth().min(1));
+        for (list, first) in [(&mut self.step, rows.start), (&mut self.obs, before)] {
+            view.window.slots(first, count).into_iter().for_each(|slots| list.extend(slots));
+        }
     }
 
-    /// Adds one step for each pick.
+    /// Makes this one step for each pick.
     #[inline]
-    fn push_picks(
+    fn set_picks(
         &mut self,
         lanes: &Lanes,
         views: &[View],
-        picks: impl Iterator<Item = Pick> + Clone,
+        picks: impl ExactSizeIterator<Item = Pick>,
     ) {
-        let steps = picks.map(|pick| (&views[pick.view as usize], pick.row));
-        self.ids
-            .extend(steps.clone().map(|(view, row)| lanes.geometry.id(view.lane as usize, row)));
-        self.step.extend(steps.clone().map(|(view, row)| view.window.slot(row)));
-        self.obs.extend(steps.map(|(view, row)| view.window.slot(row.wrapping_sub(1))));
+        self.pad_to(picks.len());
+        let bits = lanes.geometry.lane_bits;
+        let positions = self.ids.iter_mut().zip(&mut self.step).zip(&mut self.obs);
+        for (((id, step), obs), Pick { view, row }) in positions.zip(picks) {
+            let view = &views[view as usize];
+            let slot = view.window.slot(row);
+            (*id, *step, *obs) =
+                ((row as i64) << bits | i64::from(view.lane), slot, view.window.before(slot));
+        }
     }
 
     pub fn pad_to(&mut self, len: usize) {
@@ -102,6 +111,8 @@ impl Plan {
             Rule::Transitions(rule) => self.transitions(lanes, rule, views, picks),
             Rule::Sequences(rule) => {
                 self.set_length(rule.burn_in + rule.length)?;
+                anchored()
+                    .for_each(|(view, row)| lanes.all_flags().prefetch(view.window.slot(row)));
                 anchored().for_each(|(view, row)| self.sequence(lanes, rule, view, row));
             }
             Rule::Episodes { max_length } => {
@@ -125,22 +136,27 @@ impl Plan {
     }
 
     fn transitions(&mut self, lanes: &Lanes, rule: &StepRule, views: &[View], picks: &[Pick]) {
-        self.main.push_picks(lanes, views, picks.iter().copied());
+        self.main.set_picks(lanes, views, picks.iter().copied());
         if rule.gamma.is_none() {
             return;
         }
+        let (flags, rule) = (lanes.all_flags(), *rule);
         self.reach.clear();
-        self.summed.clear();
-        for &Pick { view, row } in picks {
-            let view = &views[view as usize];
-            let reach = rule.reach(lanes, view, row).unwrap_or(1);
-            self.reach.push(reach as u32);
-            (row..row + reach).for_each(|row| self.summed.push(view.window.slot(row)));
+        self.reach.extend(picks.iter().map(|pick| {
+            rule.reach(lanes, flags, &views[pick.view as usize], pick.row).unwrap_or(1) as u32
+        }));
+        self.summed.resize(self.reach.iter().map(|&steps| steps as usize).sum(), 0);
+        let mut rest = &mut self.summed[..];
+        for (pick, &reach) in picks.iter().zip(&self.reach) {
+            let (own, window);
+            ((own, rest), window) =
+                (rest.split_at_mut(reach as usize), &views[pick.view as usize].window);
+            own.iter_mut().zip(pick.row..).for_each(|(slot, row)| *slot = window.slot(row));
         }
         let lasts = picks.iter().zip(&self.reach);
         let lasts =
             lasts.map(|(pick, &reach)| Pick { row: pick.row + u64::from(reach) - 1, ..*pick });
-        self.side.push_picks(lanes, views, lasts);
+        self.side.set_picks(lanes, views, lasts);
     }
 
     fn sequence(&mut self, lanes: &Lanes, rule: &SequenceRule, view: &View, anchor: u64) {
@@ -179,14 +195,18 @@ impl Plan {
 
     /// Whether every row copied so far was whole.
     pub fn was_intact(&self, lanes: &Lanes) -> bool {
-        let copied = Copied::now();
-        self.oldest.iter().all(|&(lane, row)| lanes.lane(lane as usize).was_intact(row, copied))
+        lanes.were_intact(&self.oldest, Copied::now())
     }
 
     /// Narrows `pins`, which were taken before the views were refreshed, to what this needs.
     pub fn keep(&self, pins: &mut Pins) {
         self.oldest.iter().for_each(|&(lane, row)| pins.need(lane as usize, row));
         pins.narrow();
+    }
+
+    /// About how many steps a transition covers, as far as they are worth prefetching.
+    pub fn steps_per_item(&self) -> usize {
+        self.summed.len().div_ceil(self.items.max(1)).clamp(1, 5)
     }
 
     /// The positions of one item in the main track.
@@ -210,5 +230,7 @@ pub(super) fn check_size(steps: u64) -> Result<()> {
 #[inline]
 fn steps_from(lanes: &Lanes, view: &View, row: u64, most: u64) -> Range<u64> {
     let end = row.saturating_add(most).min(view.end).max(row + 1);
-    row..(row + 1..end).find(|&row| !view.flags(lanes, row).has(Flags::STEP)).unwrap_or(end)
+    let (flags, later) = (lanes.all_flags(), view.window.slots(row + 1, end - row - 1));
+    let steps = later.into_iter().flatten().take_while(|&slot| flags.at(slot).has(Flags::STEP));
+    row..row + 1 + steps.count() as u64
 }

@@ -10,6 +10,7 @@ use super::staleness::Staleness;
 use super::view::{Scope, View};
 use crate::error::ensure;
 use crate::lane::{Copied, Lanes};
+use crate::segment::prefetch;
 use crate::{Error, Order, Result};
 
 /// A chosen item: its anchor, and the position of its lane's view.
@@ -97,20 +98,20 @@ impl Pool {
         self.scope.is_whole() && self.staleness.is_none()
     }
 
-    #[inline]
-    pub fn refresh_view(&mut self, at: usize) -> &View {
-        let view = &mut self.views[at];
-        if view.draw != self.draw {
-            view.draw = self.draw;
-            view.refresh(&self.lanes, &self.scope);
+    /// Refreshes only the views of `picks`, among many.
+    pub fn refresh_picked(&mut self, picks: &[Pick]) {
+        let (heads, is_all) = (self.lanes.heads(), self.views.len() == self.lanes.geometry.lanes);
+        for &Pick { view, .. } in picks {
+            prefetch(&self.views[view as usize]);
+            prefetch(&heads[if is_all { view } else { self.views[view as usize].lane } as usize]);
         }
-        view
+        for pick in picks {
+            self.views[pick.view as usize].refresh(&self.lanes, &self.scope, self.draw);
+        }
     }
 
     pub fn refresh_views(&mut self) {
-        for at in 0..self.views.len() {
-            self.refresh_view(at);
-        }
+        self.views.iter_mut().for_each(|view| view.refresh(&self.lanes, &self.scope, self.draw));
         if let Some(staleness) = &mut self.staleness {
             staleness.apply(&self.lanes, &mut self.views);
         }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::Unit;
 use super::view::View;
 use crate::error::ensure;
-use crate::lane::{Flags, Lanes, Place};
+use crate::lane::{AllFlags, Flags, Lanes, Place};
 use crate::{Result, host};
 
 /// A unit, checked against a buffer.
@@ -218,25 +218,34 @@ impl StepRule {
         self.needs_next && flags.lacks_successor()
     }
 
+    #[inline(always)]
+    fn is_usable(&self, flags: Flags) -> bool {
+        flags.has(Flags::STEP) && !self.skips(flags)
+    }
+
     /// Whether `row` anchors a transition: the same answer as [`Rule::anchors`], for one row.
-    #[inline]
-    pub fn admits(&self, lanes: &Lanes, view: &View, row: u64) -> bool {
-        self.reach(lanes, view, row).is_some()
+    #[inline(always)]
+    pub fn admits(&self, lanes: &Lanes, all: AllFlags<'_>, view: &View, row: u64) -> bool {
+        // Far from the end, whatever follows completes it.
+        let is_complete =
+            row + self.n_step <= view.end || self.reach(lanes, all, view, row).is_some();
+        is_complete
+            && self.is_usable(all.at(view.window.slot(row)))
             && (self.min_step == 0 || lanes.place_at(view.window.slot(row)).step >= self.min_step)
     }
 
     /// How many steps the transition from `row` covers, if it is complete.
-    #[inline]
-    pub fn reach(&self, lanes: &Lanes, view: &View, row: u64) -> Option<u64> {
-        let is_usable = |flags: Flags| flags.has(Flags::STEP) && !self.skips(flags);
-        let mut flags = Some(view.flags(lanes, row)).filter(|&flags| is_usable(flags))?;
+    #[inline(always)]
+    pub fn reach(&self, lanes: &Lanes, all: AllFlags<'_>, view: &View, row: u64) -> Option<u64> {
+        let mut flags =
+            Some(all.at(view.window.slot(row))).filter(|&flags| self.is_usable(flags))?;
         for steps in 1..self.n_step {
             if row + steps >= view.end {
                 return view.is_final(lanes, row + steps - 1, flags).then_some(steps);
             }
             // A step that ends its episode is followed by a row that is none.
-            flags = view.flags(lanes, row + steps);
-            if !is_usable(flags) {
+            flags = all.at(view.window.slot(row + steps));
+            if !self.is_usable(flags) {
                 return Some(steps);
             }
         }

@@ -42,17 +42,22 @@ impl View {
         Self { window, first: window.first, end: window.end, ..Self::new(lane) }
     }
 
-    #[inline]
-    pub fn refresh(&mut self, lanes: &Lanes, scope: &Scope) {
-        let lane = self.lane(lanes);
-        let revision = lane.revision();
-        if revision != self.revision {
-            let view = if scope.is_whole() {
-                Self::whole(lane.index, lane.window())
-            } else {
-                lane.read(|window| Self::scoped(lane, window, scope))
-            };
-            *self = Self { revision, draw: self.draw, ..view };
+    /// Catches up with the lane, unless it has done so for this draw.
+    #[inline(always)]
+    pub fn refresh(&mut self, lanes: &Lanes, scope: &Scope, draw: u32) {
+        if std::mem::replace(&mut self.draw, draw) != draw {
+            let (lane, revision) = (self.lane(lanes), self.lane(lanes).revision());
+            if revision != self.revision {
+                *self = Self { revision, draw, ..Self::load(lane, scope) };
+            }
+        }
+    }
+
+    fn load(lane: Lane<'_>, scope: &Scope) -> Self {
+        if scope.is_whole() {
+            Self::whole(lane.index, lane.window())
+        } else {
+            lane.read(|window| Self::scoped(lane, window, scope))
         }
     }
 

@@ -161,6 +161,7 @@ impl Schema {
     }
 
     /// Whether rows form episodes. A table's do not.
+    #[inline]
     pub fn has_episodes(&self) -> bool {
         self.0.episodic
     }
@@ -179,16 +180,19 @@ impl Schema {
         self.0.positions.get(key).copied()
     }
 
+    #[inline]
     pub(crate) fn leaves(&self) -> &[Leaf] {
         &self.0.leaves
     }
 
     /// The observations, which are the first leaves.
+    #[inline]
     pub(crate) fn observations(&self) -> &[Leaf] {
         &self.0.leaves[..self.0.observations]
     }
 
     /// The deepest stack; 1 without any.
+    #[inline]
     pub(crate) fn stack(&self) -> usize {
         self.0.stack
     }

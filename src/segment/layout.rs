@@ -335,6 +335,7 @@ impl Geometry {
     }
 
     /// Counters are read no higher than this, so that ids and sums of rows never overflow.
+    #[inline]
     pub fn row_limit(&self) -> u64 {
         1 << (62 - self.lane_bits)
     }

@@ -181,31 +181,54 @@ impl<'p, 'a> Input<'p, 'a> {
 
     #[inline]
     pub fn set(&mut self, at: usize, value: Value<'a>) -> Result<()> {
+        self.set_array(at, value.dtype, &value.shape, value.bytes)
+    }
+
+    #[inline(always)]
+    pub fn set_array(
+        &mut self,
+        at: usize,
+        dtype: DType,
+        shape: &[usize],
+        bytes: Bytes<'a>,
+    ) -> Result<()> {
         let Port { key, field, width, .. } = &self.ports.ports[at];
-        if let (Rows::Unknown, Some(&rows)) = (self.rows, value.shape.first()) {
+        let is_plain = match (self.rows, shape) {
+            (Rows::One, shape) => same(shape, &field.shape),
+            (Rows::Many(rows), [first, shape @ ..]) => *first == rows && same(shape, &field.shape),
+            _ => false,
+        };
+        let stride = if is_plain { *width } else { self.frames(at, shape)? * width };
+        let bytes =
+            if dtype == field.dtype { bytes } else { bytes.converted(dtype, field.dtype, key)? };
+        let cell = &mut self.cells[at];
+        ensure!(cell.is_none(), Schema, "{key:?} is given twice");
+        *cell = Some(Cell { bytes, stride });
+        Ok(())
+    }
+
+    /// How many frames a row of this shape has, if it is one that the port takes.
+    fn frames(&mut self, port: usize, given: &[usize]) -> Result<usize> {
+        let field = &self.ports.ports[port].field;
+        if let (Rows::Unknown, Some(&rows)) = (self.rows, given.first()) {
             self.rows = Rows::Many(rows);
         }
         let shape = match self.rows {
-            Rows::One => Some(&value.shape[..]),
-            _ => value.shape.split_first().filter(|it| *it.0 == self.rows()).map(|it| it.1),
+            Rows::One => Some(given),
+            _ => given.split_first().filter(|it| *it.0 == self.rows()).map(|it| it.1),
         };
-        let same =
-            |a: &[usize], b: &[usize]| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b);
-        let frames = match shape {
-            Some(shape) if same(shape, &field.shape) => 1,
-            Some([1]) if field.shape.is_empty() => 1,
+        match shape {
+            Some(shape) if same(shape, &field.shape) => Ok(1),
+            Some([1]) if field.shape.is_empty() => Ok(1),
             Some([stack, frame @ ..])
                 if field.stack > 1 && *stack == field.stack && same(frame, &field.shape) =>
             {
-                *stack
+                Ok(*stack)
             }
             // An empty list cannot show the shape of its rows.
-            Some([]) if self.rows() == 0 => 1,
-            _ => return Err(self.wrong_shape(at, &value.shape)),
-        };
-        let cell = Cell { bytes: value.into_dtype(field.dtype, key)?, stride: frames * width };
-        ensure!(self.cells[at].replace(cell).is_none(), Schema, "{key:?} is given twice");
-        Ok(())
+            Some([]) if self.rows() == 0 => Ok(1),
+            _ => Err(self.wrong_shape(port, given)),
+        }
     }
 
     #[cold]
@@ -265,7 +288,7 @@ impl<'p, 'a> Input<'p, 'a> {
     }
 
     /// Checks that all of a step was given, apart from `obs`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn require_step(&self) -> Result<()> {
         let given = self.priorities.len();
         ensure!(
@@ -287,7 +310,7 @@ impl<'p, 'a> Input<'p, 'a> {
     }
 
     /// What a row stores of a leaf, which for an observation is `next_obs`. Empty if left out.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stored(&self, leaf: usize, row: usize) -> &[u8] {
         self.cells[leaf]
             .as_ref()
@@ -295,12 +318,12 @@ impl<'p, 'a> Input<'p, 'a> {
     }
 
     /// A frame of `obs`, or a whole stack.
-    #[inline]
+    #[inline(always)]
     pub(super) fn obs(&self, leaf: usize, row: usize) -> &[u8] {
         self.stored(self.ports.obs + leaf, row)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn flags(&self, row: usize) -> Flags {
         let flag = |at: usize| {
             let cell = self.cells.get(self.ports.terminated + at)?.as_ref()?;
@@ -312,8 +335,14 @@ impl<'p, 'a> Input<'p, 'a> {
             | Flags::NO_NEXT.when(flag(2) == Some(false))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn priority(&self, row: usize) -> Option<f32> {
         self.priorities.get(row).or(self.priorities.first()).copied()
     }
+}
+
+/// For so few axes, a loop beats the call to `memcmp` that `==` makes.
+#[inline(always)]
+fn same(a: &[usize], b: &[usize]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b)
 }

@@ -5,7 +5,8 @@ use crate::batch::Number;
 use crate::error::ensure;
 use crate::lane::{Appender, Finished, Flags, Lanes, Place};
 use crate::schema::{Leaf, Role};
-use crate::{Pad, Result};
+use crate::segment::Strip;
+use crate::{DType, Pad, Result};
 
 /// Where an observation is among a call's values: its frame or stack for each leaf.
 pub(super) trait Observation<'a>: Fn(usize) -> &'a [u8] + Copy {}
@@ -67,13 +68,8 @@ impl Pen {
                 let frames = if leaf.role == Role::Obs { obs(at) } else { &[] };
                 // Only another key's deeper stack can need rows before this key's oldest frame.
                 let padding = frames.get(..leaf.width).filter(|_| leaf.field.pad == Pad::Repeat);
-                store(
-                    lanes,
-                    at,
-                    leaf,
-                    slot,
-                    frames.rchunks_exact(leaf.width).nth(back).or(padding),
-                );
+                let frame = frames.rchunks_exact(leaf.width).nth(back).or(padding);
+                store(&lanes.strips()[at], leaf, slot, frame.unwrap_or_default());
             }
             self.place.lead += 1;
             lanes.describe(slot, row, Flags::HEAD.when(self.place.lead == 1), self.place, 0.0);
@@ -92,14 +88,14 @@ impl Pen {
     ) -> i64 {
         let flags = input.flags(at) | Flags::FIRST.when(self.place.step == 0);
         let (row, slot) = self.appender.advance(lanes);
-        for (position, leaf) in lanes.schema.leaves().iter().enumerate() {
+        let leaves = lanes.schema.leaves().iter().zip(lanes.strips());
+        for (position, (leaf, strip)) in leaves.enumerate() {
             let value = match leaf.role {
                 Role::Obs if flags.has(Flags::NO_NEXT) => &[],
                 Role::Obs => next_obs(position),
                 _ => input.stored(position, at),
             };
-            let newest = value.len().checked_sub(leaf.width).map(|older| &value[older..]);
-            store(lanes, position, leaf, slot, newest);
+            store(strip, leaf, slot, value);
             if leaf.role == Role::Reward {
                 self.total_reward += sum(leaf, value);
             }
@@ -132,8 +128,11 @@ impl Pen {
     }
 
     /// Checks that the older frames of whole stacks are those that the episode has seen.
-    #[inline]
+    #[inline(always)]
     pub fn check_stacks<'a>(&self, lanes: &Lanes, next_obs: impl Observation<'a>) -> Result<()> {
+        if lanes.schema.stack() == 1 {
+            return Ok(());
+        }
         check_older_frames(lanes, next_obs, |leaf, older| self.ends_with(lanes, leaf, older))
     }
 
@@ -151,15 +150,11 @@ impl Pen {
 }
 
 /// Checks the frames of each whole stack but its newest with `follows`.
-#[inline]
 pub(super) fn check_older_frames<'a>(
     lanes: &Lanes,
     next_obs: impl Observation<'a>,
     follows: impl Fn(usize, &[u8]) -> bool,
 ) -> Result<()> {
-    if lanes.schema.stack() == 1 {
-        return Ok(());
-    }
     for (at, leaf) in lanes.schema.observations().iter().enumerate() {
         let older = &next_obs(at)[..next_obs(at).len() - leaf.width];
         ensure!(
@@ -190,14 +185,17 @@ fn is_zero(frame: &[u8]) -> bool {
     frame.iter().fold(0, |bits, byte| bits | byte) == 0
 }
 
-/// Writes a value, or zeros, into a new row. A mutable field starts in its first copy.
-#[inline]
-fn store(lanes: &Lanes, at: usize, leaf: &Leaf, slot: u32, value: Option<&[u8]>) {
-    lanes.strips()[at].set(slot * leaf.copies() as u32, value.unwrap_or_default());
+/// Writes a value's newest frame, or zeros, into a new row. A mutable field starts in its first copy.
+#[inline(always)]
+fn store(strip: &Strip<'_>, leaf: &Leaf, slot: u32, value: &[u8]) {
+    strip.set(slot * leaf.copies() as u32, value);
 }
 
-#[inline]
+#[inline(always)]
 fn sum(leaf: &Leaf, mut value: &[u8]) -> f64 {
+    if let (DType::F32, Ok(scalar)) = (leaf.field.dtype, value.try_into()) {
+        return f32::from_ne_bytes(scalar).into();
+    }
     let (dtype, mut total) = (leaf.field.dtype, 0.0);
     while let Some((element, rest)) = value.split_at_checked(dtype.size()) {
         (total, value) = (total + Number::read(dtype, element).as_f64(), rest);

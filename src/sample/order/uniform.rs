@@ -4,9 +4,10 @@ use rand::{Rng, RngExt};
 
 use super::Generator;
 use crate::Result;
+use crate::lane::Lanes;
 use crate::sample::pool::{Pick, Pool, Shares};
 use crate::sample::rule::{Rule, StepRule};
-use crate::segment::prefetch;
+use crate::sample::view::View;
 
 /// With more lanes than this, a draw looks only at those that it hits.
 const FEW_LANES: usize = 64;
@@ -70,37 +71,41 @@ fn reject(
     n: usize,
     picks: &mut Vec<Pick>,
 ) {
-    let lanes = pool.lanes.clone();
-    let (heads, flags) = (lanes.heads(), lanes.flags());
     while picks.len() < n {
         let kept = picks.len();
-        let darts = (n - kept) + (n - kept) / 32 + 4;
-        // Each pass asks for the cache lines of the next.
-        picks.extend((0..darts).map(|_| {
+        let count = (n - kept) + (n - kept) / 32 + 4;
+        picks.resize(kept + count, Pick::default());
+        let darts = &mut picks[kept..];
+        for dart in darts.iter_mut() {
             // What is left of the product after the view still has over 40 random bits.
             let across = u128::from(generator.next_u64()) * views as u128;
             let down = u128::from(across as u64) * u128::from(rows);
-            let view = view_at((across >> 64) as usize);
-            if views > FEW_LANES {
-                prefetch(&heads[pool.views[view as usize].lane as usize]);
-            }
-            Pick { view, row: (down >> 64) as u64 }
-        }));
-        for pick in &mut picks[kept..] {
-            let view = pool.refresh_view(pick.view as usize);
-            pick.row += view.first;
-            prefetch(&flags[view.window.slot(pick.row) as usize]);
+            *dart = Pick { view: view_at((across >> 64) as usize), row: (down >> 64) as u64 };
         }
-        let mut hits = kept;
-        for at in kept..kept + darts {
-            let pick = picks[at];
-            let view = &pool.views[pick.view as usize];
-            picks[hits] = pick;
-            hits += usize::from(pick.row < view.end && rule.admits(&lanes, view, pick.row));
+        if views > FEW_LANES {
+            pool.refresh_picked(darts);
         }
-        picks.truncate(hits.min(n));
-        if 4 * (hits - kept) < darts {
+        let hits = keep_hits(&pool.lanes, &pool.views, rule, darts);
+        picks.truncate((kept + hits).min(n));
+        if 4 * hits < count {
             return;
         }
     }
+}
+
+/// Turns each dart's offset into a row, moves those that anchor a transition to the front, and counts them.
+fn keep_hits(lanes: &Lanes, views: &[View], rule: &StepRule, darts: &mut [Pick]) -> usize {
+    let (flags, rule) = (lanes.all_flags(), *rule);
+    for dart in darts.iter_mut() {
+        let view = &views[dart.view as usize];
+        dart.row += view.first;
+        flags.prefetch(view.window.slot(dart.row));
+    }
+    let mut hits = 0;
+    for at in 0..darts.len() {
+        let (dart, view) = (darts[at], &views[darts[at].view as usize]);
+        darts[hits] = dart;
+        hits += usize::from(dart.row < view.end && rule.admits(lanes, flags, view, dart.row));
+    }
+    hits
 }

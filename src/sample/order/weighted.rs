@@ -2,6 +2,9 @@
 
 use std::collections::HashMap;
 
+use smallvec::SmallVec;
+use wide::f32x8;
+
 use super::tree::Tree;
 use super::{Generator, Uses};
 use crate::Result;
@@ -32,6 +35,16 @@ pub(crate) fn check_exponent(name: &str, value: f64) -> Result<()> {
     Ok(())
 }
 
+/// Raises positive values to a power, eight at a time: `powf` would take a sixth of a draw.
+fn raise(values: &mut [f32], exponent: f64) {
+    for values in values.chunks_mut(8).filter(|_| exponent != 1.0) {
+        let mut eight = [1.0; 8];
+        eight[..values.len()].copy_from_slice(values);
+        let powers = (f32x8::new(eight).ln() * exponent as f32).exp();
+        values.copy_from_slice(&powers.to_array()[..values.len()]);
+    }
+}
+
 impl Weighted {
     pub(super) fn new(options: Prioritized, uses: Option<Uses>, pool: &Pool) -> Result<Self> {
         check_exponent("alpha", options.alpha)?;
@@ -43,22 +56,35 @@ impl Weighted {
         Ok(Self { options, tree, follower, uses, view_of_lane, slots: Vec::new() })
     }
 
-    #[inline]
-    fn weigh(&mut self, priority: f32, slot: u32) {
-        let leaf = priority.powf(self.options.alpha as f32) * SCALE;
-        // Unlike `clamp`, these also make a number of a NaN from a damaged cell.
-        self.tree.set(slot, if leaf >= LIGHTEST { leaf.min(f32::MAX * SCALE) } else { LIGHTEST });
+    /// Sets the leaves of `slots` from their priorities.
+    fn weigh(&mut self, lanes: &Lanes, slots: &[u32]) {
+        for slots in slots.chunks(256) {
+            let mut leaves = [1.0; 256];
+            leaves.iter_mut().zip(slots).for_each(|(leaf, &slot)| *leaf = lanes.priority_at(slot));
+            raise(&mut leaves[..slots.len()], self.options.alpha);
+            for (leaf, &slot) in leaves.into_iter().map(|leaf| leaf * SCALE).zip(slots) {
+                // Unlike `clamp`, this also makes a number of a NaN from a damaged cell.
+                self.tree.set(
+                    slot,
+                    if leaf >= LIGHTEST { leaf.min(f32::MAX * SCALE) } else { LIGHTEST },
+                );
+            }
+        }
     }
 
     fn apply(&mut self, lanes: &Lanes, change: Change) {
-        let lane = lanes.lane(change.lane);
+        let (lane, mut entered) = (lanes.lane(change.lane), SmallVec::<[u32; 256]>::new());
         for (row, slot) in change.rows().map(|row| (row, lane.slot(row))) {
             if change.entered && self.uses.as_ref().is_none_or(|uses| uses.left(slot, row) > 0) {
-                self.weigh(lanes.priority_at(slot), slot);
+                entered.push(slot);
             } else {
                 self.tree.set(slot, 0.0);
             }
+            if entered.len() == entered.inline_size() {
+                self.weigh(lanes, &std::mem::take(&mut entered));
+            }
         }
+        self.weigh(lanes, &entered);
     }
 
     /// Brings the tree up to date with new and evicted rows, and with everyone's updates.
@@ -68,11 +94,8 @@ impl Weighted {
         let mut changed = std::mem::take(&mut self.slots);
         changed.clear();
         if self.follower.follow(&lanes, |slot| changed.push(slot)) {
-            for &slot in &changed {
-                if self.tree.get(slot) > 0.0 {
-                    self.weigh(lanes.priority_at(slot), slot);
-                }
-            }
+            changed.retain(|&slot| self.tree.get(slot) > 0.0);
+            self.weigh(&lanes, &changed);
         } else {
             let all = pool.indexes.iter().zip(&pool.views);
             all.flat_map(|(index, view)| index.all(view.lane as usize))
@@ -117,6 +140,7 @@ impl Weighted {
             };
             return Err(pool.shortage(n, found, &because));
         }
+        self.slots.iter().for_each(|&slot| pool.lanes.all_flags().prefetch(slot));
         picks.extend(self.slots.iter().map(|&slot| self.pick(pool, slot)));
 
         let leaves = || self.slots.iter().map(|&slot| self.tree.get(slot));
@@ -124,7 +148,8 @@ impl Weighted {
         plan.probability.clear();
         plan.probability.extend(leaves().map(|leaf| leaf / total));
         plan.weight.clear();
-        plan.weight.extend(leaves().map(|leaf| (least / leaf).powf(self.options.beta as f32)));
+        plan.weight.extend(leaves().map(|leaf| (least / leaf).max(f32::MIN_POSITIVE)));
+        raise(&mut plan.weight, self.options.beta);
         Ok(())
     }
 
