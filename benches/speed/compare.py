@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 import subprocess
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import libraries
 from columns import Numpy
 from ours import Stepring
-from timing import microseconds
+from timing import Contest, microseconds
 from workloads import WORKLOADS
 
 ROWS = {
@@ -35,27 +34,17 @@ BUFFERS = {"stepring": Stepring, "NumPy": Numpy, **LIBRARIES, "Flashbax": librar
 Times = dict[str, dict[str, float]]
 
 
-def measure(name: str, rows: list[str]) -> dict[str, float]:
-    times, workload, buffer = {}, None, None
-    for row in rows:
-        wanted, operation = ROWS[row]
-        if not hasattr(BUFFERS[name], operation):
-            continue
-        if wanted != workload:
-            workload, buffer = wanted, None
-            buffer = BUFFERS[name](WORKLOADS[wanted])
-        work = getattr(buffer, operation)()
-        if name == "stepring":
-            times[row] = microseconds(*work)
-        else:
-            times[row] = min(map(microseconds, [work] if callable(work) else work))
-        # A writer keeps its lane until it is dropped.
-        del work
-    return times
+def contender(name: str, row: str):
+    """What to time for a row, and what checks it. Of several ways, the fastest."""
+    workload, operation = ROWS[row]
+    work = getattr(BUFFERS[name](WORKLOADS[workload]), operation)()
+    if name == "stepring":
+        return work
+    return work if callable(work) else min(work, key=microseconds), None
 
 
 def floor() -> float:
-    command = ["cargo", "bench", "--quiet", "--bench", "floor"]
+    command = ["cargo", "bench", "--quiet", "--no-default-features", "--bench", "floor"]
     return float(subprocess.check_output(command, cwd=Path(__file__).parent, text=True).split()[0])
 
 
@@ -102,10 +91,14 @@ def main() -> None:
     arguments = parser.parse_args()
     # At these sizes torch is fastest on one thread.
     os.environ["OMP_NUM_THREADS"] = "1"
-    times: Times = {}
-    for name in ["stepring", *arguments.against]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            times[name] = process.submit(measure, name, arguments.rows).result()
+    names = ["stepring", *arguments.against]
+    times: Times = {name: {} for name in names}
+    with Contest(len(names)) as contest:
+        for row in arguments.rows:
+            able = [name for name in names if hasattr(BUFFERS[name], ROWS[row][1])]
+            entries = {name: partial(contender, name, row) for name in able}
+            for name, time in contest.run(entries).items():
+                times[name][row] = time
     print(f"Microseconds a call:\n\n{table(times)}")
     if not arguments.no_floor:
         print(f"\nA bare Rust loop gathers the first row in {floor():.3g} microseconds.")

@@ -22,12 +22,11 @@ from workloads import (
 )
 
 
-def filled(w: Workload, lanes: int = ENVS) -> sr.Buffer:
-    """A full buffer, once its move onto huge pages has ended."""
+def filled(w: Workload, lanes: int = ENVS, name: str | None = None) -> sr.Buffer:
     obs, action = w.block["obs"], w.block["action"]
     frames = sr.Field(w.obs_shape, obs.dtype, stack=STACK if w.is_atari else 1)
     schema = sr.Schema(frames, sr.Field(action.shape[1:], action.dtype))
-    buffer = sr.create(None, schema, w.capacity, lanes)
+    buffer = sr.create(name, schema, w.capacity, lanes)
     steps = buffer.capacity // lanes
     # A first step in every lane, so that none wraps beside an unused one.
     for counts in ([1], [BLOCK] * (steps // BLOCK) + [steps % BLOCK]):
@@ -35,6 +34,13 @@ def filled(w: Workload, lanes: int = ENVS) -> sr.Buffer:
             with buffer.writer(lane) as writer:
                 for count in counts:
                     writer.extend({key: column[:count] for key, column in w.block.items()})
+    return settled(buffer)
+
+
+def settled(buffer: sr.Buffer) -> sr.Buffer:
+    """Wait for the move onto huge pages, which the first writer or sampler starts."""
+    buffer.sampler()
+    time.sleep(0.05)
     while _is_moving():
         time.sleep(0.05)
     return buffer
@@ -51,12 +57,12 @@ def _is_moving() -> bool:
 class Stepring:
     """Each operation gives what to time, and what checks its result."""
 
-    def __init__(self, w: Workload, lanes: int = ENVS) -> None:
-        self.w, self.lanes = w, lanes
+    def __init__(self, w: Workload, lanes: int = ENVS, name: str | None = None) -> None:
+        self.w, self.lanes, self.name = w, lanes, name
 
     @cached_property
     def buffer(self) -> sr.Buffer:
-        return filled(self.w, self.lanes)
+        return settled(sr.attach(self.name)) if self.name else filled(self.w, self.lanes)
 
     def sample(self):
         sampler, n = self.buffer.sampler(), self.w.batch
