@@ -1,5 +1,5 @@
 //! The floor: a bare gather of 256 from a million MuJoCo-sized steps, in private huge pages, with
-//! no lanes, episodes, checks or Python. Prints its median time in microseconds.
+//! no lanes, episodes, checks or Python.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -30,47 +30,58 @@ fn prefetch(byte: &u8) {
     let _ = byte;
 }
 
-/// Copies `ROWS` neighbouring rows from each of `rows`, one into each of `outs`.
-fn gather<const WIDTH: usize, const ROWS: usize>(
-    column: &[u8],
+/// Copies `WIDTH` bytes of each row, from `offset` on, and prefetches `reach` bytes ahead.
+#[inline(always)]
+fn gather<const WIDTH: usize>(
+    memory: &[u8],
+    (stride, offset, reach): (usize, usize, usize),
     rows: &[usize],
-    outs: &mut [[[u8; WIDTH]; BATCH]; ROWS],
+    out: &mut [u8],
 ) {
-    let span = |row: usize| &column[row * WIDTH..][..ROWS * WIDTH];
     let fetch = |&row: &usize| {
-        span(row).iter().step_by(64).for_each(prefetch);
-        if WIDTH > 4 {
-            prefetch(&span(row)[ROWS * WIDTH - 1]);
-        }
+        let bytes = &memory[row * stride + offset..][..reach];
+        bytes.iter().step_by(64).chain(bytes.last().filter(|_| reach > 4)).for_each(prefetch);
     };
     rows[..AHEAD].iter().for_each(fetch);
-    for (at, &row) in rows.iter().enumerate() {
+    for (at, (&row, out)) in rows.iter().zip(out.as_chunks_mut::<WIDTH>().0).enumerate() {
         rows.get(at + AHEAD).inspect(|later| fetch(later));
-        for (out, value) in outs.iter_mut().zip(span(row).as_chunks().0) {
-            out[at] = *value;
-        }
+        out.copy_from_slice(&memory[row * stride + offset..][..WIDTH]);
     }
-    black_box(outs);
+    black_box(out);
 }
 
 fn main() {
-    let [obs, action, reward, flags] = [68, 24, 4, 1].map(column);
-    let mut outs =
-        ([[[0; 68]; BATCH]; 2], [[[0; 24]; BATCH]], [[[0; 4]; BATCH]], [[[0; 1]; BATCH]]);
+    let [obs, action, reward, flags, records] = [68, 24, 4, 1, 96].map(column);
+    let [mut obs_out, mut next_obs_out, mut action_out, mut reward_out, mut flags_out] =
+        [68, 68, 24, 4, 1].map(|width| vec![0; width * BATCH]);
     let mut generator = rand_xoshiro::Xoshiro256PlusPlus::seed_from_u64(0);
-    let mut round = |_| {
-        const CALLS: u32 = 200;
+    let mut round = |in_records: bool| {
+        const CALLS: u32 = 500;
         let started = Instant::now();
         for _ in 0..CALLS {
             let rows: [usize; BATCH] = std::array::from_fn(|_| generator.random_range(0..STEPS));
-            gather(&obs, &rows, &mut outs.0);
-            gather(&action, &rows, &mut outs.1);
-            gather(&reward, &rows, &mut outs.2);
-            gather(&flags, &rows, &mut outs.3);
+            gather::<1>(&flags, (1, 0, 1), &rows, &mut flags_out);
+            if in_records {
+                gather::<68>(&records, (96, 28, 164), &rows, &mut obs_out);
+                gather::<68>(&records, (96, 124, 0), &rows, &mut next_obs_out);
+                gather::<24>(&records, (96, 96, 0), &rows, &mut action_out);
+                gather::<4>(&records, (96, 120, 0), &rows, &mut reward_out);
+            } else {
+                gather::<68>(&obs, (68, 0, 136), &rows, &mut obs_out);
+                gather::<68>(&obs, (68, 68, 0), &rows, &mut next_obs_out);
+                gather::<24>(&action, (24, 0, 24), &rows, &mut action_out);
+                gather::<4>(&reward, (4, 0, 4), &rows, &mut reward_out);
+            }
         }
         started.elapsed() / CALLS
     };
-    let mut times: Vec<_> = (0..400).map(&mut round).collect();
-    times.sort();
-    println!("{:.2} microseconds", times[times.len() / 2].as_secs_f64() * 1e6);
+    let (mut packed, mut apart): (Vec<_>, Vec<_>) =
+        (0..100).map(|_| (round(true), round(false))).unzip();
+    for (times, layout) in [(&mut packed, "records"), (&mut apart, "a column for each field")] {
+        times.sort();
+        println!(
+            "bare gather from {layout}: {:.1} microseconds",
+            times[times.len() / 2].as_secs_f64() * 1e6
+        );
+    }
 }

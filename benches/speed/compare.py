@@ -43,9 +43,9 @@ def contender(name: str, row: str):
     return work if callable(work) else min(work, key=microseconds), None
 
 
-def floor() -> float:
+def floor() -> str:
     command = ["cargo", "bench", "--quiet", "--no-default-features", "--bench", "floor"]
-    return float(subprocess.check_output(command, cwd=Path(__file__).parent, text=True).split()[0])
+    return subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
 
 
 def table(times: Times) -> str:
@@ -101,7 +101,7 @@ def main() -> None:
                 times[name][row] = time
     print(f"Microseconds a call:\n\n{table(times)}")
     if not arguments.no_floor:
-        print(f"\nA bare Rust loop gathers the first row in {floor():.3g} microseconds.")
+        print(f"\nThe floor of the first row, in Rust:\n{floor()}")
     if arguments.json:
         arguments.json.write_text(json.dumps(times, indent=2))
     if arguments.chart:

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use memmap2::{Advice, MmapMut, MmapOptions};
 use rand::Rng;
+use wide::{f32x4, u32x4};
 
 use super::Generator;
 use crate::segment::prefetch;
@@ -101,33 +102,39 @@ impl Tree {
         Some(least(&self.nodes()[self.root() + offset]))
     }
 
-    /// Fills `leaves` with independent draws. The total must be positive.
-    pub fn draw(&self, generator: &mut Generator, leaves: &mut [u32]) {
-        let nodes = self.nodes();
-        leaves.fill(0);
+    /// Makes `leaves` so many independent draws. The total must be positive.
+    pub fn draw(&self, generator: &mut Generator, count: usize, leaves: &mut Vec<u32>) {
+        let (nodes, mut local) = (self.nodes(), generator.clone());
+        leaves.clear();
+        leaves.resize(count.next_multiple_of(4), 0);
         for (height, level) in self.levels.iter().enumerate().rev() {
-            let (level, below) =
-                (&nodes[level.clone()], &nodes[self.levels[height.saturating_sub(1)].clone()]);
-            for at in leaves.iter_mut() {
+            let level = &nodes[level.clone()];
+            let below = height.checked_sub(1).map_or(&[][..], |it| &nodes[self.levels[it].clone()]);
+            for four in leaves.as_chunks_mut::<4>().0 {
                 // Fresh bits at each level: a remainder carried down would run out of precision.
-                *at = *at * 16 + descend(&level[*at as usize], generator.next_u64());
-                if height > 0 {
-                    prefetch(&below[*at as usize]);
+                let bits = std::array::from_fn(|_| local.next_u64());
+                let children = descend(std::array::from_fn(|at| &level[four[at] as usize]), bits);
+                for (at, child) in four.iter_mut().zip(children) {
+                    *at = *at * 16 + child;
+                    below.get(*at as usize).inspect(|node| prefetch(*node));
                 }
             }
         }
+        leaves.truncate(count);
+        *generator = local;
     }
 }
 
 /// The sums of the children whose positions are equal modulo 4: three vector additions.
-#[inline]
-fn columns(node: &Node) -> [f32; 4] {
-    std::array::from_fn(|at| (node[at] + node[at + 4]) + (node[at + 8] + node[at + 12]))
+#[inline(always)]
+fn columns(node: &Node) -> f32x4 {
+    let [a, b, c, d]: [f32x4; 4] = bytemuck::cast(*node);
+    (a + b) + (c + d)
 }
 
-#[inline]
+#[inline(always)]
 fn sum(node: &Node) -> f32 {
-    let [a, b, c, d] = columns(node);
+    let [a, b, c, d] = columns(node).to_array();
     (a + b) + (c + d)
 }
 
@@ -135,17 +142,23 @@ fn least(node: &Node) -> f32 {
     node.iter().copied().filter(|&value| value > 0.0).reduce(f32::min).unwrap_or(0.0)
 }
 
-#[inline]
-fn descend(node: &Node, bits: u64) -> u32 {
-    let column = one_of_four(columns(node), bits as u32);
-    let row = one_of_four(std::array::from_fn(|row| node[row * 4 + column]), (bits >> 32) as u32);
-    (row * 4 + column) as u32
+/// Draws a child of each of four nodes: first one of its columns, then one of that column's rows.
+#[inline(always)]
+fn descend([a, b, c, d]: [&Node; 4], bits: [u64; 4]) -> [u32; 4] {
+    let [for_column, for_row]: [u32x4; 2] = bytemuck::cast(bits);
+    let column =
+        one_of_four(f32x4::transpose([columns(a), columns(b), columns(c), columns(d)]), for_column);
+    let [i, j, k, l] = column.to_array().map(|column| column as usize % 4);
+    let row = |at: usize| f32x4::new([a[at + i], b[at + j], c[at + k], d[at + l]]);
+    ((one_of_four([row(0), row(4), row(8), row(12)], for_row) << 2_u32) + column).to_array()
 }
 
 /// Never one of weight 0, since the point stays below the total even when rounded.
-#[inline]
-fn one_of_four([a, b, c, d]: [f32; 4], bits: u32) -> usize {
+#[inline(always)]
+fn one_of_four([a, b, c, d]: [f32x4; 4], bits: u32x4) -> u32x4 {
     let (two, three) = (a + b, a + b + c);
-    let point = (bits >> 8) as f32 / (1 << 24) as f32 * (three + d);
-    usize::from(point >= a) + usize::from(point >= two) + usize::from(point >= three)
+    let fraction = f32x4::from_i32x4(bytemuck::cast(bits >> 8_u32)) * (1.0 / (1 << 24) as f32);
+    let point = fraction * (three + d);
+    let passed = |sum: f32x4| bytemuck::cast::<_, u32x4>(point.simd_ge(sum)) >> 31_u32;
+    passed(a) + passed(two) + passed(three)
 }

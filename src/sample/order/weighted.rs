@@ -124,8 +124,7 @@ impl Weighted {
         let items = self.catch_up(pool).items;
         let total = self.tree.total();
         if total > 0.0 && self.options.replace && self.uses.is_none() {
-            self.slots.resize(n, 0);
-            self.tree.draw(generator, &mut self.slots);
+            self.tree.draw(generator, n, &mut self.slots);
         } else if total > 0.0 && (self.options.replace || items >= n as u64) {
             self.draw_limited(pool, generator, n);
         } else {
@@ -159,8 +158,7 @@ impl Weighted {
         let (mut hidden, mut counts, mut round) = (Vec::new(), HashMap::new(), Vec::new());
         self.slots.clear();
         while self.slots.len() < n && self.tree.total() > 0.0 {
-            round.resize(n - self.slots.len(), 0);
-            self.tree.draw(generator, &mut round);
+            self.tree.draw(generator, n - self.slots.len(), &mut round);
             for &slot in &round {
                 let leaf = self.tree.get(slot);
                 if leaf == 0.0 {
