@@ -1,4 +1,11 @@
-//! A replay buffer for reinforcement learning: lock-free columnar rings in shared memory.
+//! A replay buffer for reinforcement learning: lock-free rings of fixed layout in shared memory.
+//!
+//! Describe a row with a [`Schema`], and make or attach to a [`Buffer`]. Collectors write through a
+//! [`Writer`] or a [`VectorWriter`]; learners draw a [`Batch`] or a [`Lease`] from a [`Sampler`].
+//! Any of their processes may be killed at any moment, and the others go on.
+
+// Some internals serve only an optional front. The build that has them all finds what is unused.
+#![cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
 
 mod batch;
 mod buffer;
@@ -35,3 +42,8 @@ pub use store::{
     SaveOptions, Snapshotter, SnapshotterOptions, load,
 };
 pub use write::{Autoreset, Envs, Step, VectorWriter, Writer};
+
+/// Runs the code of the manual as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct Manual;

@@ -144,7 +144,10 @@ pub(super) fn flatten<'py>(
         );
         for_each_entry(dict, key, |key, value| match as_dict(value)? {
             Some(inner) if !key.is_empty() => walk(&inner, key, leaves),
-            _ => Ok(leaves.push((key.clone(), value.clone()))),
+            _ => {
+                leaves.push((key.clone(), value.clone()));
+                Ok(())
+            }
         })
     }
     let Some(dict) = as_dict(object)? else { bail!(Schema, "{what} must be a dict or a Batch") };
