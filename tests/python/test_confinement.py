@@ -10,7 +10,7 @@ import pytest
 
 import stepring as sr
 from notation import pairs, scalar_schema, table
-from programs import run, running, unshared
+from programs import run, running, unshared, with_small_disk
 
 STRANGER = 54321
 BECOME_A_STRANGER = f"os.setgroups([]); os.setgid({STRANGER}); os.setuid({STRANGER})\n"
@@ -160,6 +160,29 @@ def test_a_buffer_past_the_memory_limit_is_refused_and_a_file_may_be_larger(smal
     assert run(code, small_cgroup) == ["True", "True", "50", "250"]
 
 
+def test_a_disk_that_fills_at_any_point_of_a_snapshot_keeps_the_one_before(tmp_path):
+    code = f"""
+    os.chdir({str(tmp_path)!r})
+    old, new = table(3), table(5000, capacity=5000)
+    for compression in (None, "gzip"):
+        for room in range(0, 300_000, 12_288):
+            old.save("saved.h5")
+            with open("filler", "wb") as filler:
+                disk = os.statvfs(".")
+                filler.write(bytes(disk.f_bavail * disk.f_frsize - room))
+            try:
+                new.save("saved.h5", compression=compression)
+                print(compression, len(sr.load("saved.h5")))
+            except sr.NoSpace as error:
+                assert "free some space" in str(error), error
+                print(compression, len(sr.load("saved.h5")))
+            os.remove("filler")
+            assert os.listdir() == ["saved.h5"]
+    """
+    outcomes = dict.fromkeys(run(code, with_small_disk(tmp_path, 1)))
+    assert list(outcomes) == ["None 3", "None 5000", "gzip 3", "gzip 5000"]
+
+
 def test_every_call_that_runs_out_of_descriptors_says_so_and_leaks_none():
     code = """
     schema = sr.Schema.table({"x": sr.Field((), "int64", mutable=True)})
@@ -171,11 +194,14 @@ def test_every_call_that_runs_out_of_descriptors_says_so_and_leaks_none():
                 buffer.update(ids, {"x": [2]})
                 buffer.update_priorities(ids, [2])
                 assert buffer.read().x[-1] == 2 and name in sr.list_buffers()
+        buffer.save(saved)
+        sr.load(saved)
 
+    saved = os.environ["STEPRING_DIR"] + "/saved.h5"
     session("first")
     count = lambda: len(os.listdir("/proc/self/fd"))
     before, hard = count(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    for room in range(12):
+    for room in range(14):
         resource.setrlimit(resource.RLIMIT_NOFILE, (before - 1 + room, hard))
         try:
             session(f"room {room}")
