@@ -18,13 +18,15 @@ fn files_in(folder: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// Runs a target on what was found for it, and then on inputs from `make`.
+/// Runs a target on what was found for it, and then on inputs from `make`, of which
+/// `HOSTILE_EFFORT` multiplies the number.
 fn try_on(name: &str, target: fn(&[u8]), cases: u64, make: impl Fn(&mut Random) -> Vec<u8>) {
     for path in files_in(&format!("tests/hostile/found/{name}")) {
         println!("{path:?}");
         target(&fs::read(path).unwrap());
     }
-    for seed in 0..cases {
+    let effort = std::env::var("HOSTILE_EFFORT").map_or(1, |it| it.parse().unwrap());
+    for seed in 0..cases * effort {
         println!("seed {seed}");
         target(&make(&mut Random::seed_from_u64(seed)));
     }
