@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="keep the times in this file")
     arguments = parser.parse_args()
     # At these sizes torch is fastest on one thread.
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(OMP_NUM_THREADS="1", RL_LOGGING_LEVEL="WARNING")
     names = ["stepring", *arguments.against]
     times: Times = {name: {} for name in names}
     with Contest(len(names)) as contest:

@@ -92,7 +92,7 @@ def rates(buffer, collectors: int, learners: int) -> np.ndarray:
 
 
 def main() -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(OMP_NUM_THREADS="1", RL_LOGGING_LEVEL="WARNING")
     print("Steps written and batches of 256 drawn, a second:\n")
     print(f"| | {' | '.join(CASTS)} |\n" + "| --- " * (len(CASTS) + 1) + "|")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:

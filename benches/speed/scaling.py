@@ -1,7 +1,7 @@
 """How stepring's costs grow with lanes, steps and the size of a row."""
 
+import multiprocessing
 import os
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,25 +9,34 @@ from pathlib import Path
 import numpy as np
 
 import stepring as sr
-from ours import Stepring, filled
+from ours import Stepring, filled, settled
 from timing import Contest, microseconds
 from workloads import WORKLOADS
 
 SIZES = [(lanes, 1_000_000) for lanes in (1, 16, 256, 4096)] + [(16, 100_000), (16, 10_000_000)]
 
 
-def live_sample(ours: Stepring):
-    """Every lane gets a step before each draw, so that no view of a lane can be reused."""
-    writer = ours.buffer.vector_writer(ours.lanes, autoreset="next_step")
-    obs, action, reward, next_obs, *flags = ours.w.steps(np.zeros(ours.lanes, int)).values()
-    sampler, times = ours.buffer.sampler(), []
+def step_every_lane(name: str, lanes: int, started) -> None:
+    writer = sr.attach(name).vector_writer(lanes, autoreset="next_step")
+    obs, action, reward, next_obs, *flags = WORKLOADS["mujoco"].steps(np.zeros(lanes, int)).values()
     writer.reset(obs)
-    for _ in range(200):
+    started.set()
+    while True:
         writer.step(action, next_obs, reward, *flags)
-        started = time.perf_counter()
-        sampler.sample(ours.w.batch)
-        times.append(time.perf_counter() - started)
-    return np.median(times) * 1e6
+
+
+def live_sample(name: str, lanes: int) -> float:
+    """While another process writes to every lane, flat out."""
+    sampler, spawn = settled(sr.attach(name)).sampler(), multiprocessing.get_context("spawn")
+    started = spawn.Event()
+    collector = spawn.Process(target=step_every_lane, args=(name, lanes, started), daemon=True)
+    collector.start()
+    try:
+        assert started.wait(60)
+        return microseconds(partial(sampler.sample, 256), seconds=1)
+    finally:
+        collector.kill()
+        collector.join()
 
 
 def private_megabytes() -> float:
@@ -80,7 +89,7 @@ def by_size() -> None:
         )
         print("| --- " * 9 + "|")
         for size, name in names.items():
-            live = live_sample(Stepring(WORKLOADS["mujoco"], size[0], name))
+            live = live_sample(name, size[0])
             sample, prioritized, step = (column[size] for column in times)
             attach, uniform_memory, tree_memory = costs[size]
             print(

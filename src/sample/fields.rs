@@ -1,7 +1,6 @@
 //! Copying immutable fields, which is where a gather spends its time.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -9,16 +8,13 @@ use smallvec::SmallVec;
 use super::gather::Sink;
 use super::output::Output;
 use super::plan::Plan;
+use super::threads::share_work;
 use crate::Pad;
 use crate::lane::{Flags, Lanes};
 use crate::segment::{NO_SLOT, Strip};
 
 /// Items go tile by tile, so that what one field has fetched is still in the cache for the next.
 const TILE_BYTES: usize = 128 << 10;
-
-/// A thread pays for its start only with this much to copy, and a few use up the memory's speed.
-const THREAD_BYTES: usize = 2 << 20;
-const THREADS: usize = 4;
 
 /// An immutable field's output, and the part of its column that is still to be filled.
 type Job<'a> = (&'a Output, usize, &'a mut [u8]);
@@ -42,23 +38,12 @@ pub(super) fn copy_fields(lanes: &Lanes, plan: &Plan, outputs: &[Output], sink: 
         (parts.collect::<SmallVec<[Job<'_>; 8]>>(), items)
     }));
     let next = || tiles.lock().next();
-    let work = || {
+    share_work(bytes, || {
         std::iter::from_fn(next)
-            .for_each(|(mut jobs, items)| copy_tile(lanes, plan, items, &mut jobs))
-    };
-    let threads = match (bytes / THREAD_BYTES).min(THREADS) {
-        0 | 1 => return work(),
-        wanted => wanted.min(*CORES),
-    };
-    std::thread::scope(|scope| {
-        // If a thread cannot be had, the others take its tiles.
-        (1..threads).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
-        work();
+            .map(|(mut jobs, items)| copy_tile(lanes, plan, items, &mut jobs))
+            .count()
     });
 }
-
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
 fn copy_tile(lanes: &Lanes, plan: &Plan, items: Range<usize>, jobs: &mut [Job<'_>]) {
     let (has_runs, mut has_records) = (plan.length.is_some() || plan.is_scan, false);

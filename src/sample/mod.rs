@@ -16,6 +16,7 @@ mod read;
 mod rule;
 mod sampler;
 mod staleness;
+mod threads;
 mod unit;
 mod view;
 

@@ -102,8 +102,12 @@ impl Pool {
     pub fn refresh_picked(&mut self, picks: &[Pick]) {
         let (heads, is_all) = (self.lanes.heads(), self.views.len() == self.lanes.geometry.lanes);
         for &Pick { view, .. } in picks {
-            prefetch(&self.views[view as usize]);
-            prefetch(&heads[if is_all { view } else { self.views[view as usize].lane } as usize]);
+            let own = &self.views[view as usize];
+            let head = &heads[if is_all { view } else { own.lane } as usize];
+            // It lies across two cache lines.
+            [own, self.views.get(view as usize + 1).unwrap_or(own)].into_iter().for_each(prefetch);
+            prefetch(&head.committed);
+            prefetch(&head.reclaimed);
         }
         for pick in picks {
             self.views[pick.view as usize].refresh(&self.lanes, &self.scope, self.draw);

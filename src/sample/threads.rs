@@ -1,0 +1,46 @@
+//! Sharing a large gather among threads, for as long as that is faster.
+
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Instant;
+
+/// A thread pays for its start only with this much to copy, and a few use up the memory's speed.
+const THREAD_BYTES: usize = 2 << 20;
+const MOST_THREADS: usize = 4;
+/// When collectors keep every core busy, waiting for a thread costs more than it saves.
+const GATHERS_ALONE_AFTER_A_LOSS: usize = 50;
+
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+static GATHERS_ALONE: AtomicUsize = AtomicUsize::new(0);
+
+/// Runs `work`, which takes tiles of `bytes` in all until none is left, and counts those it took.
+pub(super) fn share_work(bytes: usize, work: impl Fn() -> usize + Sync) {
+    let wanted = (bytes / THREAD_BYTES).min(MOST_THREADS);
+    let is_resting =
+        || GATHERS_ALONE.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+    if wanted < 2 || *CORES < 2 || is_resting() {
+        work();
+        return;
+    }
+    let started = Instant::now();
+    thread::scope(|scope| {
+        // If a thread cannot be had, the others take its tiles.
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, &work).ok();
+        let threads: Vec<_> = (1..wanted.min(*CORES)).filter_map(spawn).collect();
+        let working = Instant::now();
+        let (own, own_time) = (work(), working.elapsed());
+        let join = |thread: thread::ScopedJoinHandle<'_, usize>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        let all = own + threads.into_iter().map(join).sum::<usize>();
+        // With few tiles of our own, we were the one kept waiting.
+        if 4 * wanted * own < all
+            || started.elapsed().mul_f64(own as f64) >= own_time.mul_f64(all as f64)
+        {
+            GATHERS_ALONE.store(GATHERS_ALONE_AFTER_A_LOSS, Relaxed);
+        }
+    });
+}
