@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "python" / "stepring"
+PLUMBING = {"__getstate__", "__setstate__", "__reduce__", "__repr__"}
 
 
 def parse(module: Path) -> list[ast.stmt]:
@@ -22,24 +23,38 @@ def parse(module: Path) -> list[ast.stmt]:
     return ast.parse(next(filter(Path.exists, forms)).read_text()).body
 
 
-def definition(module: Path, name: str) -> ast.stmt | None:
+def definition(module: Path, name: str) -> tuple[Path, ast.stmt | None]:
     """Follow imports within the package to where a name is defined."""
     for node in parse(module):
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
-            return node
+            return module, node
         if isinstance(node, ast.ImportFrom) and node.level:
             for alias in node.names:
                 if (alias.asname or alias.name) == name:
                     folder = (module / "_" if module.is_dir() else module).parents[node.level - 1]
                     return definition(folder.joinpath(*(node.module or "").split(".")), alias.name)
-    return None
+    return module, None
 
 
 def is_public(name: str) -> bool:
-    return not name.startswith("_") or name.endswith("__")
+    return not name.startswith("_") or (name.endswith("__") and name not in PLUMBING)
 
 
-def describe(module: Path, path: str, node: ast.stmt | None) -> Iterator[str]:
+def is_handed_out(method: ast.FunctionDef) -> bool:
+    """Whether this is the constructor of a class that only the package makes."""
+    return method.name == "__init__" and any(
+        argument.arg in {"native", "spec", "link"} for argument in method.args.args
+    )
+
+
+def members(module: Path, node: ast.ClassDef) -> list[ast.stmt]:
+    """Its own, and those of its bases in the package."""
+    bases = (definition(module, ast.unparse(base)) for base in node.bases)
+    inherited = (members(home, base) for home, base in bases if isinstance(base, ast.ClassDef))
+    return [*node.body, *(member for body in inherited for member in body)]
+
+
+def describe(path: str, module: Path, node: ast.stmt | None) -> Iterator[str]:
     if isinstance(node, ast.FunctionDef):
         for argument in ast.walk(node.args):
             if isinstance(argument, ast.arg):
@@ -48,9 +63,10 @@ def describe(module: Path, path: str, node: ast.stmt | None) -> Iterator[str]:
         yield f"{path}({ast.unparse(node.args)}){marks}"
     elif isinstance(node, ast.ClassDef):
         yield f"{path}: class({', '.join(map(ast.unparse, node.bases))})"
-        for member in node.body:
-            if isinstance(member, ast.FunctionDef) and is_public(member.name):
-                yield from describe(module, f"{path}.{member.name}", member)
+        for member in members(module, node):
+            if isinstance(member, ast.FunctionDef):
+                if is_public(member.name) and not is_handed_out(member):
+                    yield from describe(f"{path}.{member.name}", module, member)
             elif isinstance(member, ast.AnnAssign) and is_public(ast.unparse(member.target)):
                 default = f" = {ast.unparse(member.value)}" if member.value else ""
                 yield f"{path}.{ast.unparse(member.target)}{default}"
@@ -68,7 +84,11 @@ def python() -> Iterator[str]:
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"
         )
         for name in names:
-            yield from describe(module, f"{prefix}.{name}", definition(module, name))
+            # An override comes first, and hides what it overrides.
+            seen = {}
+            for line in describe(f"{prefix}.{name}", *definition(module, name)):
+                seen.setdefault((line.split("(")[0], line.endswith(".setter")), line)
+            yield from seen.values()
 
 
 def rust() -> Iterator[str]:

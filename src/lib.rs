@@ -31,7 +31,7 @@ pub use host::{Host, with_host};
 pub use lane::RateLimit;
 pub use sample::{
     Batches, ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Lease, Mix, Normalize, Order,
-    Prioritized, Sampler, SamplerBuilder, SamplerState, Sequences, Transitions, Uniform, Unit,
+    Prioritized, Sampler, SamplerOptions, SamplerState, Sequences, Transitions, Uniform, Unit,
 };
 pub use schema::{DType, Element, Field, Pad, Schema};
 pub use segment::location::{list_buffers, remove};
@@ -42,6 +42,8 @@ pub use store::{
     SaveOptions, Snapshotter, SnapshotterOptions, load,
 };
 pub use write::{Autoreset, Envs, Step, VectorWriter, Writer};
+/// The crates whose types appear here, in the versions that they have here.
+pub use {half, ndarray};
 
 /// Runs the code of the manual as a test.
 #[cfg(doctest)]

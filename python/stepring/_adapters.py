@@ -78,7 +78,7 @@ def find(name: Name, steps: int, lanes: int) -> Buffer | None:
         buffer = attach(name)
     except NotFound:
         return None
-    if buffer.lanes != lanes or buffer.capacity <= steps * lanes or not buffer.schema.episodic:
+    if buffer.lanes != lanes or buffer.capacity <= steps * lanes or not buffer.schema.has_episodes:
         raise AlreadyExists(
             f"{str(name)!r} has {buffer.lanes} lanes and {buffer.capacity} rows, and this trainer "
             f"needs episodes, {lanes} lanes and more than {steps * lanes} rows: choose another "

@@ -69,7 +69,7 @@ def _mutable(fields: Any) -> Any:
 @functools.lru_cache(maxsize=64)
 def _layout(schema: sr.Schema) -> tuple[bool, list[str]]:
     """Whether the schema has episodes, and its keys other than `meta`."""
-    return schema.episodic, [key for key in schema.fields if key != "meta"]
+    return schema.has_episodes, [key for key in schema.fields if key != "meta"]
 
 
 def as_row(data: Any, meta: dict[str, Any], schema: sr.Schema) -> dict[str, Any]:
@@ -126,7 +126,7 @@ def group_keys(schema: sr.Schema, groupby: str) -> list[str]:
     field = schema.fields.get("meta", {}).get(groupby)
     if isinstance(field, sr.Field) and field.shape in ((), (1,)):
         return [f"meta/{groupby}"]
-    if schema.episodic and groupby == "env":
+    if schema.has_episodes and groupby == "env":
         return ["episode", "lane"]
     raise sr.Error(
         f"the records' meta has no number {groupby!r} to group by: push them with one "

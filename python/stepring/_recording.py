@@ -21,7 +21,7 @@ def opened(buffer: BufferOrName, timeout: float | None) -> Buffer:
 
 def check_fit(schema: Schema, needed: Mapping[str, Any], remedy: str) -> None:
     """Refuse a schema that lacks the keys and shapes of the `needed` top-level fields."""
-    if not schema.episodic:
+    if not schema.has_episodes:
         raise SchemaError(f"a table has no episodes to record: make the buffer with {remedy}")
     ours, theirs = _shapes(needed, needed), _shapes(schema.fields, needed)
     for key in {**ours, **theirs}:

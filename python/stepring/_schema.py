@@ -184,7 +184,7 @@ class Schema:
         return schema
 
     @property
-    def episodic(self) -> bool:
+    def has_episodes(self) -> bool:
         """False for a table."""
         return bool(json.loads(self._json)["episodic"])
 
@@ -227,7 +227,7 @@ class Schema:
         return hash(self._json)
 
     def __repr__(self) -> str:
-        if not self.episodic:
+        if not self.has_episodes:
             return f"Schema.table({self.fields})"
         extras = f", extras={self.extras}" if self.extras else ""
         return f"Schema(obs={self.obs}, action={self.action}, reward={self.reward}{extras})"

@@ -66,7 +66,7 @@ def _paths(fields: Any, path: str) -> Iterator[str]:
 def _names(schema: Schema) -> dict[str, str]:
     """The TensorDict's key for each key of a batch."""
     names = {path: path.removeprefix(_OTHERS) for path in _paths(schema.fields, "")}
-    if schema.episodic:
+    if schema.has_episodes:
         for path in _paths(schema.obs, "obs"):
             names[path] = path.partition("/")[2] or "observation"
             names[f"next_{path}"] = f"next/{names[path]}"
@@ -77,7 +77,7 @@ def _names(schema: Schema) -> dict[str, str]:
 
 def as_rows(columns: dict[str, Any], schema: Schema) -> Batch:
     names = _names(schema)
-    implied = {"next/done", *_FLAGS} if schema.episodic else set()
+    implied = {"next/done", *_FLAGS} if schema.has_episodes else set()
     unknown = columns.keys() - names.values() - implied
     missing = names.values() - columns.keys()
     if unknown or missing:
@@ -86,7 +86,7 @@ def as_rows(columns: dict[str, Any], schema: Schema) -> Batch:
             f"{sorted(unknown)}: give it the keys {sorted(names.values())}"
         )
     rows = Batch({path: columns[key] for path, key in names.items()})
-    if schema.episodic and "next/done" in columns:
+    if schema.has_episodes and "next/done" in columns:
         unexplained = np.logical_and(columns["next/done"], np.logical_not(rows.terminated))
         rows["truncated"] = np.logical_or(rows.truncated, unexplained)
     return rows
@@ -94,7 +94,7 @@ def as_rows(columns: dict[str, Any], schema: Schema) -> Batch:
 
 def as_entries(batch: Batch, schema: Schema) -> dict[str, Any]:
     entries = {key: batch[path] for path, key in _names(schema).items()}
-    if schema.episodic:
+    if schema.has_episodes:
         entries["next/done"] = batch.terminated | batch.truncated
         for key in _SIGNALS:
             if f"next/{key}" in entries and entries[f"next/{key}"].ndim == 1:

@@ -16,7 +16,7 @@ use crate::sample::{self, Output};
 use crate::segment::{Segment, Wait};
 use crate::write::{Crew, Fleet, Wanted};
 use crate::{
-    Autoreset, Batch, Error, Location, Result, SamplerBuilder, Schema, VectorWriter, Writer,
+    Autoreset, Batch, Error, Location, Result, SamplerOptions, Schema, VectorWriter, Writer,
 };
 
 /// A handle of a replay buffer. Clones, writers, samplers and leases all keep it open.
@@ -179,8 +179,8 @@ impl Buffer {
     }
 
     /// Begins to describe a sampler, by default of uniform transitions.
-    pub fn sampler(&self) -> SamplerBuilder {
-        SamplerBuilder::new(&self.lanes)
+    pub fn sampler(&self) -> SamplerOptions {
+        SamplerOptions::new(&self.lanes)
     }
 
     /// Draws `n` transitions uniformly. A [`sampler`](Self::sampler) that is kept is faster.

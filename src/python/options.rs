@@ -6,7 +6,7 @@ use super::convert::{count, optional_count};
 use crate::error::bail;
 use crate::{
     ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Normalize, Order, Prioritized,
-    RateLimit, Result, SamplerBuilder, Sequences, Transitions, Uniform, Unit,
+    RateLimit, Result, SamplerOptions, Sequences, Transitions, Uniform, Unit,
 };
 
 /// An object whose attributes are options. Errors name the option.
@@ -117,7 +117,7 @@ impl<'py> Options<'_, 'py> {
 }
 
 /// Sets every option of `builder` from the arguments of `Buffer.sampler`.
-pub(super) fn configure(builder: &mut SamplerBuilder, arguments: &Bound<'_, PyAny>) -> Result<()> {
+pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAny>) -> Result<()> {
     let options = Options(arguments);
     let given = |name| options.get::<Option<Bound<'_, PyAny>>>(name);
     builder.unit = Options(&arguments.getattr("unit")?).unit()?;

@@ -30,7 +30,7 @@ pub(crate) use lease::Leased;
 pub use mix::Mix;
 #[cfg(feature = "python")]
 pub(crate) use mix::{Blend, route};
-pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerBuilder, Uniform};
+pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerOptions, Uniform};
 pub(crate) use output::{Output, narrowed, of_read};
 #[cfg(feature = "hdf5")]
 pub(crate) use read::read_rows;

@@ -130,7 +130,7 @@ impl Epochs {
 
 /// The options of a [`Sampler`], from [`Buffer::sampler`](crate::Buffer::sampler).
 #[derive(Clone)]
-pub struct SamplerBuilder {
+pub struct SamplerOptions {
     pub(super) source: Arc<Lanes>,
     pub(crate) unit: Unit,
     pub(crate) order: Order,
@@ -145,7 +145,7 @@ pub struct SamplerBuilder {
     pub(crate) hindsight: Option<Hindsight>,
 }
 
-impl SamplerBuilder {
+impl SamplerOptions {
     pub(crate) fn new(source: &Arc<Lanes>) -> Self {
         Self {
             source: source.clone(),
@@ -199,10 +199,10 @@ impl SamplerBuilder {
     }
 }
 
-impl std::fmt::Debug for SamplerBuilder {
+impl std::fmt::Debug for SamplerOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { unit, order, .. } = self;
-        f.debug_struct("SamplerBuilder")
+        f.debug_struct("SamplerOptions")
             .field("unit", unit)
             .field("order", order)
             .finish_non_exhaustive()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::SamplerBuilder;
+use super::SamplerOptions;
 use super::index::{Change, Index};
 use super::rule::Rule;
 use super::staleness::Staleness;
@@ -34,7 +34,7 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub fn new(options: &SamplerBuilder, rule: Rule) -> Result<Self> {
+    pub fn new(options: &SamplerOptions, rule: Rule) -> Result<Self> {
         let lanes = options.source.clone();
         let mut chosen =
             options.lanes.clone().unwrap_or_else(|| (0..lanes.geometry.lanes).collect());

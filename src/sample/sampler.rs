@@ -16,7 +16,7 @@ use super::plan::{Plan, check_size};
 use super::pool::{Pick, Pool};
 use super::read::until_whole;
 use super::rule::Rule;
-use super::{Feedback, Lease, Order, SamplerBuilder};
+use super::{Feedback, Lease, Order, SamplerOptions};
 use crate::error::bail;
 use crate::lane::{Pacer, Pins};
 use crate::schema::top_key;
@@ -28,7 +28,7 @@ use crate::{Batch, Error, Result, Value};
 /// Every draw takes a timeout. With [`Duration::ZERO`], too little data is
 /// [`Error::NotEnoughData`] at once; otherwise it is waited for, up to [`Error::Timeout`].
 pub struct Sampler {
-    pub(crate) options: SamplerBuilder,
+    pub(crate) options: SamplerOptions,
     pub(crate) outputs: Arc<[Output]>,
     pub(crate) feedback: Feedback,
     pool: Pool,
@@ -63,7 +63,7 @@ pub(crate) struct Supply {
 }
 
 impl Sampler {
-    pub(super) fn new(options: &SamplerBuilder) -> Result<Self> {
+    pub(super) fn new(options: &SamplerOptions) -> Result<Self> {
         let lanes = &options.source;
         let mut outputs =
             of_sampler(&lanes.schema, &options.unit, &options.order, options.fields.as_deref())?;
