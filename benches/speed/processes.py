@@ -15,7 +15,13 @@ from workloads import BLOCK, ENVS, WORKLOADS
 
 FORK = multiprocessing.get_context("fork")
 W = WORKLOADS["mujoco"]
-CASTS = {"alone": [(1, 0), (0, 1)], "together": [(1, 1)], "8 collectors": [(8, 1)]}
+# Collectors, learners, and idle loops that show what a busy neighbour costs without any sharing.
+CASTS = {
+    "each alone": [(1, 0, 0), (0, 1, 0)],
+    "each beside a busy loop": [(1, 0, 1), (0, 1, 1)],
+    "together": [(1, 1, 0)],
+    "8 collectors": [(8, 1, 0)],
+}
 
 
 class Stepring:
@@ -67,9 +73,9 @@ def work(prepare, count, stop) -> None:
         count.value += 8
 
 
-def rates(buffer, collectors: int, learners: int) -> np.ndarray:
+def rates(buffer, collectors: int, learners: int, loops: int) -> np.ndarray:
     """Steps and batches a second."""
-    roles = [buffer.collector] * collectors + [buffer.learner] * learners
+    roles = [buffer.collector] * collectors + [buffer.learner] * learners + [lambda: int] * loops
     # A cache line or two for each count, so that counting slows nobody.
     lines, stop = FORK.RawArray("q", 16 * len(roles)), FORK.RawValue("q")
     counts = [type(stop).from_buffer(lines, 128 * at) for at in range(len(roles))]
@@ -88,7 +94,7 @@ def rates(buffer, collectors: int, learners: int) -> np.ndarray:
     stop.value = 1
     for process in processes:
         process.join()
-    return np.array([each[:collectors].sum(), each[collectors:].sum()])
+    return np.array([each[:collectors].sum(), each[collectors : collectors + learners].sum()])
 
 
 def main() -> None:
