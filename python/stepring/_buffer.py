@@ -230,7 +230,8 @@ class Buffer:
     def __repr__(self) -> str:
         name = "temporary" if self._name is None else repr(self._name)
         steps = "closed" if self._open is None else f"{len(self):,} steps"
-        size = f"{self._capacity:,} rows in {self._lanes} lanes, {self._nbytes / 1e6:,.1f} MB"
+        lanes = "1 lane" if self._lanes == 1 else f"{self._lanes} lanes"
+        size = f"{self._capacity:,} rows in {lanes}, {self._nbytes / 1e6:,.1f} MB"
         return f"<stepring.Buffer {name}: {steps}, {size}>"
 
 

@@ -25,6 +25,14 @@ impl<'py> Options<'_, 'py> {
         }
     }
 
+    /// A bool, or the 0 or 1 of a configuration file.
+    fn flag(&self, name: &str) -> Result<bool> {
+        self.get(name).or_else(|error| match self.get(name) {
+            Ok(number @ 0..=1_u8) => Ok(number == 1),
+            _ => Err(error),
+        })
+    }
+
     fn count(&self, name: &str) -> Result<usize> {
         count(&self.0.getattr(name)?, name)
     }
@@ -61,8 +69,8 @@ impl<'py> Options<'_, 'py> {
                 length: self.count("length")?,
                 burn_in: self.count("burn_in")?,
                 stride: self.count("stride")?,
-                pad: self.get("pad")?,
-                cross_episodes: self.get("cross_episodes")?,
+                pad: self.flag("pad")?,
+                cross_episodes: self.flag("cross_episodes")?,
                 closing_rows: match self.get::<Option<String>>("closing_rows")?.as_deref() {
                     None => None,
                     Some("rlds") => Some(ClosingRows::Rlds),
@@ -98,19 +106,19 @@ impl<'py> Options<'_, 'py> {
 
     fn order(&self) -> Result<Order> {
         Ok(match &*self.kind() {
-            "uniform" => Uniform { replace: self.get("replace")? }.into(),
+            "uniform" => Uniform { replace: self.flag("replace")? }.into(),
             "prioritized" => Order::from(Prioritized {
                 alpha: self.get("alpha")?,
                 beta: self.get("beta")?,
-                replace: self.get("replace")?,
+                replace: self.flag("replace")?,
                 normalize: match &*self.get::<String>("normalize")? {
                     "batch" => Normalize::Batch,
                     "buffer" => Normalize::Buffer,
                     other => bail!(Schema, "normalize is {other:?}; use \"batch\" or \"buffer\""),
                 },
             }),
-            "fifo" => Fifo { partial: self.get("partial")? }.into(),
-            "epochs" => Epochs { shuffle: self.get("shuffle")? }.into(),
+            "fifo" => Fifo { partial: self.flag("partial")? }.into(),
+            "epochs" => Epochs { shuffle: self.flag("shuffle")? }.into(),
             _ => bail!(Schema, "the order must be Uniform(), Prioritized(), Fifo() or Epochs()"),
         })
     }

@@ -54,6 +54,11 @@ impl Out {
         Ok(Self { slots, targets, asked, drawn: 0 })
     }
 
+    /// Whether the caller's arrays now hold the whole batch, and nothing else.
+    pub fn is_full(&self) -> bool {
+        self.drawn == self.asked && self.slots.iter().all(|slot| matches!(slot, Slot::Given(_)))
+    }
+
     /// A Batch of the arrays or, after a short draw, of their first rows.
     pub fn into_batch<'py>(self, py: Python<'py>, layout: &Layout) -> PyResult<Bound<'py, PyAny>> {
         let arrays = self.slots.into_iter().enumerate().map(|(at, slot)| match slot {

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::array::{self, Loans};
-use super::batch::Layout;
+use super::batch::{self, Layout};
 use super::convert::{self, count};
 use super::out::Out;
 use super::threads::Shared;
@@ -83,9 +83,12 @@ impl Sampler {
         timeout: Option<f64>,
     ) -> PyResult<Object<'py>> {
         let (py, n) = (n.py(), count(n, "n")?);
-        if let Some(out) = out {
-            let mut out = Out::new(out, &self.outputs, n)?;
+        if let Some(given) = out {
+            let mut out = Out::new(given, &self.outputs, n)?;
             self.draw(py, n, &mut out, timeout, None)?;
+            if out.is_full() && given.is_instance(batch::class(py)?)? {
+                return Ok(given.clone());
+            }
             return out.into_batch(py, &self.layout);
         }
         let mut batch = Batch::new();

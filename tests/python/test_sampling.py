@@ -59,6 +59,7 @@ def test_out_is_filled_in_place(unit):
     for out in (earlier, own, earlier):
         arrays, expected = flat(out), plain.sample(8)
         batch = reusing.sample(8, out=out)
+        assert (batch is out) == (out is earlier)
         assert_same(batch, expected)
         assert_same(arrays, expected)
         assert all(np.shares_memory(batch[key], array) for key, array in arrays.items())
@@ -82,6 +83,33 @@ def test_an_out_that_cannot_be_filled_is_refused_before_the_draw(bad):
     with pytest.raises(sr.SchemaError, match="x"):
         sampler.sample(4, out={"x": bad, "id": np.zeros(4, np.int64)})
     assert sampler.sample(4).x.tolist() == [0, 1, 2, 3]
+
+
+def test_arrays_of_out_that_overlap_are_refused():
+    both = np.zeros(6, np.int64)
+    with pytest.raises(sr.SchemaError, match="shares memory"):
+        table(4).sample(4, out={"x": both[:4], "id": both[2:]})
+
+
+def test_a_short_batch_is_the_first_rows_of_out():
+    out = {"x": np.full(5, -7)}
+    batch = table(3).sampler(order=sr.Fifo(partial=1)).sample(5, out=out)
+    assert (batch.x.tolist(), len(batch.id), out["x"].tolist()) == ([0, 1, 2], 3, [0, 1, 2, -7, -7])
+
+
+@pytest.mark.parametrize("unit", [sr.Transitions(2, 0.5), sr.Sequences(3, first_only=["obs"])])
+def test_a_batch_large_enough_for_tiles_and_threads_is_right(unit):
+    frame = sr.Field((9001,), "uint8", stack=2)
+    buffer = sr.create(None, sr.Schema(frame, sr.Field((), "int64")), 100)
+    with buffer.writer() as writer:
+        writer.reset(np.zeros(9001, np.uint8))
+        for t in range(1, 90):
+            writer.step(t, np.full(9001, t, np.uint8), 0, False, False)
+    batch = buffer.sampler(unit, seed=0).sample(333)
+    first = batch.action.reshape(333, -1)[:, 0]
+    last = batch.action if "mask" in batch else np.minimum(first + 1, 89)
+    assert (batch.obs[:, 1] == first[:, None] - 1).all()
+    assert (batch.next_obs == (last[..., None] + [-1, 0])[..., None]).all()
 
 
 def test_too_little_data_says_how_much_there_is():
