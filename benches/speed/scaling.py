@@ -113,6 +113,17 @@ def leasing(row_bytes: int):
     return lease, None
 
 
+def write_then_draw(rows: int, capacity: int):
+    """One step, then 256 sequences of 4: a sampler must not look at the old rows again."""
+    number = sr.Field((), "float32")
+    buffer = sr.create(None, sr.Schema(number, number), capacity)
+    writer, zeros = buffer.writer(), np.zeros(rows, np.float32)
+    steps = dict.fromkeys(["obs", "action", "reward", "next_obs", "truncated"], zeros)
+    writer.extend(steps | {"terminated": np.arange(rows) % 200 == 0})
+    sampler = settled(buffer).sampler(sr.Sequences(4))
+    return lambda: (writer.step(0.0, 0.0, 0.0, False, False), sampler.sample(256)), None
+
+
 def atari_256(cores: int):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     return Stepring(replace(WORKLOADS["atari"], batch=256)).sample()
@@ -125,6 +136,11 @@ def main() -> None:
         leases = contest.run({size: partial(leasing, size) for size in (64, 1 << 13, 1 << 20)})
         print("\nLeasing 32 items and viewing each:")
         print(*(f"  rows of {size:,} bytes: {each:.0f}" for size, each in leases.items()), sep="\n")
+        fills = [(10_000, 10_000), (10_000, 10_000_000), (10_000_000, 10_000_000)]
+        turns = contest.run({fill: partial(write_then_draw, *fill) for fill in fills})
+        print("A step, then 256 sequences of 4:")
+        for (rows, capacity), each in turns.items():
+            print(f"  {rows:,} rows of {capacity:,}: {each:.0f}")
         gathers = contest.run({cores: partial(atari_256, cores) for cores in (1, 2)})
         print("Atari, sample 256:")
         print(*(f"  on {cores} cores: {each:.0f}" for cores, each in gathers.items()), sep="\n")

@@ -129,7 +129,7 @@ def test_a_small_shared_directory_fails_at_creation_and_never_later(shared_dir):
 def test_frames_are_stored_once():
     frames = sr.Field((84, 84), "uint8", stack=4)
     buffer = sr.create(None, sr.Schema(frames, sr.Field((), "int64")), 10_000)
-    assert 70_560_000 < buffer.nbytes < 80_000_000
+    assert 70_560_000 < buffer.nbytes <= 7200 * 10_000
 
 
 @pytest.mark.parametrize("content", [b"", b"text", bytes(100_000)], ids=["empty", "text", "zeros"])
