@@ -9,12 +9,14 @@ use std::time::Instant;
 /// A thread pays for its start only with this much to copy, and a few use up the memory's speed.
 const THREAD_BYTES: usize = 2 << 20;
 const MOST_THREADS: usize = 4;
-/// When collectors keep every core busy, waiting for a thread costs more than it saves.
-const GATHERS_ALONE_AFTER_A_LOSS: usize = 50;
+/// When collectors keep every core busy, waiting for a thread costs more than it saves. So each
+/// loss in a row doubles the gathers that are then done alone, up to this many.
+const LONGEST_REST: usize = 128;
 
 static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 static GATHERS_ALONE: AtomicUsize = AtomicUsize::new(0);
+static LAST_REST: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `work`, which takes tiles of `bytes` in all until none is left, and counts those it took.
 pub(super) fn share_work(bytes: usize, work: impl Fn() -> usize + Sync) {
@@ -37,10 +39,10 @@ pub(super) fn share_work(bytes: usize, work: impl Fn() -> usize + Sync) {
         };
         let all = own + threads.into_iter().map(join).sum::<usize>();
         // With few tiles of our own, we were the one kept waiting.
-        if 4 * wanted * own < all
-            || started.elapsed().mul_f64(own as f64) >= own_time.mul_f64(all as f64)
-        {
-            GATHERS_ALONE.store(GATHERS_ALONE_AFTER_A_LOSS, Relaxed);
-        }
+        let lost = 4 * wanted * own < all
+            || started.elapsed().mul_f64(own as f64) >= own_time.mul_f64(all as f64);
+        let rest = if lost { (2 * LAST_REST.load(Relaxed)).clamp(1, LONGEST_REST) } else { 0 };
+        LAST_REST.store(rest, Relaxed);
+        GATHERS_ALONE.store(rest, Relaxed);
     });
 }
