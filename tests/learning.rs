@@ -30,9 +30,9 @@ fn a_mix_interleaves_routes_priorities_and_loses_nothing_to_a_failure() -> Resul
     let queue = short.sampler().order(Fifo::new()).build()?;
     let replay = long.sampler().order(Prioritized::default()).build()?;
     let mut mix = Mix::new(vec![queue, replay], Some(&[1.0, 2.0]))?;
-    assert!(matches!(mix.sample(12, NOW), Err(Error::NotEnoughData(_))));
+    assert!(matches!(mix.sample(12), Err(Error::NotEnoughData(_))));
 
-    let batch = mix.sample(9, NOW)?;
+    let batch = mix.sample(9)?;
     assert_eq!(batch.column("source")?.as_slice::<i64>()?, [1, 0, 1, 1, 0, 1, 1, 0, 1]);
     assert_eq!(mix.update_priorities(batch.ids()?, 5.0, batch.column("source")?)?, 9);
     assert!(short.read()?.view::<f32>("priority")?.iter().all(|&priority| priority > 4.9));

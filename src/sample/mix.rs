@@ -31,8 +31,12 @@ impl Mix {
         Ok(Self { samplers, blend })
     }
 
-    /// Draws `n` items, with a timeout as a [`Sampler`] has it.
-    pub fn sample(&mut self, n: usize, timeout: Duration) -> Result<Batch> {
+    /// Draws `n` items now, or fails with [`Error::NotEnoughData`].
+    pub fn sample(&mut self, n: usize) -> Result<Batch> {
+        self.draw(n, Duration::ZERO)
+    }
+
+    fn draw(&mut self, n: usize, timeout: Duration) -> Result<Batch> {
         let mut wait = Wait::new(timeout);
         loop {
             match self.blend.draw(&mut self.samplers.iter_mut().collect::<Vec<_>>(), n) {
@@ -42,9 +46,9 @@ impl Mix {
         }
     }
 
-    /// Batches of `n`, without end.
+    /// Batches of `n`, without end. Each waits for data for up to `timeout`.
     pub fn batches(&mut self, n: usize, timeout: Duration) -> impl Iterator<Item = Result<Batch>> {
-        std::iter::repeat_with(move || self.sample(n, timeout))
+        std::iter::repeat_with(move || self.draw(n, timeout))
     }
 
     /// Gives each item's priority to the sampler that `source` names, as
