@@ -31,6 +31,12 @@ pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(dtype.size(), |bytes, &axis| bytes.checked_mul(axis))
 }
 
+/// Whether two shapes are equal but for axes of length 1.
+pub(crate) fn same_when_squeezed(a: &[usize], b: &[usize]) -> bool {
+    let is_long = |axis: &&usize| **axis != 1;
+    a.iter().filter(is_long).eq(b.iter().filter(is_long))
+}
+
 /// Named arrays that share a first axis. Nested keys are joined by `/`, as in `obs/pixels`.
 #[derive(Clone, Default, PartialEq)]
 pub struct Batch {

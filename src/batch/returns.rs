@@ -182,10 +182,8 @@ impl Steps {
 
     /// One number for each reward. A network's trailing axis of 1 does no harm.
     fn estimates(&mut self, name: &str, values: &Value<'_>) -> Result<Vec<f64>> {
-        let is_long = |axis: &&usize| **axis != 1;
         ensure!(
-            values.dtype.is_number()
-                && values.shape.iter().filter(is_long).eq(self.shape.iter().filter(is_long)),
+            values.dtype.is_number() && super::same_when_squeezed(&values.shape, &self.shape),
             Schema,
             "{name} is {}{:?}; give a number for each reward, in shape {:?}",
             values.dtype,

@@ -31,17 +31,8 @@ pub(super) struct Sampler {
 }
 
 /// Repeats `attempt` while there is too little data. Between tries it holds no lock.
-pub(super) fn patiently<T>(
-    timeout: Option<f64>,
-    mut attempt: impl FnMut() -> Result<T>,
-) -> Result<T> {
-    let mut wait = Wait::new(convert::timeout(timeout)?);
-    loop {
-        match attempt() {
-            Err(shortage @ Error::NotEnoughData(_)) => wait.pause(shortage)?,
-            done => return done,
-        }
-    }
+pub(super) fn patiently<T>(timeout: Option<f64>, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    Wait::new(convert::timeout(timeout)?).for_data(attempt)
 }
 
 impl Sampler {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use crate::batch::same_when_squeezed;
 use crate::error::{bail, ensure};
 use crate::lane::{Lanes, stored_priority};
 use crate::{DType, Result, Value};
@@ -52,10 +53,7 @@ impl Feedback {
             values.dtype
         );
         let flat = flat_ids(ids)?;
-        let without_ones = |shape: &[usize]| -> crate::batch::Shape {
-            shape.iter().copied().filter(|&axis| axis != 1).collect()
-        };
-        let fits = |shape: &[usize]| without_ones(shape) == without_ones(&values.shape);
+        let fits = |shape: &[usize]| same_when_squeezed(shape, &values.shape);
         match (self.burn_in, &ids.shape[..]) {
             (Some(burn_in), &[items, length]) if burn_in < length => {
                 let learnt = flat.chunks_exact(length).map(|ids| &ids[burn_in..]);

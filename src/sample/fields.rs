@@ -101,7 +101,7 @@ pub(super) fn frames(lanes: &Lanes, leaf: usize, newest: &[u32]) -> Vec<u32> {
 }
 
 /// Joins neighbouring slots, and neighbouring padding, so that each run is one copy.
-fn runs(slots: &[u32]) -> Vec<(u32, u32)> {
+pub(crate) fn runs(slots: &[u32]) -> Vec<(u32, u32)> {
     let runs = slots.chunk_by(|&slot, &next| slot.saturating_add(1) == next);
     runs.map(|run| (run[0], run.len() as u32)).collect()
 }

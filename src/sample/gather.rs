@@ -117,11 +117,10 @@ fn copy_mutable(lanes: &Lanes, plan: &Plan, slots: Slots, outputs: &[Output], si
         _ => None,
     });
     if mutable.clone().next().is_some() {
+        let mut columns = sink.columns();
         lanes.read_mutable(slots.of(plan), |position, values| {
             for (at, leaf) in mutable.clone() {
-                lanes
-                    .strip(leaf)
-                    .gather(values, &mut sink.column(at)[position * leaves[leaf].width..]);
+                lanes.strip(leaf).gather(values, &mut columns[at][position * leaves[leaf].width..]);
             }
         });
     }

@@ -13,6 +13,7 @@ use super::plan::Plan;
 use super::pool::{Pick, Pool};
 use super::unit::setters;
 use super::view::View;
+use crate::batch::same_when_squeezed;
 use crate::error::{bail, ensure};
 use crate::lane::{Flags, Lanes};
 use crate::segment::NO_SLOT;
@@ -248,9 +249,8 @@ impl Relabeller {
         let (output, field) = (&outputs[rewards.output], &schema.leaves()[self.reward].field);
         let shape = [&[rewards.achieved.rows()], &field.shape[..]].concat();
         let given = (self.options.reward)(&rewards.achieved, &rewards.desired)?;
-        let is_long = |axis: &&usize| **axis != 1;
         ensure!(
-            given.shape().iter().filter(is_long).eq(shape.iter().filter(is_long)),
+            same_when_squeezed(given.shape(), &shape),
             Schema,
             "the reward function gave {given:?} for {} pairs of goals; it must give shape {shape:?}",
             shape[0]

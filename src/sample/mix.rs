@@ -37,13 +37,8 @@ impl Mix {
     }
 
     fn draw(&mut self, n: usize, timeout: Duration) -> Result<Batch> {
-        let mut wait = Wait::new(timeout);
-        loop {
-            match self.blend.draw(&mut self.samplers.iter_mut().collect::<Vec<_>>(), n) {
-                Err(shortage @ Error::NotEnoughData(_)) => wait.pause(shortage)?,
-                done => return done,
-            }
-        }
+        let mut samplers: Vec<_> = self.samplers.iter_mut().collect();
+        Wait::new(timeout).for_data(|| self.blend.draw(&mut samplers, n))
     }
 
     /// Batches of `n`, without end. Each waits for data for up to `timeout`.

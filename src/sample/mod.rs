@@ -21,6 +21,7 @@ mod unit;
 mod view;
 
 pub(crate) use feedback::{Feedback, flat_ids};
+pub(crate) use fields::runs;
 #[cfg(feature = "python")]
 pub(crate) use gather::Sink;
 pub use hindsight::{Goals, Hindsight};

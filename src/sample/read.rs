@@ -28,20 +28,12 @@ pub(super) fn until_whole<T>(
     unreachable!("the range has no end")
 }
 
-/// Gathers a plan. With pins, that cannot fail to be whole.
-fn copy(
-    lanes: &Lanes,
-    mut plan: Plan,
-    outputs: &[Output],
-    mut pins: Option<&mut Pins>,
-) -> Result<Option<Batch>> {
-    if let Some(pins) = &mut pins {
-        plan.keep(pins);
-    }
+/// Gathers a plan of single steps. They are whole if they are pinned, or the plan then says so.
+fn copy(lanes: &Lanes, plan: &mut Plan, outputs: &[Output]) -> Result<Batch> {
     plan.items = plan.main.ids.len();
     let mut batch = Batch::new();
-    gather(lanes, &plan, outputs, &mut batch)?;
-    Ok((pins.is_some() || plan.was_intact(lanes)).then_some(batch))
+    gather(lanes, plan, outputs, &mut batch)?;
+    Ok(batch)
 }
 
 /// Every step held in `chosen`, lane after lane, oldest first.
@@ -53,7 +45,7 @@ pub(crate) fn read(lanes: &Arc<Lanes>, chosen: Range<usize>, outputs: &[Output])
     views.iter().filter(|view| view.rows() > 0).for_each(|view| plan.need(lanes, view, view.first));
     plan.keep(&mut pins);
     views.iter().for_each(|view| plan.push_held(lanes, view, view.first..view.end));
-    copy(lanes, plan, outputs, Some(&mut pins)).map(Option::unwrap_or_default)
+    copy(lanes, &mut plan, outputs)
 }
 
 /// The steps in these rows of a window that the caller has pinned.
@@ -66,16 +58,14 @@ pub(crate) fn read_rows(
     outputs: &[Output],
 ) -> Result<Batch> {
     let view = View::whole(lane, window);
-    let mut plan = Plan { is_scan: true, items: rows.len(), ..Plan::default() };
+    let mut plan = Plan { is_scan: true, ..Plan::default() };
     rows.iter().for_each(|&row| plan.main.push_steps(lanes, &view, row..row + 1));
-    let mut batch = Batch::new();
-    gather(lanes, &plan, outputs, &mut batch)?;
-    Ok(batch)
+    copy(lanes, &mut plan, outputs)
 }
 
 /// The steps with these ids, and zeros for -1.
 pub(crate) fn get(lanes: &Arc<Lanes>, ids: &[i64], outputs: &[Output]) -> Result<Batch> {
-    until_whole(lanes, |pins| {
+    until_whole(lanes, |mut pins| {
         let mut plan = Plan::default();
         lanes.find_held(ids, |at, lane, row, window| {
             let view = View::whole(lane, *window);
@@ -84,10 +74,16 @@ pub(crate) fn get(lanes: &Arc<Lanes>, ids: &[i64], outputs: &[Output]) -> Result
             plan.need(lanes, &view, row);
         });
         plan.main.pad_to(ids.len());
-        match ids.iter().zip(&plan.main.ids).find(|(wanted, found)| wanted != found) {
-            Some((&id, _)) => Err(Error::Gone(id)),
-            None => copy(lanes, plan, outputs, pins),
+        if let Some((&id, _)) =
+            ids.iter().zip(&plan.main.ids).find(|(wanted, found)| wanted != found)
+        {
+            return Err(Error::Gone(id));
         }
+        if let Some(pins) = &mut pins {
+            plan.keep(pins);
+        }
+        let batch = copy(lanes, &mut plan, outputs)?;
+        Ok((pins.is_some() || plan.was_intact(lanes)).then_some(batch))
     })
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::placement::{Piece, Survey};
 use super::source::Source;
+use crate::batch::same_when_squeezed;
 use crate::lane::PRIORITY_EPSILON;
 use crate::schema::{Role, top_key};
 use crate::write::{Crew, Part, Rows, Selection, Wanted};
@@ -164,13 +165,13 @@ impl Transfer<'_> {
         for key in self.surplus() {
             steps.remove(&key);
         }
-        let long =
-            |shape: &[usize]| shape.iter().copied().filter(|&it| it != 1).collect::<Vec<_>>();
         let mut fitted = Batch::new();
         for (key, mut column) in steps.columns {
             let own = key.strip_prefix("next_").filter(|_| top_key(&key) == "next_obs");
             let field = self.schema.field(&key).or_else(|| self.schema.field(own?));
-            if let Some(field) = field.filter(|it| long(&it.shape) == long(column.row_shape())) {
+            if let Some(field) =
+                field.filter(|it| same_when_squeezed(&it.shape, column.row_shape()))
+            {
                 let shape = [&[column.rows()], &field.shape[..]].concat();
                 column = column.reshaped(&shape)?;
             } else if &*key == "priority" {

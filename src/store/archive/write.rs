@@ -11,6 +11,7 @@ use super::layout::{self, Content, Manifest, Track};
 use super::sink::Sink;
 use crate::error::ensure;
 use crate::lane::{Flags, Lane, Pins, Place, Stretch};
+use crate::sample::runs;
 use crate::segment::{NO_SLOT, kill_point};
 use crate::store::hdf5::Output;
 use crate::{Column, DType, Result, host};
@@ -139,11 +140,7 @@ impl<'a> Piece<'a> {
                     segment.strip(leaf).gather(copies, out);
                 });
             }
-            Content::Field(leaf) => {
-                let runs = slots.chunk_by(|&a, &b| a.checked_add(1) == Some(b));
-                let spans: Vec<_> = runs.map(|run| (run[0], run.len() as u32)).collect();
-                segment.strip(leaf).gather(&spans, out);
-            }
+            Content::Field(leaf) => segment.strip(leaf).gather(&runs(slots), out),
             Content::Priority => fill(out, |at| segment.priority_at(slots[at])),
             Content::Flags => fill(out, |at| flags[at].0),
             Content::Lane => fill(out, |_| self.lane.index as u16),
