@@ -45,7 +45,7 @@ fn with_keys(keys: &Object<'_>) -> Result<LoadOptions> {
     if !keys.is_none() {
         let pairs = keys.call_method0("items").and_then(|items| items.try_iter());
         match pairs.and_then(|pairs| pairs.map(|pair| pair?.extract()).collect()) {
-            Ok(pairs) => options.keys = pairs,
+            Ok(pairs) => options.reading.keys = pairs,
             Err(_) => bail!(
                 Schema,
                 "keys must map our keys to the file's names, as in {{\"obs\": \"sensors/joints\"}}"

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::archive::Archive;
 use super::hdf5::Group;
-use super::import::{self, Keys};
+use super::import::{self, Reading};
 use super::placement::{Piece, Survey};
 use super::source::Source;
 use super::transfer::Transfer;
@@ -14,27 +14,27 @@ use crate::schema::limits;
 use crate::{Buffer, CreateOptions, Error, Location, Result, Schema, host};
 
 /// Opens a file or folder. This is the one place where formats are told apart.
-fn find(path: &Path, keys: &Keys) -> Result<Option<Box<dyn Source>>> {
+fn find(path: &Path, reading: &Reading) -> Result<Option<Box<dyn Source>>> {
     let archive = if path.is_dir() {
         let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
         if let Some(file) = minari.iter().find(|file| file.is_file()) {
-            return import::open_minari(&Group::open(file)?, keys).map(Some);
+            return import::open_minari(&Group::open(file)?, reading).map(Some);
         }
         Archive::from_folder(path)?
     } else {
         let root = Group::open(path)?;
         match Archive::from_file(&root, path)? {
-            None => return import::open(&root, keys).map(Some),
+            None => return import::open(&root, reading).map(Some),
             ours => ours,
         }
     };
     let Some(archive) = archive else { return Ok(None) };
-    import::refuse_keys(keys, archive.summary().format)?;
+    import::refuse_options(reading, archive.summary().format)?;
     Ok(Some(Box::new(archive)))
 }
 
-pub(super) fn open(path: &Path, keys: &Keys) -> Result<Box<dyn Source>> {
-    match find(path, keys)? {
+pub(super) fn open(path: &Path, reading: &Reading) -> Result<Box<dyn Source>> {
+    match find(path, reading)? {
         Some(source) => Ok(source),
         None if path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) => {
             bail!(NotFound, "the folder {path:?} is empty; save a snapshot there first")
@@ -57,7 +57,7 @@ impl CreateOptions {
             if path.try_exists().is_ok_and(|exists| !exists) {
                 return Ok(());
             }
-            find(path, &[])?.map_or(Ok(()), |source| {
+            find(path, &Reading::default())?.map_or(Ok(()), |source| {
                 fill(Transfer { source: &*source, path, schema: buffer.schema() }, buffer)
             })
         }));
@@ -91,7 +91,7 @@ pub struct FileInfo {
 pub struct LoadOptions {
     pub(crate) capacity: Option<usize>,
     pub(crate) lanes: Option<usize>,
-    pub(crate) keys: Vec<(String, String)>,
+    pub(crate) reading: Reading,
     pub(crate) exist_ok: bool,
 }
 
@@ -113,13 +113,13 @@ impl LoadOptions {
     /// Says that our key `ours`, such as `obs`, is the dataset or group `theirs` of a flat file.
     #[must_use]
     pub fn key(mut self, ours: impl Into<String>, theirs: impl Into<String>) -> Self {
-        self.keys.push((ours.into(), theirs.into()));
+        self.reading.keys.push((ours.into(), theirs.into()));
         self
     }
 
     /// Describes a file without reading its observations.
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
-        let source = open(path.as_ref(), &self.keys)?;
+        let source = open(path.as_ref(), &self.reading)?;
         let summary = source.summary();
         let episodes = (0..summary.steps.len()).map(|lane| source.marked_episodes(lane));
         Ok(FileInfo {
@@ -134,7 +134,7 @@ impl LoadOptions {
     /// Makes a buffer from a file. Nobody can attach before it is full, and a failure leaves none.
     pub fn load(&self, path: impl AsRef<Path>, location: impl Into<Location>) -> Result<Buffer> {
         let (path, location) = (path.as_ref(), location.into());
-        let source = open(path, &self.keys)?;
+        let source = open(path, &self.reading)?;
         let transfer = Transfer { source: &*source, path, schema: &source.summary().schema };
         let own_lanes = source.summary().steps.len();
         // A size that was not asked for is no reason to refuse the buffer that is there.
@@ -179,7 +179,7 @@ impl LoadOptions {
     /// The whole file is checked first, so one that is damaged or does not fit changes nothing.
     pub fn append(&self, path: impl AsRef<Path>, buffer: &Buffer) -> Result<()> {
         let path = path.as_ref();
-        let source = open(path, &self.keys)?;
+        let source = open(path, &self.reading)?;
         let transfer = Transfer { source: &*source, path, schema: buffer.schema() };
         let survey = transfer.survey()?;
         warn_of_losses(transfer)?;

@@ -11,11 +11,12 @@ mod tianshou;
 
 use std::ops::Range;
 
-pub(crate) use spelling::{Keys, is_plain_extra};
+pub(crate) use spelling::is_plain_extra;
 pub(crate) use tianshou::EXPORTED_SIZE;
 
 use self::input::Values;
 use self::rings::{Ring, Rings};
+use self::spelling::Keys;
 use self::table::{Part, Table};
 use super::hdf5::{Dataset, Group, Member};
 use super::pickle::{Item, Pickle};
@@ -24,8 +25,18 @@ use crate::error::ensure;
 use crate::schema::is_under;
 use crate::{Batch, DType, Error, Field, Result, Schema};
 
+/// What the user says about a file that does not say it itself.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reading {
+    /// Our keys, each with the name of an array or group in the file.
+    pub keys: Vec<(String, String)>,
+    /// An episode is truncated after so many steps.
+    pub episode_length: Option<usize>,
+}
+
 /// Opens the file whose root group is `root`.
-pub(crate) fn open(root: &Group, keys: &Keys) -> Result<Box<dyn Source>> {
+pub(crate) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn Source>> {
+    let keys = &reading.keys[..];
     let source = if tianshou::is_its(root)? {
         tianshou::open(root)?
     } else if deque::is_its(root)? {
@@ -33,18 +44,19 @@ pub(crate) fn open(root: &Group, keys: &Keys) -> Result<Box<dyn Source>> {
     } else {
         return open_columns(root, keys);
     };
-    refuse_keys(keys, source.summary().format)?;
+    refuse_options(reading, source.summary().format)?;
     Ok(source)
 }
 
 /// Opens the file of a Minari dataset, which has nothing in it before the first episode.
-pub(crate) fn open_minari(root: &Group, keys: &Keys) -> Result<Box<dyn Source>> {
-    if root.names()?.is_empty() { Ok(empty("minari", 1)) } else { open(root, keys) }
+pub(crate) fn open_minari(root: &Group, reading: &Reading) -> Result<Box<dyn Source>> {
+    if root.names()?.is_empty() { Ok(empty("minari", 1)) } else { open(root, reading) }
 }
 
 /// Fails if there are `keys` for a file of a format that names its columns itself.
-pub(crate) fn refuse_keys(keys: &Keys, format: &str) -> Result<()> {
-    ensure!(keys.is_empty(), Schema, "keys= is for flat files, not {format} ones; leave it out");
+pub(crate) fn refuse_options(reading: &Reading, format: &str) -> Result<()> {
+    let is_plain = reading.keys.is_empty() && reading.episode_length.is_none();
+    ensure!(is_plain, Schema, "keys= is for flat files, not {format} ones; leave it out");
     Ok(())
 }
 
