@@ -11,6 +11,9 @@ import numpy.typing as npt
 
 from ._errors import SchemaError
 
+# NumPy imports `char` on first use, and a child that is forked during an import waits for ever.
+_encode = np.char.encode
+
 
 def is_tensor(value: object) -> bool:
     # Nobody can hold a tensor unless torch has been imported.
@@ -40,7 +43,7 @@ def plain(value: Any, key: str) -> npt.NDArray[Any]:
             if all(isinstance(item, int) and item >= 0 for item in exact.flat):
                 array = exact.astype(np.uint64)
         if array.dtype.kind == "U":
-            array = np.asarray(np.char.encode(array, "utf-8"))
+            array = np.asarray(_encode(array, "utf-8"))
         elif array.dtype.kind not in "biuS" and array.dtype.char not in "efd":
             array = _as_float(array)
     except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:

@@ -5,7 +5,8 @@ use std::ops::{Deref, DerefMut};
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
-use crate::{Error, Result};
+use super::memory;
+use crate::Result;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -42,12 +43,7 @@ impl Block {
     }
 
     pub fn zeroed(len: usize) -> Result<Self> {
-        match bytemuck::try_zeroed_slice_box(len.div_ceil(size_of::<Line>())) {
-            Ok(lines) => Ok(Self { lines, len }),
-            Err(()) => Err(Error::NoSpace(format!(
-                "cannot allocate {len} bytes for a batch; ask for fewer rows or fields"
-            ))),
-        }
+        Ok(Self { lines: memory::zeros(len.div_ceil(size_of::<Line>()))?.into(), len })
     }
 }
 

@@ -3,6 +3,7 @@
 mod block;
 mod cast;
 mod column;
+pub(crate) mod memory;
 mod returns;
 mod value;
 

@@ -1,6 +1,6 @@
 //! Discounted returns and generalised advantage estimates, over steps in time order.
 
-use super::{Column, Record, Shape, Value};
+use super::{Column, Record, Shape, Value, memory};
 use crate::error::{bail, ensure};
 use crate::schema::is_under;
 use crate::{DType, Result};
@@ -37,7 +37,7 @@ pub fn discounted_returns<'a>(
     let returns = steps.accumulate(gamma, |at, link| match (link, &next_values) {
         (Link::Stops, Some(next_values)) => steps.rewards[at] + gamma * next_values[at],
         _ => steps.rewards[at],
-    });
+    })?;
     steps.column(&returns)
 }
 
@@ -79,8 +79,8 @@ pub fn gae<'a>(
         Link::Terminates => steps.rewards[at] - values[at],
         Link::Unknown => 0.0,
         _ => steps.rewards[at] + gamma * next_values[at] - values[at],
-    });
-    let returns = steps.accumulate(0.0, |at, _| advantages[at] + values[at]);
+    })?;
+    let returns = steps.accumulate(0.0, |at, _| advantages[at] + values[at])?;
     Ok((steps.column(&advantages)?, steps.column(&returns)?))
 }
 
@@ -149,7 +149,7 @@ impl Steps {
                 "{key:?} has shape {:?}, and \"terminated\" has {shape:?}; they must agree",
                 value.shape
             );
-            Ok(Some(value.floats().collect::<Vec<_>>()))
+            memory::collect(value.floats()).map(Some)
         };
         let [terminated, truncated, mask] = ["terminated", "truncated", "mask"].map(column);
         let [is_first, has_next, step] = ["is_first", "has_next", "step"].map(column);
@@ -173,8 +173,8 @@ impl Steps {
             _ => Link::Stops,
         };
         Ok(Self {
-            links: (0..shape.iter().product()).map(link).collect(),
-            rewards: reward.floats().collect(),
+            links: memory::collect((0..shape.iter().product()).map(link))?,
+            rewards: memory::collect(reward.floats())?,
             shape: reward.shape.clone(),
             dtype: if reward.dtype == DType::F64 { DType::F64 } else { DType::F32 },
         })
@@ -193,12 +193,12 @@ impl Steps {
         if values.dtype == DType::F64 {
             self.dtype = DType::F64;
         }
-        Ok(values.floats().collect())
+        memory::collect(values.floats())
     }
 
     /// Adds to each step's `term` the sum of the step after it, times `decay`.
-    fn accumulate(&self, decay: f64, term: impl Fn(usize, Link) -> f64) -> Vec<f64> {
-        let mut sums = vec![0.0; self.rewards.len()];
+    fn accumulate(&self, decay: f64, term: impl Fn(usize, Link) -> f64) -> Result<Vec<f64>> {
+        let mut sums = memory::zeros::<f64>(self.rewards.len())?;
         let width = sums.len() / self.links.len().max(1);
         for at in (0..sums.len()).rev() {
             sums[at] = match self.links[at / width] {
@@ -207,7 +207,7 @@ impl Steps {
                 link => term(at, link),
             };
         }
-        sums
+        Ok(sums)
     }
 
     fn column(&self, numbers: &[f64]) -> Result<Column> {

@@ -6,7 +6,7 @@ use ndarray::{ArrayBase, Dimension};
 use smallvec::{SmallVec, smallvec};
 
 use super::cast::{self, Number};
-use super::{Column, Shape};
+use super::{Column, Shape, memory};
 use crate::error::ensure;
 use crate::{DType, Element, Error, Result};
 
@@ -32,7 +32,8 @@ impl Deref for Bytes<'_> {
 impl Bytes<'_> {
     /// These elements of type `from`, as `to`. An error names `key`.
     pub fn converted(&self, from: DType, to: DType, key: &str) -> Result<Bytes<'static>> {
-        let mut out = smallvec![0; self.len() / from.size() * to.size()];
+        let len = (self.len() / from.size()).saturating_mul(to.size());
+        let mut out = if len <= 16 { smallvec![0; len] } else { memory::zeros(len)?.into() };
         // An empty list has no type of its own to object to.
         if !out.is_empty() {
             cast::convert(from, self, to, &mut out).map_err(|what| {

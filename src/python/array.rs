@@ -1,4 +1,4 @@
-//! NumPy arrays in and out, without copies. All of the bindings' `unsafe` is here.
+//! NumPy arrays in and out, without copies.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -8,11 +8,11 @@ use std::ptr;
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyFloat, PyInt};
 use smallvec::SmallVec;
 
-use super::exit::in_python;
+use super::exit::protect_thread;
+use super::forks::Cached;
 use crate::batch::{Bytes, Shape};
 use crate::error::bail;
 use crate::{Column, DType, Result, Value};
@@ -45,12 +45,13 @@ struct Classes {
 impl Classes {
     #[inline(always)]
     fn get(py: Python<'_>) -> Option<&'static Self> {
-        static CLASSES: PyOnceLock<Classes> = PyOnceLock::new();
-        CLASSES.get(py).or_else(|| CLASSES.get_or_try_init(py, || Self::find(py)).ok())
+        static CLASSES: Cached<Classes> = Cached::new();
+        CLASSES.get(py, || Self::find(py)).ok()
     }
 
     #[cold]
     fn find(py: Python<'_>) -> PyResult<Self> {
+        protect_thread();
         let scalars = "?fdlBihHILbeqQ".chars().filter_map(|code| {
             let descr = PyArrayDescr::new(py, code).ok()?;
             Some((descr.typeobj().as_ptr().addr(), dtype_of(&descr)?))
@@ -112,12 +113,12 @@ impl<'py> Loans<'py> {
 
     /// Any array, list, scalar or tensor. An error names `key`.
     pub fn value(&self, object: &Bound<'py, PyAny>, key: &str) -> Result<Value<'_>> {
-        static PLAIN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static PLAIN: Cached<Py<PyAny>> = Cached::new();
         if let Some(value) = self.keep(object) {
             return Ok(value);
         }
-        let plain = PLAIN.import(object.py(), "stepring._arrays", "plain")?;
-        let array = in_python(object.py(), || plain.call1((object, key)))?;
+        let plain = PLAIN.member(object.py(), "stepring._arrays", "plain")?;
+        let array = plain.call1((object, key))?;
         match self.keep(&array) {
             Some(value) => Ok(value),
             None => {

@@ -2,11 +2,11 @@
 
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyMapping, PyString, PyType};
+use pyo3::types::{PyDict, PyMapping, PyString};
 
 use super::array;
-use super::exit::in_python;
+use super::exit::protect_thread;
+use super::forks::Cached;
 use crate::error::{bail, ensure};
 use crate::schema::limits;
 use crate::{Batch, Column, DType, Result};
@@ -55,22 +55,22 @@ impl Layout {
         py: Python<'py>,
         arrays: impl Iterator<Item = PyResult<Bound<'py, PyAny>>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        static WRAP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let (wrap, root) = (WRAP.import(py, "stepring._batch", "_wrap")?, PyDict::new(py));
+        static WRAP: Cached<Py<PyAny>> = Cached::new();
+        let (wrap, root) = (WRAP.member(py, "stepring._batch", "_wrap")?, PyDict::new(py));
         for (key, array) in self.0.iter().zip(arrays) {
             let mut node = root.clone();
             for group in &key.groups {
                 node = if let Some(child) = node.get_item(group)? {
-                    child.getattr(pyo3::intern!(py, "_data"))?.cast_into()?
+                    dict_of(&child)?
                 } else {
                     let data = PyDict::new(py);
-                    node.set_item(group, in_python(py, || wrap.call1((&data,)))?)?;
+                    node.set_item(group, wrap.call1((&data,))?)?;
                     data
                 };
             }
             node.set_item(&key.name, array?)?;
         }
-        in_python(py, || wrap.call1((root,)))
+        wrap.call1((root,))
     }
 }
 
@@ -79,9 +79,16 @@ pub(super) fn to_python(py: Python<'_>, batch: Batch) -> PyResult<Bound<'_, PyAn
     Layout::new(py, batch.columns().map(|(key, column)| (key, column.dtype())))?.batch(py, batch)
 }
 
-pub(super) fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
-    static BATCH: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    BATCH.import(py, "stepring._batch", "Batch")
+pub(super) fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static BATCH: Cached<Py<PyAny>> = Cached::new();
+    BATCH.member(py, "stepring._batch", "Batch")
+}
+
+/// The dict in which a Batch keeps its columns.
+fn dict_of<'py>(batch: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+    static NAME: Cached<Py<PyString>> = Cached::new();
+    let name = NAME.get(batch.py(), || Ok(PyString::intern(batch.py(), "_data").unbind()))?;
+    Ok(batch.getattr(name)?.cast_into()?)
 }
 
 /// A dict, a Batch or another mapping, as a dict.
@@ -92,7 +99,7 @@ pub(super) fn as_dict<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<
     } else if object.is_instance_of::<numpy::PyUntypedArray>() {
         Ok(None)
     } else if object.is_instance(class(py)?)? {
-        Ok(Some(object.getattr(pyo3::intern!(py, "_data"))?.cast_into()?))
+        dict_of(object).map(Some)
     } else if let Ok(mapping) = object.cast::<PyMapping>() {
         PyDict::from_sequence(mapping.items()?.as_any()).map(Some)
     } else {
@@ -110,6 +117,7 @@ pub(super) fn for_each_entry<'py>(
     let entries: smallvec::SmallVec<[_; 8]> = dict.iter().collect();
     for (name, value) in entries {
         let Some(text) = name.cast::<PyString>().ok().and_then(|name| name.to_str().ok()) else {
+            protect_thread();
             bail!(Schema, "the key {} is not text; use strings as keys", name.repr()?)
         };
         within(key, text, |key| visit(key, &value))?;

@@ -8,7 +8,7 @@ use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use super::exit::in_python;
+use super::exit::{in_python, protect_thread};
 use crate::error::bail;
 use crate::{Error, FOREVER, Location, Result};
 
@@ -80,6 +80,7 @@ pub(super) fn timeout(seconds: Option<f64>) -> Result<Duration> {
 
 /// A whole number that is not negative, and may be written as `1e6`. An error names it.
 pub(super) fn count<T: TryFrom<u64>>(value: &Bound<'_, PyAny>, name: &str) -> Result<T> {
+    protect_thread();
     let is_whole = |float: &f64| float.fract() == 0.0 && (0.0..9e15).contains(float);
     let from_float = || value.extract().ok().filter(is_whole).map(|float| float as u64);
     match value.extract().ok().or_else(from_float).and_then(|count| T::try_from(count).ok()) {
@@ -101,6 +102,7 @@ pub(super) fn optional_count<T: TryFrom<u64>>(
 
 /// `None`, a name or a path.
 pub(super) fn location(name: &Bound<'_, PyAny>) -> Result<Location> {
+    protect_thread();
     if name.is_none() {
         return Ok(Location::Temporary);
     }

@@ -1,48 +1,82 @@
-//! Keeping daemon threads out of Python code under Rust frames while the interpreter ends.
+//! Keeping the interpreter's exit from unwinding a daemon thread through Rust frames.
 //!
-//! Up to 3.13, a thread that asks for the GIL then is ended by `pthread_exit`. PyO3 parks those that
-//! ask from Rust. One that asks from Python code which we called would unwind through our frames,
-//! and that crashes the process.
+//! Up to 3.13, Python calls `pthread_exit` in any other thread that asks for the GIL during the exit.
+//! If that thread is in Python code that we called, the unwinding aborts the process. So a thread
+//! that uses us gets a cleanup handler that parks it instead, which is what Python 3.14 does itself.
+#![allow(unsafe_code)]
 
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::ffi::{c_int, c_void};
+use std::ptr;
 
 use pyo3::prelude::*;
 
-use crate::segment::{Wait, thread_mark};
+/// Room for the C library's `_pthread_cleanup_buffer`: four words in glibc, and three in musl.
+type CleanupBuffer = [usize; 4];
 
-/// How long the exit waits for calls that have begun.
-const DRAIN: Duration = Duration::from_secs(1);
-/// How long other threads hold back. Not for ever: a later exit handler may be waiting for them.
-const HOLD_BACK: Duration = Duration::from_secs(5);
+unsafe extern "C" {
+    fn _pthread_cleanup_push(
+        buffer: *mut CleanupBuffer,
+        handler: extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+    );
+    fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
+}
 
-/// The thread that is ending the interpreter, and since when.
-static EXIT: OnceLock<(u64, Instant)> = OnceLock::new();
-static CALLS: AtomicUsize = AtomicUsize::new(0);
+/// Keeps [`park_if_exiting`] among a thread's cleanup handlers.
+///
+/// The buffer is on the heap, because glibc runs a handler once the unwinding has left its buffer's
+/// address behind. For an address outside the stack, that is before the first frame is unwound.
+struct Handler(*mut CleanupBuffer);
 
-/// Runs `call`, which runs Python code.
-#[inline]
-pub(super) fn in_python<T>(py: Python<'_>, call: impl FnOnce() -> T) -> T {
-    if let Some(&(_, since)) = EXIT.get().filter(|&&(thread, _)| thread != thread_mark()) {
-        py.detach(|| std::thread::sleep(HOLD_BACK.saturating_sub(since.elapsed())));
+impl Handler {
+    fn new() -> Self {
+        let buffer = Box::into_raw(Box::default());
+        // SAFETY: the buffer stays where it is until `drop` has taken it off this thread's list.
+        unsafe { _pthread_cleanup_push(buffer, park_if_exiting, ptr::null_mut()) };
+        Self(buffer)
     }
-    // The GIL orders these.
-    CALLS.store(CALLS.load(Relaxed) + 1, Relaxed);
-    let result = call();
-    CALLS.store(CALLS.load(Relaxed) - 1, Relaxed);
-    result
 }
 
-#[pyfunction]
-fn before_exit() {
-    let _ = EXIT.set((thread_mark(), Instant::now()));
-    let mut wait = Wait::new(DRAIN);
-    while CALLS.load(Relaxed) > 0 && wait.pause(crate::Error::Interrupted).is_ok() {}
+impl Drop for Handler {
+    fn drop(&mut self) {
+        // SAFETY: this thread pushed the buffer, which came from a `Box`, and is now ending.
+        unsafe {
+            _pthread_cleanup_pop(self.0, 0);
+            drop(Box::from_raw(self.0));
+        }
+    }
 }
 
-pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let handler = wrap_pyfunction!(before_exit, module)?;
-    module.py().import("atexit")?.call_method1("register", (handler,)).map(drop)
+extern "C" fn park_if_exiting(_: *mut c_void) {
+    while is_exiting() {
+        std::thread::sleep(std::time::Duration::MAX);
+    }
+}
+
+/// Whether the interpreter has reached the point after which no other thread gets the GIL.
+pub(super) fn is_exiting() -> bool {
+    // SAFETY: it only reads a flag, and may be called without the GIL.
+    unsafe { pyo3::ffi::Py_IsInitialized() == 0 }
+}
+
+/// Makes it safe, from now on, for this thread to run Python code under Rust frames.
+#[inline]
+pub(super) fn protect_thread() {
+    thread_local!(static HANDLER: Handler = Handler::new());
+    let _ = HANDLER.try_with(|_| ());
+}
+
+/// Runs `call`, which runs Python code, after [`protect_thread`].
+#[inline]
+pub(super) fn in_python<T>(_attached: Python<'_>, call: impl FnOnce() -> T) -> T {
+    protect_thread();
+    call()
+}
+
+/// For `from_py_with`: converts an argument whose `__float__` or `__fspath__` may be Python code.
+#[inline]
+#[allow(dead_code)]
+pub(super) fn argument<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>) -> PyResult<T> {
+    protect_thread();
+    value.extract().map_err(Into::into)
 }

@@ -5,6 +5,7 @@ mod batch;
 mod buffer;
 mod convert;
 mod exit;
+mod forks;
 mod formats;
 mod mix;
 mod options;
@@ -42,7 +43,7 @@ fn list_buffers() -> Result<Vec<String>> {
 #[pymodule(gil_used = true)]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::host::set_default(Arc::new(threads::Interpreter::default()));
-    exit::register(module)?;
+    forks::initialise_libraries(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<mix::Mix>()?;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 
-use super::exit::in_python;
+use super::exit::{in_python, is_exiting, protect_thread};
 use crate::error::{bail, ensure};
 use crate::segment::{Generation, Wait, thread_mark};
 use crate::{Error, FOREVER, Host, Result, with_host};
@@ -56,7 +56,7 @@ impl Stop {
 
     /// Calls `work`, whose waits raise KeyboardInterrupt once this is set.
     fn run<'py>(&self, work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        with_host(self.0.clone(), || work.call0())
+        in_python(work.py(), || with_host(self.0.clone(), || work.call0()))
     }
 
     fn set(&self) {
@@ -64,49 +64,141 @@ impl Stop {
     }
 }
 
-/// Something that Python threads share, and that can be closed.
+/// When a call that was given a timeout must have had its turn at a [`Shared`] value.
+///
+/// A timeout of zero says not to wait for data. Such a call still waits for its turn, or any two
+/// threads that share a sampler would fail at random.
+#[derive(Clone, Copy)]
+pub(super) struct Deadline(Option<Instant>);
+
+impl Deadline {
+    pub const NEVER: Self = Self(None);
+
+    #[inline]
+    pub fn after(timeout: Duration) -> Self {
+        let is_timed = !timeout.is_zero() && timeout != FOREVER;
+        Self(is_timed.then(|| Instant::now().checked_add(timeout)).flatten())
+    }
+
+    fn left(self) -> Duration {
+        self.0.map_or(FOREVER, |end| end.saturating_duration_since(Instant::now()))
+    }
+}
+
+/// Something that Python threads take turns at, in the order of asking, and that can be closed.
 ///
 /// Its lock is polled rather than waited on, so that Ctrl-C works and a fork cannot hang on it.
 pub(super) struct Shared<T> {
     value: Mutex<Option<T>>,
-    /// Who locked it last. Touched only under the GIL, so never locked at a fork.
-    holder: Mutex<(Generation, u64)>,
+    /// Touched only under the GIL, so never locked at a fork.
+    turns: Mutex<Turns>,
     noun: &'static str,
+}
+
+/// A thread, of this process or of one that it was forked from.
+type Thread = (Generation, u64);
+
+struct Turns {
+    /// Who locked the value last.
+    holder: Thread,
+    waiting: Vec<Thread>,
 }
 
 impl<T> Shared<T> {
     pub fn new(noun: &'static str, value: T) -> Self {
-        Self { value: Mutex::new(Some(value)), holder: Mutex::new((Generation::now(), 0)), noun }
+        let turns = Turns { holder: (Generation::now(), 0), waiting: Vec::new() };
+        Self { value: Mutex::new(Some(value)), turns: Mutex::new(turns), noun }
     }
 
     #[inline]
     pub fn lock(&self, py: Python<'_>) -> Result<MappedMutexGuard<'_, T>> {
-        MutexGuard::try_map(self.lock_slot(py)?, Option::as_mut)
-            .map_err(|_| Error::Closed(format!("this {} is closed; make a new one", self.noun)))
+        self.lock_by(py, Deadline::NEVER)
     }
 
-    /// Takes the value out, unless that was done before.
+    /// Like [`Self::lock`], but a Timeout if other threads still have the value at `deadline`.
+    #[inline]
+    pub fn lock_by(&self, py: Python<'_>, deadline: Deadline) -> Result<MappedMutexGuard<'_, T>> {
+        self.opened(self.lock_slot(py, || deadline)?)
+    }
+
+    /// Like [`Self::lock_by`] with a deadline that starts now. It reads no clock unless it waits.
+    #[inline]
+    pub fn lock_within(
+        &self,
+        py: Python<'_>,
+        timeout: Duration,
+    ) -> Result<MappedMutexGuard<'_, T>> {
+        self.opened(self.lock_slot(py, || Deadline::after(timeout))?)
+    }
+
+    /// Takes the value out, unless that was done before, or the thread that has it is gone.
     pub fn close(&self, py: Python<'_>) -> Result<Option<T>> {
-        Ok(self.lock_slot(py)?.take())
+        match self.lock_slot(py, || Deadline::NEVER) {
+            Err(Error::Closed(_)) => Ok(None),
+            slot => Ok(slot?.take()),
+        }
     }
 
     #[inline]
-    fn lock_slot(&self, _attached: Python<'_>) -> Result<MutexGuard<'_, Option<T>>> {
-        let (mut wait, noun) = (Wait::new(FOREVER), self.noun);
-        loop {
-            if let Some(guard) = self.value.try_lock() {
-                *self.holder.lock() = (Generation::now(), thread_mark());
-                return Ok(guard);
+    fn opened<'a>(&self, slot: MutexGuard<'a, Option<T>>) -> Result<MappedMutexGuard<'a, T>> {
+        MutexGuard::try_map(slot, Option::as_mut)
+            .map_err(|_| Error::Closed(format!("this {} is closed; make a new one", self.noun)))
+    }
+
+    #[inline]
+    fn lock_slot(
+        &self,
+        _attached: Python<'_>,
+        deadline: impl FnOnce() -> Deadline,
+    ) -> Result<MutexGuard<'_, Option<T>>> {
+        let (thread, mut turns) = ((Generation::now(), thread_mark()), self.turns.lock());
+        if turns.waiting.is_empty()
+            && let Some(slot) = self.value.try_lock()
+        {
+            if std::mem::replace(&mut turns.holder, thread) != thread {
+                protect_thread();
             }
-            let (generation, thread) = *self.holder.lock();
+            return Ok(slot);
+        }
+        turns.waiting.push(thread);
+        drop(turns);
+        let slot = self.wait_for_turn(thread, deadline());
+        let waiting = &mut self.turns.lock().waiting;
+        // A signal handler may have queued this thread a second time.
+        if let Some(at) = waiting.iter().rposition(|&other| other == thread) {
+            waiting.remove(at);
+        }
+        slot
+    }
+
+    #[cold]
+    fn wait_for_turn(
+        &self,
+        thread: Thread,
+        deadline: Deadline,
+    ) -> Result<MutexGuard<'_, Option<T>>> {
+        let (mut wait, noun) = (Wait::new(deadline.left()), self.noun);
+        protect_thread();
+        loop {
+            let mut turns = self.turns.lock();
+            turns.waiting.retain(|(generation, _)| generation.is_current());
+            if (turns.waiting.first().is_none_or(|&first| first == thread) || is_exiting())
+                && let Some(slot) = self.value.try_lock()
+            {
+                turns.holder = thread;
+                return Ok(slot);
+            }
+            let holder = self.value.is_locked().then_some(turns.holder);
+            drop(turns);
             ensure!(
-                generation.is_current(),
+                holder.is_none_or(|(generation, _)| generation.is_current()),
                 Closed,
                 "another thread was using this {noun} when the process forked; make a new one here"
             );
-            if thread == thread_mark() {
+            if holder == Some(thread) {
                 bail!(Timeout, "this {noun} was called from within one of its own calls");
             }
+            ensure!(!is_exiting(), Closed, "the exit stopped a thread that was using this {noun}");
             wait.pause(Error::Timeout(format!("another thread is using this {noun}")))?;
         }
     }

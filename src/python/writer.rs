@@ -1,13 +1,15 @@
 //! The writers. They are native classes, because a Python method around a step would double its cost.
 
+use std::time::Duration;
+
 use numpy::PyArray1;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyTuple};
 
 use super::array::{self, Loans};
 use super::batch::{as_dict, for_each_entry, within};
 use super::exit::in_python;
+use super::forks::Cached;
 use super::threads::Shared;
 use crate::error::{bail, ensure};
 use crate::sample::flat_ids;
@@ -131,6 +133,7 @@ fn put_rows<'a, 'py>(
 #[pyclass(frozen, weakref, module = "stepring")]
 pub(super) struct Writer {
     writer: Shared<crate::Writer>,
+    timeout: Duration,
     /// The lane that it writes.
     #[pyo3(get)]
     lane: usize,
@@ -138,7 +141,11 @@ pub(super) struct Writer {
 
 impl From<crate::Writer> for Writer {
     fn from(writer: crate::Writer) -> Self {
-        Self { lane: writer.lane(), writer: Shared::new("writer", writer) }
+        Self {
+            lane: writer.lane(),
+            timeout: writer.crew.timeout(),
+            writer: Shared::new("writer", writer),
+        }
     }
 }
 
@@ -147,7 +154,9 @@ impl Writer {
     /// Start an episode. One that was left open is cut: its steps stay, and bootstrap as usual.
     fn reset(&self, obs: &Object<'_>) -> Result<()> {
         let loans = Loans::new();
-        self.writer.lock(obs.py())?.reset_with(|input| put(input, &loans, Part::Obs, obs))
+        self.writer
+            .lock_within(obs.py(), self.timeout)?
+            .reset_with(|input| put(input, &loans, Part::Obs, obs))
     }
 
     /// Write a step of the open episode, and return its id. A failure cuts the episode.
@@ -169,7 +178,9 @@ impl Writer {
         let (loans, _) = (Loans::new(), info);
         let step =
             Step { parts: [action, next_obs, reward, terminated, truncated], extras, priority };
-        self.writer.lock(action.py())?.step_with(|input| step.fill(input, &loans))
+        self.writer
+            .lock_within(action.py(), self.timeout)?
+            .step_with(|input| step.fill(input, &loans))
     }
 
     /// Write a table's row, or a whole transition with `obs` and `next_obs`, and return its id.
@@ -178,7 +189,9 @@ impl Writer {
     #[pyo3(signature = (row, *, priority=None))]
     fn add<'py>(&self, row: &Object<'py>, priority: Option<&Object<'py>>) -> Result<i64> {
         let loans = Loans::new();
-        self.writer.lock(row.py())?.add_with(|input| put_rows(input, &loans, row, priority))
+        self.writer
+            .lock_within(row.py(), self.timeout)?
+            .add_with(|input| put_rows(input, &loans, row, priority))
     }
 
     /// Like `add` for many rows in time order: a Batch, a dict of columns or a list of dicts.
@@ -186,8 +199,11 @@ impl Writer {
     fn extend<'py>(&self, rows: &Object<'py>, priority: Option<&Object<'py>>) -> Result<Ids<'py>> {
         let (py, loans) = (rows.py(), Loans::new());
         let rows = columns_of(rows)?;
-        let ids =
-            self.writer.lock(py)?.crew.extend(|input| put_rows(input, &loans, &rows, priority))?;
+        let ids = self
+            .writer
+            .lock_within(py, self.timeout)?
+            .crew
+            .extend(|input| put_rows(input, &loans, &rows, priority))?;
         Ok(PyArray1::from_slice(py, &ids))
     }
 
@@ -227,6 +243,7 @@ fn columns_of<'py>(rows: &Object<'py>) -> PyResult<Object<'py>> {
 #[pyclass(frozen, weakref, module = "stepring")]
 pub(super) struct VectorWriter {
     fleet: Shared<Fleet>,
+    timeout: Duration,
     /// The lane of each env.
     #[pyo3(get)]
     lanes: Vec<usize>,
@@ -234,7 +251,11 @@ pub(super) struct VectorWriter {
 
 impl From<crate::VectorWriter> for VectorWriter {
     fn from(writer: crate::VectorWriter) -> Self {
-        Self { lanes: writer.lanes(), fleet: Shared::new("writer", writer.fleet) }
+        Self {
+            lanes: writer.lanes(),
+            timeout: writer.fleet.crew.timeout(),
+            fleet: Shared::new("writer", writer.fleet),
+        }
     }
 }
 
@@ -276,7 +297,9 @@ impl VectorWriter {
     #[pyo3(signature = (obs, *, envs=None))]
     fn reset(&self, obs: &Object<'_>, envs: Option<&Object<'_>>) -> Result<()> {
         let (chosen, loans) = (Chosen::new(envs)?, Loans::new());
-        self.fleet.lock(obs.py())?.reset(chosen.envs(), |input| put(input, &loans, Part::Obs, obs))
+        self.fleet
+            .lock_within(obs.py(), self.timeout)?
+            .reset(chosen.envs(), |input| put(input, &loans, Part::Obs, obs))
     }
 
     /// Write a step of each env. Returns an id for each row, -1 where it became no step.
@@ -296,18 +319,18 @@ impl VectorWriter {
         priority: Option<&Object<'py>>,
         envs: Option<&Object<'py>>,
     ) -> Result<Ids<'py>> {
-        static FINAL_OBS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static FINAL_OBS: Cached<Py<PyAny>> = Cached::new();
         let (py, loans) = (action.py(), Loans::new());
         let step =
             Step { parts: [action, next_obs, reward, terminated, truncated], extras, priority };
-        let mut fleet = self.fleet.lock(py)?;
+        let mut fleet = self.fleet.lock_within(py, self.timeout)?;
         let chosen = Chosen::new(envs).map_err(|error| fleet.fail(error))?;
         let ids = fleet.step(
             chosen.envs(),
             |input| step.fill(input, &loans),
             |row, input| {
-                let final_obs = FINAL_OBS.import(py, "stepring._rows", "final_obs")?;
-                let obs = in_python(py, || final_obs.call1((info, row)))?;
+                let final_obs = FINAL_OBS.member(py, "stepring._rows", "final_obs")?;
+                let obs = final_obs.call1((info, row))?;
                 put_any(input, &loans, Part::Obs, &obs)
             },
         )?;
@@ -326,7 +349,7 @@ impl VectorWriter {
         let rows = columns_of(rows)?;
         let ids = self
             .fleet
-            .lock(py)?
+            .lock_within(py, self.timeout)?
             .add(chosen.envs(), |input| put_rows(input, &loans, &rows, priority))?;
         Ok(PyArray1::from_slice(py, &ids))
     }

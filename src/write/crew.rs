@@ -39,6 +39,11 @@ impl Crew {
         self.claim.pens.iter().map(|pen| pen.appender.lane)
     }
 
+    /// What bounds each wait of a call.
+    pub fn timeout(&self) -> Duration {
+        self.claim.timeout
+    }
+
     /// Bounds each later wait for a reader or a rate limit.
     #[cfg(feature = "hdf5")]
     pub fn set_timeout(&mut self, timeout: Duration) {

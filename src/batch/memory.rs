@@ -1,0 +1,47 @@
+//! Vectors whose size a caller chooses. Without the memory they are an error, where `Vec` aborts.
+
+use bytemuck::Zeroable;
+
+use crate::{Error, Result};
+
+#[cold]
+pub(crate) fn no_memory<T>(len: usize) -> Error {
+    let bytes = len.saturating_mul(size_of::<T>());
+    Error::NoSpace(format!("cannot allocate {bytes} bytes; ask for fewer rows or fields at a time"))
+}
+
+/// Makes room for `more` elements, so that pushing those allocates nothing.
+#[inline]
+pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) -> Result<()> {
+    vector.try_reserve(more).map_err(|_| no_memory::<T>(vector.len().saturating_add(more)))
+}
+
+/// Like `Vec::with_capacity`.
+#[inline]
+pub(crate) fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    vector.try_reserve_exact(len).map_err(|_| no_memory::<T>(len))?;
+    Ok(vector)
+}
+
+/// Like `vec![0; len]`: a page takes memory only once it is written.
+pub(crate) fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| no_memory::<T>(len))
+}
+
+/// Like `Iterator::collect`.
+#[inline]
+pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
+    let items = items.into_iter();
+    let (least, most) = items.size_hint();
+    let mut vector = with_capacity(least)?;
+    if most == Some(least) {
+        vector.extend(items);
+    } else {
+        for item in items {
+            reserve(&mut vector, 1)?;
+            vector.push(item);
+        }
+    }
+    Ok(vector)
+}

@@ -1,0 +1,65 @@
+//! Keeping a fork from copying something that another thread has half initialised.
+//!
+//! A `PyOnceLock` is held while its thread waits for the GIL, and so is the lock of a module that is
+//! being imported. A child forked at that moment waits for ever at its first use of either. So our
+//! own values are kept in [`Cached`], and those of PyO3 and NumPy are all made on import.
+
+use std::sync::OnceLock;
+
+use numpy::{PyArray1, PyArrayMethods, PyUntypedArray};
+use pyo3::prelude::*;
+use pyo3::types::{PyMapping, PySequence};
+
+use super::array;
+use super::exit::protect_thread;
+use crate::{Column, DType};
+
+/// A value that is made on first use, under no lock. Two threads may both make it, and one is kept.
+pub(super) struct Cached<T>(OnceLock<T>);
+
+impl<T> Cached<T> {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    #[inline(always)]
+    pub fn get(&self, _attached: Python<'_>, make: impl FnOnce() -> PyResult<T>) -> PyResult<&T> {
+        if let Some(value) = self.0.get() {
+            return Ok(value);
+        }
+        let value = make()?;
+        // Nothing here lets go of the GIL, which a fork needs.
+        Ok(self.0.get_or_init(|| value))
+    }
+}
+
+impl Cached<Py<PyAny>> {
+    /// A member of a module that `stepring` has imported, for this thread to call.
+    #[inline]
+    pub fn member<'py>(
+        &self,
+        py: Python<'py>,
+        module: &str,
+        name: &str,
+    ) -> PyResult<&Bound<'py, PyAny>> {
+        protect_thread();
+        Ok(self.get(py, || Ok(py.import(module)?.getattr(name)?.unbind()))?.bind(py))
+    }
+}
+
+/// Uses, once, each part of PyO3 and NumPy that initialises itself on first use.
+pub(super) fn initialise_libraries(py: Python<'_>) -> PyResult<()> {
+    crate::segment::Generation::now();
+    let column = Column::zeros(DType::I64, &[1])?;
+    let array = array::from_column(array::descr(py, DType::I64)?, column, true)?;
+    PyArray1::from_slice(py, &[true]).reshape([1])?;
+    let _ = (array.cast::<PyUntypedArray>(), array.cast::<PyMapping>(), array.cast::<PySequence>());
+    let _ = array.try_iter()?.size_hint();
+    let class = array.get_type();
+    let _ = (class.name(), class.qualname(), class.fully_qualified_name());
+    std::path::Path::new("").into_pyobject(py)?.extract::<std::path::PathBuf>()?;
+    // A conversion that fails has values of its own to make.
+    let _ = array.extract::<bool>().map_err(|error| error.to_string());
+    let _ = class.extract::<f64>().map_err(|error| error.to_string());
+    Ok(())
+}
