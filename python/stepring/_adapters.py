@@ -1,4 +1,4 @@
-"""What the SB3 and Tianshou buffers share: sizing by steps, names, and pickling the rows."""
+"""What the adapters share: checking options, and sizing a buffer by its steps."""
 
 from __future__ import annotations
 
@@ -29,11 +29,13 @@ from . import (
 )
 
 Name: TypeAlias = "str | os.PathLike[str] | None"
+Ints: TypeAlias = npt.NDArray[np.int64]
 
-# Rows for episodes' first observations: as many as fit these bytes, and enough for episodes of
-# this mean length.
+# A first guess at the rows for episodes' first observations: as many as fit these bytes, and
+# enough for episodes of this mean length.
 _START_ROW_BYTES = 32 << 20
 _EPISODE_LENGTH = 16
+_CHUNK_BYTES = 16 << 20
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -60,14 +62,56 @@ def row_bytes(schema: Schema) -> int:
     return sum(math.prod(field.shape) * field.dtype.itemsize for field in leaves(schema.fields))
 
 
-def lane_rows(schema: Schema, steps: int, lanes: int, episode_length: int | None) -> int:
-    """The rows in which a lane keeps `steps` steps and their episodes' first observations."""
+def deepest_stack(schema: Schema) -> int:
+    return max(field.stack for field in leaves(schema.fields))
+
+
+def lane_bits(lanes: int) -> int:
+    """An id is a row's number, above so many bits for its lane."""
+    return (lanes - 1).bit_length()
+
+
+def most_lane_rows(schema: Schema, steps: int) -> int:
+    """The rows that `steps` steps take if each begins an episode."""
+    stack = deepest_stack(schema)
+    return steps + (steps + 2) * stack if schema.has_episodes else steps
+
+
+def lane_rows(
+    schema: Schema, steps: int, lanes: int, episode_length: int | None, guess: bool = True
+) -> int:
+    """The rows in which a lane keeps `steps` steps and their episodes' first observations.
+
+    Without a length or leave to `guess` one, every step may begin an episode.
+    """
+    stack, starts = deepest_stack(schema), steps
+    if episode_length is not None or guess:
+        starts = math.ceil(1.125 * steps / (episode_length or _EPISODE_LENGTH)) + 2 * stack
     if episode_length is None:
-        cheap = _START_ROW_BYTES // (row_bytes(schema) * lanes)
-        starts = min(steps, max(cheap, math.ceil(steps / _EPISODE_LENGTH)))
-    else:
-        starts = math.ceil(steps / episode_length)
-    return steps + starts + 2 * max(field.stack for field in leaves(schema.obs))
+        starts = max(starts, _START_ROW_BYTES // max(row_bytes(schema) * lanes, 1))
+    return min(steps + starts + 2 * stack, most_lane_rows(schema, steps))
+
+
+def steps_held(buffer: Buffer, most: int) -> Ints:
+    """For each lane, up to `most`."""
+    return np.array([min(lane["steps"], most) for lane in buffer.stats()["lanes"]], np.int64)
+
+
+def chunks(steps: Ints, schema: Schema) -> list[Ints]:
+    """Pieces to read at a time, so that whole stacks never exist for all steps at once."""
+    size = 1 + _CHUNK_BYTES // (64 + 2 * row_bytes(schema) * deepest_stack(schema))
+    return [steps[start : start + size] for start in range(0, len(steps), size)]
+
+
+@contextmanager
+def scratch_file() -> Iterator[Path]:
+    """A file with no folder of its own, which NFS could not remove while the file is mapped."""
+    descriptor, path = tempfile.mkstemp(".h5", "stepring-")
+    os.close(descriptor)
+    try:
+        yield Path(path)
+    finally:
+        os.unlink(path)
 
 
 def find(name: Name, steps: int, lanes: int) -> Buffer | None:
@@ -106,17 +150,6 @@ def claim(buffer: Buffer, envs: int) -> VectorWriter:
         # Trainers are full of reference cycles, so one that was dropped may still hold its lanes.
         gc.collect()
         return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
-
-
-def steps_held(buffer: Buffer, most: int) -> npt.NDArray[np.int64]:
-    """For each lane, up to `most`."""
-    return np.array([min(lane["steps"], most) for lane in buffer.stats()["lanes"]], np.int64)
-
-
-@contextmanager
-def scratch_file() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="stepring-") as folder:
-        yield Path(folder, "rows.h5")
 
 
 def snapshot_bytes(buffer: Buffer) -> npt.NDArray[np.uint8]:

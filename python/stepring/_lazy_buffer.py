@@ -1,0 +1,168 @@
+"""The buffer behind an adapter: created by the first write, and never another run's unasked."""
+
+from __future__ import annotations
+
+import gc
+import os
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from . import (
+    AlreadyExists,
+    Buffer,
+    NotEnoughData,
+    NotFound,
+    Schema,
+    SchemaError,
+    attach,
+    create,
+    load,
+)
+from ._adapters import Name, deepest_stack, lane_rows, scratch_file, whole_number
+
+
+class LazyBuffer:
+    """Finds, creates and stores the buffer of one adapter.
+
+    A buffer that has the name already is written to only with `resume`, or while it has no steps.
+    One that another run is still writing may be read, and with `join_live` written too.
+    `shared` says that other processes write to it, so that it can never move.
+    """
+
+    def __init__(
+        self,
+        name: Name,
+        *,
+        resume: bool = False,
+        shared: bool = False,
+        join_live: bool = False,
+        episode_length: int | None = None,
+    ) -> None:
+        if resume and name is None:
+            raise SchemaError("resume needs the name of the buffer to go on from")
+        if episode_length is not None:
+            episode_length = whole_number("episode_length", episode_length, 1)
+        self.name, self.resume, self.episode_length = name, resume, episode_length
+        self.shared, self.join_live = shared, join_live
+        #: Whether anything but the adapter may hold the buffer, and would be left behind by a move.
+        self.is_watched = name is not None
+        #: The buffer as it was last found, and samplers of it, which go when it is replaced.
+        self.current: Buffer | None = None
+        self.samplers: dict[Any, Any] = {}
+        self._is_ours = False
+        self._name_is_left_over = not resume and _is_left_over(self._named())
+
+    def check_name(self) -> None:
+        """Refuse now a name that the first write would refuse because an earlier run left it."""
+        if self._name_is_left_over and (found := self._named()) is not None:
+            raise self._taken(found)
+
+    def find(self) -> Buffer | None:
+        """The buffer to read, if there is one yet."""
+        if self.current is None and not self._name_is_left_over:
+            self.current = self._named()
+        return self.current
+
+    def get(self) -> Buffer:
+        """The buffer to read."""
+        if (buffer := self.find()) is None:
+            self.check_name()
+            raise NotEnoughData("the buffer is created with its first step: add one first")
+        return buffer
+
+    def open(self, schema: Schema, steps: int, lanes: int, spare_rows: int = 0) -> Buffer:
+        """The buffer to write. A new one gets `schema`, and keeps `steps` steps in each lane.
+
+        One that exists keeps its own schema and size, which the caller checks.
+        """
+        if self._is_ours:
+            assert self.current is not None
+            if self.name is not None and self.current.name is None:
+                self._take_name(self.current)
+        elif (found := self._named()) is None:
+            guess = not self.shared and (not self.is_watched or _has_stacks(schema))
+            rows = lane_rows(schema, steps, lanes, self.episode_length, guess) + spare_rows
+            self.use(create(self.name, schema, rows * lanes, lanes, exist_ok=self.join_live))
+        elif self._may_write(found):
+            self.use(self.current or found)
+        else:
+            raise self._taken(found)
+        return self.get()
+
+    def use(self, buffer: Buffer) -> None:
+        """Make `buffer` this run's own. One without a name gets the name at the next `open`."""
+        if buffer is not self.current:
+            self.samplers = {}
+        self.current, self._is_ours = buffer, True
+
+    def snapshot(self) -> npt.NDArray[np.uint8] | None:
+        """The rows as a file's bytes, mapped so that pickle needs no second copy in memory."""
+        if (buffer := self.find()) is None:
+            return None
+        with scratch_file() as path:
+            buffer.save(path)
+            return np.asarray(np.memmap(path, np.uint8, "r"))
+
+    def restore(self, snapshot: npt.NDArray[np.uint8] | None) -> None:
+        """Take the rows of a `snapshot`. They stay private until something is written."""
+        if snapshot is not None:
+            with scratch_file() as path:
+                snapshot.tofile(path)
+                self.use(load(path))
+
+    def _named(self) -> Buffer | None:
+        try:
+            return None if self.name is None else attach(self.name)
+        except NotFound:
+            return None
+
+    def _may_write(self, found: Buffer) -> bool:
+        is_this_run = self.join_live and not self._name_is_left_over
+        return self.resume or is_this_run or found.steps_written == 0
+
+    def _take_name(self, loaded: Buffer) -> None:
+        """Put loaded rows under the name, unless that would lose or mix in steps."""
+        found = self._named()
+        if found is not None and found._lineage == loaded._lineage:
+            ahead = found.steps_written - loaded.steps_written
+            if (ahead == 0 and len(found) == len(loaded)) or (ahead > 0 and self.resume):
+                return self.use(found)
+        if found is not None and (found.steps_written or found.schema != loaded.schema):
+            raise AlreadyExists(
+                f"{str(self.name)!r} holds other steps than those that were loaded. To go on from "
+                f"the loaded ones, run `stepring rm {self.name}`; to go on from those under the "
+                "name, load nothing and pass resume=True"
+            )
+        with scratch_file() as path:
+            loaded.save(path)
+            if found is None:
+                found = load(path, self.name)
+            else:
+                found.load(path)
+        self.use(found)
+
+    def _taken(self, found: Buffer) -> AlreadyExists:
+        return AlreadyExists(
+            f"{str(self.name)!r} holds {len(found):,} steps of another run. Pass resume=True to go "
+            f"on from them, choose another name, or run `stepring rm {self.name}`"
+        )
+
+
+def _has_stacks(schema: Schema) -> bool:
+    return schema.has_episodes and deepest_stack(schema) > 1
+
+
+def _is_left_over(buffer: Buffer | None) -> bool:
+    """Whether it has had steps, and nobody writes to it any more."""
+    if buffer is None or buffer.steps_written == 0:
+        return False
+    if os.getpid() in _writers(buffer):
+        # Trainers are full of reference cycles, so one that was dropped may still hold its lanes.
+        gc.collect()
+    return not _writers(buffer)
+
+
+def _writers(buffer: Buffer) -> set[int]:
+    return {lane["writer_pid"] for lane in buffer.stats()["lanes"]} - {None}
