@@ -34,7 +34,7 @@ def new_sampler(name):
 
 
 def what_follows(sampler):
-    ids = [sampler.sample(2).id.tolist() for _ in range(3)]
+    ids = [sampler.sample(1).id.tolist() for _ in range(4)]
     return [ids, sampler.beta, sampler.epoch, sampler.missed, sampler.policy_version]
 
 
@@ -50,7 +50,7 @@ def make_state(name):
     sampler = new_sampler(name)
     if sampler.beta is not None:
         sampler.beta = 0.75
-    sampler.sample(3)
+    sampler.sample(2)
     return sampler.state_dict(), what_follows(sampler)
 
 
