@@ -82,9 +82,3 @@ pub(crate) fn progress(task: &str, done: u64, total: u64) -> Result<()> {
     host.progress(task, done, total);
     host.check()
 }
-
-/// Runs `work` to its end, even if the host asks meanwhile to stop.
-#[cfg(feature = "hdf5")]
-pub(crate) fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
-    with_host(Arc::new(Plain), work)
-}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -70,6 +71,11 @@ class Buffer:
     def steps_written(self) -> int:
         """All steps ever, those before a snapshot that it came from too."""
         return self._native.steps_written()
+
+    @property
+    def _lineage(self) -> int:
+        """A number that it shares with all of its restores, and with no other run's buffer."""
+        return self._native.origin()
 
     def __len__(self) -> int:
         return self._native.len()
@@ -148,6 +154,7 @@ class Buffer:
         """Draw `n` transitions uniformly, as a default sampler does."""
         if self._sampler is None:
             self._sampler = self.sampler()
+            _WITH_SAMPLERS.add(self)
         return self._sampler.sample(n, out=out, timeout=timeout)
 
     def read(self, lane: int | None = None, *, fields: Iterable[str] | None = None) -> Batch:
@@ -178,9 +185,12 @@ class Buffer:
         """
         return self._native.update_priorities(ids, values)
 
-    def clear(self) -> None:
-        """Drop every step held. Open episodes go on, and the default priority is 1 again."""
-        self._native.clear()
+    def clear(self, lanes: Iterable[int] | None = None) -> None:
+        """Drop every step held, or those of `lanes`. Open episodes go on.
+
+        Once no step is left, the default priority is 1 again.
+        """
+        self._native.clear(None if lanes is None else [*lanes])
 
     def flush(self) -> None:
         """Wait until every step written so far would survive a reboot, if this is on a disk."""
@@ -197,12 +207,19 @@ class Buffer:
         """
         _core.save(self._native, os.path.expanduser(path), _saving(compression, max_stall))
 
-    def load(self, path: Name, *, keys: Mapping[str, str] | None = None) -> None:
-        """Append a file's steps to the lanes that have no writer. `keys` is as for `stepring.load`.
+    def load(
+        self,
+        path: Name,
+        *,
+        keys: Mapping[str, str | None] | None = None,
+        episode_length: int | None = None,
+    ) -> None:
+        """Append a file's steps to the lanes without a writer, with `stepring.load`'s options.
 
-        The whole file is checked first, so one that is damaged or does not fit changes nothing.
+        It overwrites no step, and changes nothing if it fails or is interrupted. Only an empty
+        buffer takes a file of more steps than its capacity, and keeps the newest.
         """
-        _core.append(self._native, os.path.expanduser(path), keys)
+        _core.append(self._native, os.path.expanduser(path), keys, episode_length)
 
     def export(self, path: Name, format: str) -> None:
         """Write every step held for another library, and replace `path` atomically.
@@ -212,8 +229,13 @@ class Buffer:
         _core.export(self._native, os.path.expanduser(path), format)
 
     def close(self) -> None:
-        """Let go of the buffer. Its writers and samplers go on, and nothing is removed."""
-        self._open = self._sampler = None
+        """Let go of the buffer, and flush it if it is on a disk.
+
+        Its writers and samplers go on, and nothing is removed.
+        """
+        native, self._open, self._sampler = self._open, None, None
+        if native is not None:
+            native.close()
 
     def __enter__(self) -> Buffer:
         return self
@@ -236,6 +258,17 @@ class Buffer:
 
 
 Buffer.__module__ = "stepring"
+
+_WITH_SAMPLERS: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+
+def _forget_samplers() -> None:
+    """Another thread may have been drawing at the fork, so the child makes its own samplers."""
+    for buffer in _WITH_SAMPLERS:
+        buffer._sampler = None
+
+
+os.register_at_fork(after_in_child=_forget_samplers)
 
 
 def _saving(compression: object, max_stall: float | None) -> tuple[str | None, float | None]:
@@ -262,7 +295,8 @@ def create(
     An episode's first observation takes a row. `name=None` makes a temporary buffer; a name with a
     "/", or a Path, is a file there. `exist_ok` attaches to a buffer of the same schema and size.
     `restore`, a snapshot or a folder of them, fills a buffer that had to be made before anyone can
-    attach; a missing or empty folder is no error. `mode` is the file's permissions.
+    attach; a missing or empty folder is no error. With both, a buffer that exists is refused if it
+    is another run's, or older than the snapshot. `mode` is the file's permissions.
     """
     if not isinstance(schema, Schema):
         raise SchemaError(f"the schema must be a stepring.Schema, not {type(schema).__name__}")
@@ -286,16 +320,20 @@ def load(
     *,
     capacity: int | None = None,
     lanes: int | None = None,
-    keys: Mapping[str, str] | None = None,
+    keys: Mapping[str, str | None] | None = None,
+    episode_length: int | None = None,
     exist_ok: bool = False,
 ) -> Buffer:
     """Make a buffer from a snapshot, a folder of them, a recording or another library's file.
 
-    By default it has the file's lanes and room for every step; a smaller `capacity` keeps the
-    newest. `keys` maps our keys to a flat file's, as in `{"obs": "joints"}`. `exist_ok` attaches
-    to a buffer of that name and schema, and loads nothing.
+    By default it has the file's lanes and room for every step. `capacity` counts steps: if the file
+    has more, the newest are kept. `keys` maps our keys to the file's, as in `{"obs": "joints"}`;
+    `{"reward": None}` says that it has none, and `{"": "train"}` chooses the group with the steps.
+    `episode_length` truncates an episode after so many steps. `exist_ok` attaches to a buffer of
+    that name that was loaded from this very file, and loads nothing.
     """
-    return Buffer(_core.load(os.path.expanduser(path), name, capacity, lanes, keys, bool(exist_ok)))
+    source = os.path.expanduser(path)
+    return Buffer(_core.load(source, name, capacity, lanes, keys, episode_length, bool(exist_ok)))
 
 
 def remove(name: Name) -> None:

@@ -55,7 +55,8 @@ class Snapshotter(_Background):
 
     One is due after `every_seconds` or `every_steps`, whichever comes first. After a failure it
     warns and tries again next time. Leaving the `with` block takes a last one, and raises if that
-    fails. The other options are those of `Buffer.save`.
+    fails. It refuses a folder whose newest snapshot is another run's, or is ahead of this buffer.
+    The other options are those of `Buffer.save`.
     """
 
     def __init__(
@@ -84,8 +85,9 @@ class Recorder(_Background):
     """Archives every step into `folder` in the background, from where its recording ends.
 
     What is new goes into a file of its own after `every_seconds`, once it takes `file_bytes`, and
-    once it is half a lane. Collectors wait up to `max_stall` seconds rather than overwrite a step
-    that it lacks. `load` opens the folder.
+    once it is half a lane. Collectors wait rather than overwrite a step that it lacks: for as long
+    as it lives, or for `max_stall` seconds. `load` opens the folder. It refuses a folder that holds
+    another run's recording.
     """
 
     def __init__(
@@ -96,7 +98,7 @@ class Recorder(_Background):
         every_seconds: float = 60,
         file_bytes: int = 256 << 20,
         compression: str | None = None,
-        max_stall: float | None = 10,
+        max_stall: float | None = None,
     ) -> None:
         super().__init__(folder)
         saving = _saving(compression, max_stall)

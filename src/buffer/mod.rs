@@ -4,16 +4,19 @@ mod open;
 mod stats;
 mod update;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use open::{AttachOptions, CreateOptions};
+pub(crate) use open::{differs, find_or_make};
 pub use stats::{LaneStats, Stats};
 
 use crate::lane::Lanes;
 use crate::sample::{self, Output};
-use crate::segment::{Segment, Wait};
+use crate::segment::{FOREVER, Segment, Wait};
 use crate::write::{Crew, Fleet, Wanted};
 use crate::{
     Autoreset, Batch, Error, Location, Result, SamplerOptions, Schema, VectorWriter, Writer,
@@ -34,9 +37,9 @@ impl Buffer {
         Self { read_outputs: sample::of_read(&lanes.schema).into(), lanes }
     }
 
-    pub(crate) fn from_segment(segment: Segment) -> Result<Self> {
+    pub(crate) fn from_segment(segment: Segment, is_observer: bool) -> Result<Self> {
         let lanes = Lanes::new(segment);
-        lanes.recover()?;
+        lanes.join(is_observer)?;
         Ok(Self::new(lanes))
     }
 
@@ -112,9 +115,30 @@ impl Buffer {
         self.lanes.reset_default_priority();
     }
 
+    /// Drops every step that these lanes hold. If none is left, the default priority is 1 again.
+    pub fn clear_lanes(&self, lanes: impl IntoIterator<Item = usize>) -> Result<()> {
+        let lanes = lanes.into_iter().map(|lane| Ok(self.lanes.checked_lane(lane)?.index));
+        let lanes = lanes.collect::<Result<BTreeSet<_>>>()?;
+        lanes.iter().for_each(|&lane| self.lanes.lane(lane).clear());
+        if self.is_empty() {
+            self.lanes.reset_default_priority();
+        }
+        Ok(())
+    }
+
     /// Waits until every step written so far would survive a reboot, if the buffer is on a disk.
     pub fn flush(&self) -> Result<()> {
-        self.lanes.flush()
+        self.lanes.flush(FOREVER)
+    }
+
+    /// Lets go of the buffer, as dropping does, and reports a failure to flush one that is on a disk.
+    pub fn close(self) -> Result<()> {
+        self.lanes.flush_if_kept(FOREVER)
+    }
+
+    /// Has `stepring gc` leave the buffer alone while no process has it open.
+    pub fn keep(&self) {
+        self.lanes.control().kept.store(1, Relaxed);
     }
 
     /// Copies every step held, lane after lane, oldest first.

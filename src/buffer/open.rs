@@ -1,5 +1,6 @@
 //! Creating buffers, and attaching to them.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -7,11 +8,11 @@ use super::Buffer;
 use crate::error::ensure;
 use crate::lane::Lanes;
 use crate::sample::setters;
-use crate::segment::{Geometry, Segment, Wait};
+use crate::segment::{FOREVER, Geometry, Job, Locks, Segment, Token, Wait};
 use crate::{Error, Location, Result, Schema};
 
-/// Fills a new buffer from a file.
-type Loader = fn(&Path, &Buffer) -> Result<()>;
+/// Creates a buffer with the steps of a file.
+type Restorer = fn(&CreateOptions, &Path, Location) -> Result<Buffer>;
 
 /// How to make a buffer, from [`Buffer::options`].
 #[derive(Clone, Debug)]
@@ -21,7 +22,7 @@ pub struct CreateOptions {
     pub(crate) lanes: usize,
     pub(crate) exist_ok: bool,
     pub(crate) mode: u32,
-    pub(crate) restore: Option<(PathBuf, Loader)>,
+    pub(crate) restore: Option<(PathBuf, Restorer)>,
 }
 
 impl CreateOptions {
@@ -47,69 +48,104 @@ impl CreateOptions {
 
     /// Makes the buffer. Nobody can attach before it is whole, and all its memory is reserved.
     pub fn create(&self, location: impl Into<Location>) -> Result<Buffer> {
-        self.create_filled(location.into(), |buffer| {
-            self.restore.as_ref().map_or(Ok(()), |(path, load)| load(path, buffer))
-        })
+        let location = location.into();
+        Geometry::plan(&self.schema, self.capacity, self.lanes)?;
+        if let Some((path, restore)) = &self.restore {
+            return restore(self, path, location);
+        }
+        find_or_make(&location, self.exist_ok, |it| self.check_same(it), || self.draft(&location))
     }
 
-    /// Lets `fill` write to a buffer that has to be made, before anyone else can find it.
-    pub(crate) fn create_filled(
-        &self,
-        location: Location,
-        fill: impl FnOnce(&Buffer) -> Result<()>,
-    ) -> Result<Buffer> {
+    /// An empty buffer that nobody else can find until [`find_or_make`] has named it.
+    pub(crate) fn draft(&self, location: &Location) -> Result<Buffer> {
         let geometry = Geometry::plan(&self.schema, self.capacity, self.lanes)?;
         ensure!(self.mode <= 0o777, Schema, "the mode {:#o} is no set of permissions", self.mode);
-        if let Some(existing) = self.existing(&location, &geometry)? {
-            return Ok(existing);
-        }
-        let segment = match Segment::create(
+        let lanes = Lanes::new(Segment::create(
             location.clone(),
             self.schema.clone(),
-            geometry.clone(),
+            geometry,
             self.mode,
-        ) {
-            // A rival that was creating the same buffer may have taken the room.
-            Err(full @ Error::NoSpace(_)) => {
-                return self.existing(&location, &geometry)?.ok_or(full);
-            }
-            created => created?,
-        };
-        let buffer = Buffer::new(Lanes::new(segment));
-        fill(&buffer)?;
-        while !buffer.lanes.publish()? {
-            if let Some(existing) = self.existing(&location, &geometry)? {
-                return Ok(existing);
-            }
-        }
-        buffer.lanes.flush_if_kept()?;
-        Ok(buffer)
+        )?);
+        lanes.begin()?;
+        Ok(Buffer::new(lanes))
     }
 
-    /// The buffer that has the name already, if that may serve. An error if it may not.
-    fn existing(&self, location: &Location, wanted: &Geometry) -> Result<Option<Buffer>> {
-        let Some(path) = location.path()?.filter(|path| path.symlink_metadata().is_ok()) else {
-            return Ok(None);
-        };
-        let taken = format!("{location} exists already");
-        ensure!(
-            self.exist_ok,
-            AlreadyExists,
-            "{taken}; attach to it, set exist_ok, or remove it first"
-        );
-        let buffer = match Buffer::attach(location.clone()) {
-            Err(Error::NotFound(_)) if !path.is_symlink() => return Ok(None),
-            attached => attached?,
-        };
-        let size = |it: &Geometry| format!("{} lanes of {} rows", it.lanes, it.lane_capacity);
-        let (found, wanted) = (size(&buffer.lanes.geometry), size(wanted));
+    /// Fails unless `existing` has this schema and size.
+    pub(crate) fn check_same(&self, existing: &Buffer) -> Result<()> {
+        let size =
+            |lanes, capacity: usize| format!("{lanes} lanes of {} rows", capacity.div_ceil(lanes));
+        let (found, wanted) =
+            (size(existing.lanes(), existing.capacity()), size(self.lanes, self.capacity));
         let other_size = (found != wanted).then(|| format!("it has {found}, not {wanted}"));
-        match buffer.schema().difference(&self.schema).or(other_size) {
-            Some(difference) => Err(Error::AlreadyExists(format!(
-                "{taken}, and differs: {difference}; remove it, or use another name"
-            ))),
-            None => Ok(Some(buffer)),
+        match existing.schema().difference(&self.schema).or(other_size) {
+            Some(difference) => Err(differs(existing, difference)),
+            None => Ok(()),
         }
+    }
+}
+
+/// The error for a buffer that has the name which was asked for, and cannot serve.
+pub(crate) fn differs(existing: &Buffer, difference: impl std::fmt::Display) -> Error {
+    Error::AlreadyExists(format!(
+        "{} exists already, and differs: {difference}; remove it, or use another name",
+        existing.location()
+    ))
+}
+
+/// The buffer at `location`, if there is one and `accept` takes it. Otherwise the
+/// [draft](CreateOptions::draft) that `make` gives is named so.
+pub(crate) fn find_or_make(
+    location: &Location,
+    exist_ok: bool,
+    accept: impl Fn(&Buffer) -> Result<()>,
+    make: impl FnOnce() -> Result<Buffer>,
+) -> Result<Buffer> {
+    let find = || existing(location, exist_ok)?.map(|it| accept(&it).map(|()| it)).transpose();
+    if let Some(found) = find()? {
+        return Ok(found);
+    }
+    let _turn = wait_for_turn(location)?;
+    if let Some(found) = find()? {
+        return Ok(found);
+    }
+    let buffer = make()?;
+    buffer.flush()?;
+    while !buffer.lanes.publish()? {
+        if let Some(found) = find()? {
+            return Ok(found);
+        }
+    }
+    Ok(buffer)
+}
+
+/// Lets one process at a time make a buffer of one name, since there may be room for only one.
+fn wait_for_turn(location: &Location) -> Result<Option<Locks>> {
+    let path = location.path()?.unwrap_or_default();
+    let Some(locks) = path.parent().and_then(|folder| Locks::of_folder(folder).ok()) else {
+        return Ok(None);
+    };
+    let name = BuildHasherDefault::<DefaultHasher>::new().hash_one(path.file_name());
+    let (turn, mut wait) = (Token::Worker(Job::Creating, name), Wait::new(FOREVER));
+    while locks.meets_rival(&turn, std::slice::from_ref(&turn)) {
+        locks.unlock(&turn);
+        wait.pause(Error::Timeout(format!("another process is creating {location}")))?;
+    }
+    Ok(Some(locks))
+}
+
+/// The buffer that has the name already. An error unless that is allowed.
+fn existing(location: &Location, exist_ok: bool) -> Result<Option<Buffer>> {
+    let Some(path) = location.path()?.filter(|path| path.symlink_metadata().is_ok()) else {
+        return Ok(None);
+    };
+    ensure!(
+        exist_ok,
+        AlreadyExists,
+        "{location} exists already; attach to it, set exist_ok, or remove it first"
+    );
+    match Buffer::attach(location.clone()) {
+        Err(Error::NotFound(_)) if !path.is_symlink() => Ok(None),
+        attached => attached.map(Some),
     }
 }
 
@@ -118,6 +154,7 @@ impl CreateOptions {
 pub struct AttachOptions {
     timeout: Duration,
     any_owner: bool,
+    observing: bool,
 }
 
 impl AttachOptions {
@@ -131,15 +168,21 @@ impl AttachOptions {
         timeout(timeout: Duration) = timeout;
         /// Trusts a buffer in the shared folder that belongs to another user.
         any_owner(any_owner: bool) = any_owner;
+        /// For a monitor: dropping the handle does not flush a buffer that is on a disk.
+        observing(observing: bool) = observing;
     }
 
     /// Opens the buffer.
     pub fn attach(&self, location: impl Into<Location>) -> Result<Buffer> {
         let (location, mut wait) = (location.into(), Wait::new(self.timeout));
+        let mut tries = 0;
         loop {
-            match Segment::open(location.clone(), self.any_owner) {
+            let segment = Segment::open(location.clone(), self.any_owner);
+            match segment.and_then(|segment| Buffer::from_segment(segment, self.observing)) {
                 Err(missing @ Error::NotFound(_)) => wait.pause(missing)?,
-                opened => return Buffer::from_segment(opened?),
+                // `gc` may have removed it just before we came to count as attached.
+                Ok(buffer) if !buffer.lanes.is_published() && tries < 2 => tries += 1,
+                attached => return attached,
             }
         }
     }

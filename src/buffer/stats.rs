@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Buffer;
 use crate::Result;
-use crate::lane::{Finished, Lane};
+use crate::lane::{Finished, Lane, Owners};
 
 /// A buffer's totals. Each lane's are of one moment.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -56,7 +56,12 @@ fn mean(episodes: &[Finished], of: impl Fn(&Finished) -> f64) -> Option<f64> {
     (!episodes.is_empty()).then(|| episodes.iter().map(of).sum::<f64>() / episodes.len() as f64)
 }
 
-fn of_lane(lane: Lane<'_>, all_recent: &mut Vec<Finished>) -> Result<LaneStats> {
+fn of_lane(
+    lane: Lane<'_>,
+    blocked_by_pid: Option<u32>,
+    owners: &mut Owners,
+    all_recent: &mut Vec<Finished>,
+) -> Result<LaneStats> {
     let (census, recent) = lane.census_with_finished();
     all_recent.extend(&recent);
     Ok(LaneStats {
@@ -65,16 +70,17 @@ fn of_lane(lane: Lane<'_>, all_recent: &mut Vec<Finished>) -> Result<LaneStats> 
         episodes: recent.last().map_or(0, |episode| episode.number),
         mean_return: mean(&recent, |episode| episode.total_reward),
         mean_length: mean(&recent, |episode| episode.length as f64),
-        writer_pid: lane.writer_pid()?,
-        blocked_by_pid: lane.segment.obstructing_pid(lane.index)?,
+        writer_pid: owners.writer_pid(lane)?,
+        blocked_by_pid,
     })
 }
 
 impl Buffer {
     /// Counts, recent returns and writers.
     pub fn stats(&self) -> Result<Stats> {
-        let mut recent = Vec::new();
-        let lanes = self.lanes.iter().map(|lane| of_lane(lane, &mut recent));
+        let (mut recent, mut owners) = (Vec::new(), Owners::default());
+        let lanes = self.lanes.iter().zip(self.lanes.obstructing_pids()?);
+        let lanes = lanes.map(|(lane, pid)| of_lane(lane, pid, &mut owners, &mut recent));
         let lanes = lanes.collect::<Result<Vec<_>>>()?;
         Ok(Stats {
             capacity: self.capacity(),

@@ -1,10 +1,11 @@
 //! The writing side of a lane: making room, and committing.
 
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::protocol::Pin;
-use super::{Lane, Lanes};
+use super::{Finished, Lane, Lanes};
 use crate::error::{bail, ensure};
 use crate::segment::{Locks, Token, Wait, kill_point, thread_mark};
 use crate::{Error, Result, host};
@@ -21,10 +22,12 @@ pub(crate) struct Appender {
     limit: u64,
     /// Kept across calls, so that a writer with a short timeout revokes pins too.
     stalled_since: Option<Instant>,
+    /// While nothing is published, the newest episodes that the withheld rows have finished.
+    withheld: Option<VecDeque<Finished>>,
 }
 
 impl Appender {
-    /// Goes on where the lane's last writer stopped. The caller holds the lane's lock.
+    /// Goes on where the lane's last writer stopped. The caller owns the lane.
     pub fn resume(lane: Lane<'_>) -> Self {
         kill_point("claim.locked");
         let end = lane.window().end;
@@ -37,6 +40,7 @@ impl Appender {
             next_slot: 0,
             limit: 0,
             stalled_since: None,
+            withheld: None,
         };
         kill_point("claim.uncut");
         appender.cut(lane);
@@ -77,14 +81,47 @@ impl Appender {
     #[inline]
     pub fn commit(&mut self, lanes: &Lanes) {
         self.committed = self.next;
-        lanes.lane(self.lane).counters().commit(self.next);
+        if self.withheld.is_none() {
+            lanes.lane(self.lane).counters().commit(self.next);
+        }
+    }
+
+    /// Notes an episode whose last row is about to be committed.
+    pub fn finish_episode(&mut self, lanes: &Lanes, episode: Finished) {
+        let Some(withheld) = &mut self.withheld else {
+            return lanes.lane(self.lane).record_finished(episode);
+        };
+        if withheld.len() == lanes.geometry.ledger_entries {
+            withheld.pop_front();
+        }
+        withheld.push_back(episode);
+    }
+
+    /// Keeps later rows unseen until [`Self::publish`], so that a failure leaves the lane as it was.
+    /// They must fit in [`Lane::free_rows`].
+    pub fn withhold(&mut self, lanes: &Lanes) {
+        // They may take the slots of all the cleared rows, which told these counts until now.
+        let (lane, census) = (lanes.lane(self.lane), lanes.lane(self.lane).census());
+        if census.steps_held == 0 {
+            lane.head.earlier_steps.store(census.steps_written, Relaxed);
+            lane.head.earlier_episodes.store(census.episodes_begun, Relaxed);
+        }
+        self.withheld = Some(VecDeque::new());
+    }
+
+    pub fn publish(&mut self, lanes: &Lanes) {
+        let lane = lanes.lane(self.lane);
+        self.withheld.take().into_iter().flatten().for_each(|it| lane.record_finished(it));
+        lane.counters().commit(self.committed);
     }
 
     /// Ends the lane's episode where it stands, and forgets the rows not yet committed.
     pub fn cut(&mut self, lane: Lane<'_>) {
         self.next = self.committed;
         self.next_slot = lane.slot(self.next);
-        lane.head.cut_at.store(self.committed, Relaxed);
+        if self.withheld.is_none() {
+            lane.head.cut_at.store(self.committed, Relaxed);
+        }
     }
 
     #[cold]
@@ -114,6 +151,7 @@ impl Appender {
         self.stalled_since = None;
         // Stopping at the end of the first lap brings us back here to look at the other lanes.
         self.limit = if end <= capacity { capacity } else { free_below + slots };
+        lane.read_ahead(self.next.max(slots)..self.limit);
         if end > capacity { warn_of_unused_lanes(lanes, self.lane) } else { Ok(()) }
     }
 
@@ -146,8 +184,8 @@ impl Appender {
             );
         }
         wait.pause(Error::Timeout(format!(
-            "lane {lane} of {} is full up to rows that process {} holds in a lease or a snapshot; \
-             let it finish, or end it",
+            "lane {lane} of {} is full up to rows that process {} holds in a lease, a snapshot or \
+             a recording; let it finish, or end it",
             lanes.location,
             reader.pid.load(Relaxed)
         )))

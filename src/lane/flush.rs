@@ -1,23 +1,27 @@
-//! Buffers on a disk: what a flush promises, and what is left of it after a reboot.
+//! Buffers on a disk: what must be synced, and when, for flushed steps to survive a crash.
 //!
 //! The kernel writes pages back in any order, so after a crash only flushed rows are known to be
-//! whole, and of those only the ones that `reclaimed` has not given up.
+//! whole, and of those only the ones that `reclaimed` has not given up. An update leaves the synced
+//! copy of a row's mutable fields alone, so that `recover.rs` can go back to it.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
+use std::time::Duration;
 
 use super::{Lane, Lanes};
-use crate::error::ensure;
-use crate::segment::{FOREVER, Location, Locks, Token, Wait, kill_point, os};
+use crate::segment::{Locks, Token, Wait, kill_point};
 use crate::{Error, Result};
+
+/// A handle that is merely dropped does not wait for ever for an updater that was stopped.
+const PATIENCE_OF_A_DROP: Duration = Duration::from_secs(10);
 
 impl Lanes {
     /// Waits until every step committed so far would survive a reboot.
-    pub fn flush(&self) -> Result<()> {
+    pub fn flush(&self, timeout: Duration) -> Result<()> {
         if !self.is_durable() {
             return Ok(());
         }
-        let _updating = self.lock_updates()?;
+        let _updating = self.lock_updates(timeout)?;
         let censuses: Vec<_> = self.iter().map(Lane::census).collect();
         self.sync()?;
         for (lane, census) in self.iter().zip(censuses) {
@@ -29,68 +33,69 @@ impl Lanes {
         // A writer that reclaims now sees `flushed`, or its `reclaimed` goes to the disk with it.
         fence(SeqCst);
         self.sync()?;
-        self.control().recoverable.store(1, Relaxed);
-        self.sync_word(&self.control().recoverable)
+        self.control().updates_flushed.store(1, Relaxed);
+        self.end_update_period()
     }
 
-    /// Flushes a buffer that was given a path, which says that it is meant to last.
-    pub fn flush_if_kept(&self) -> Result<()> {
-        if matches!(self.location, Location::File(_)) && self.is_published() {
-            self.flush()
+    /// Flushes a buffer that has a name on a disk, unless nothing is new. Whoever closes calls it.
+    pub fn flush_if_kept(&self, timeout: Duration) -> Result<()> {
+        let is_new = |lane: Lane<'_>| lane.head.flushed.load(Relaxed) != lane.window().end;
+        let has_news =
+            || self.control().updates_flushed.load(Relaxed) == 0 || self.iter().any(is_new);
+        if self.is_durable() && self.is_published() && has_news() {
+            self.flush(timeout)
         } else {
             Ok(())
         }
     }
 
-    /// Puts a file that was last used in another boot back to its last flush.
-    pub fn recover(&self) -> Result<()> {
-        let (control, boot) = (self.control(), os::boot()?);
-        if control.boot.load(SeqCst) == boot {
-            return Ok(());
-        }
-        let _recovering = self.lock(&Token::Recovering, "recovering")?;
-        if control.boot.load(SeqCst) == boot {
-            return Ok(());
-        }
-        ensure!(
-            control.recoverable.load(Relaxed) == 1,
-            Format,
-            "{} cannot be trusted: it comes from before a reboot or from another machine, and was \
-             never flushed, or not since its last update; remove it, and restore a snapshot",
-            self.location
-        );
-        for lane @ Lane { head, .. } in self.iter() {
-            let end = head.flushed.load(Relaxed).max(head.reclaimed.load(Relaxed));
-            head.committed.store(end, Relaxed);
-            head.cut_at.store(end, Relaxed);
-            head.floor.fetch_min(end, Relaxed);
-            head.cleared_steps.fetch_min(head.earlier_steps.load(Relaxed), Relaxed);
-            head.resumed_at.store(end, Relaxed);
-            head.resumed_steps.store(lane.census().steps_written, Relaxed);
-        }
-        control.boot.store(boot, SeqCst);
-        Ok(())
-    }
-
     /// Keeps out whoever else would rewrite mutable fields, or flush them.
-    pub(super) fn lock_updates(&self) -> Result<Locks> {
-        self.lock(&Token::Updating, "updating or flushing")
-    }
-
-    /// Half of a rewritten value may reach the disk, so the disk must first say not to trust it.
-    pub(super) fn before_updating(&self) -> Result<()> {
-        let recoverable = &self.control().recoverable;
-        recoverable.store(0, Relaxed);
-        if self.is_durable() { self.sync_word(recoverable) } else { Ok(()) }
-    }
-
-    fn lock(&self, token: &Token, doing: &str) -> Result<Locks> {
-        let (locks, mut wait) = (self.locks()?, Wait::new(FOREVER));
-        while !locks.try_lock(token)? {
+    pub(super) fn lock_updates(&self, timeout: Duration) -> Result<Locks> {
+        let (locks, mut wait) = (self.locks()?, Wait::new(timeout));
+        while !locks.try_lock(&Token::Updating)? {
             let location = &self.location;
-            wait.pause(Error::Timeout(format!("another process is {doing} {location}")))?;
+            wait.pause(Error::Timeout(format!(
+                "another process is updating or flushing {location}"
+            )))?;
         }
         Ok(locks)
+    }
+
+    /// Gives the period that an update stamps its rows with. `was_updated_in` says whether one of
+    /// its flushed rows has a period's stamp, and so has its synced value in the copy to be filled.
+    pub(super) fn before_updating(&self, was_updated_in: impl FnOnce(u32) -> bool) -> Result<u32> {
+        let control = self.control();
+        if !self.is_durable() {
+            return Ok(0);
+        }
+        control.updates_flushed.store(0, Relaxed);
+        let period = control.update_period.load(Relaxed);
+        // The two differ if a process died while it ended a period.
+        if period != control.synced_period.load(Relaxed) || was_updated_in(period as u32) {
+            self.sync_mutable()?;
+            self.end_update_period()?;
+        }
+        Ok(control.update_period.load(Relaxed) as u32)
+    }
+
+    /// Says that every update so far is on the disk. The caller has synced them, under their lock.
+    fn end_update_period(&self) -> Result<()> {
+        let control = self.control();
+        let next = control.update_period.load(Relaxed).wrapping_add(1);
+        control.synced_period.store(next, Relaxed);
+        kill_point("flush.period");
+        self.sync_word(&control.synced_period)?;
+        control.update_period.store(next, Relaxed);
+        Ok(())
+    }
+}
+
+impl Drop for Lanes {
+    fn drop(&mut self) {
+        if self.flushes_when_dropped.load(Relaxed) {
+            // Whoever wants to hear of a failure closes the buffer.
+            let _ = self.flush_if_kept(PATIENCE_OF_A_DROP);
+        }
     }
 }
 

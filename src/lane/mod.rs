@@ -3,22 +3,28 @@
 mod append;
 mod flush;
 mod ledger;
+mod lineage;
 mod mutable;
+mod owners;
 mod pace;
 mod pins;
 mod priority;
 mod protocol;
+mod recover;
 mod rows;
 #[cfg(feature = "hdf5")]
 mod stretch;
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use parking_lot::Mutex;
 
 pub(crate) use append::Appender;
 pub(crate) use ledger::Finished;
+pub(crate) use lineage::{Inheritance, Kinship, Lineage, Moment, Provenance, SourceFile};
+pub(crate) use owners::Owners;
 pub(crate) use pace::Pacer;
 pub use pace::RateLimit;
 pub(crate) use pins::Pins;
@@ -47,11 +53,20 @@ pub(crate) struct Lanes {
     /// Reader slots that this process has claimed and is not using. Only ever tried, never waited
     /// for: a fork may have copied it locked.
     idle_readers: Mutex<Vec<pins::Reader>>,
+    /// The reader slot that this process claimed last, which is likely to be free again.
+    last_reader: AtomicUsize,
+    flushes_when_dropped: AtomicBool,
 }
 
 impl Lanes {
     pub fn new(segment: Segment) -> Arc<Self> {
-        Arc::new(Self { segment, idle_readers: Mutex::default() })
+        let (last_reader, flushes_when_dropped) = (0.into(), false.into());
+        Arc::new(Self {
+            segment,
+            idle_readers: Mutex::default(),
+            last_reader,
+            flushes_when_dropped,
+        })
     }
 
     #[inline]

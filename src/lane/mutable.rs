@@ -1,11 +1,13 @@
 //! Rewriting mutable fields, and reading them whole.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::protocol::{Copied, Version};
 use super::{Flags, Lanes, Pins};
 use crate::Result;
-use crate::segment::{NO_SLOT, Segment, kill_point};
+use crate::segment::{FOREVER, NO_SLOT, Segment, kill_point};
 
 impl Lanes {
     /// Rewrites the steps that are still held, and says which those were. `value` gives a leaf's
@@ -15,23 +17,35 @@ impl Lanes {
         ids: &[i64],
         value: impl Fn(usize, usize) -> Option<&'v [u8]>,
     ) -> Result<Vec<bool>> {
-        let _updating = self.lock_updates()?;
+        let _updating = self.lock_updates(FOREVER)?;
         kill_point("update.locked");
-        self.before_updating()?;
         let mut pins = Pins::new(self)?;
         let mut slots = vec![NO_SLOT; ids.len()];
+        // On a disk, a second rewrite of a flushed row would fill the copy that a crash falls back
+        // on. So only its last position among the ids counts.
+        let mut last_of_flushed = HashMap::new();
         self.find_held(ids, |at, lane, row, window| {
             if self.flags_at(window.slot(row)).has(Flags::STEP) {
                 pins.need(lane, row);
                 slots[at] = window.slot(row);
+                if self.is_durable() && row < self.heads()[lane].flushed.load(Relaxed) {
+                    last_of_flushed.insert(slots[at], at);
+                }
             }
         });
         pins.narrow();
+        let version = |slot: u32| Version(&self.versions()[slot as usize]);
+        let period = self.before_updating(|period| {
+            last_of_flushed.keys().any(|&slot| version(slot).period() == period)
+        })?;
+        let counts = |&(at, slot): &(usize, &u32)| {
+            *slot != NO_SLOT && last_of_flushed.get(slot).is_none_or(|&last| last == at)
+        };
         let leaves = self.schema.leaves();
         let mutable: Vec<_> =
             (0..leaves.len()).filter(|&leaf| leaves[leaf].field.mutable).collect();
-        for (at, &slot) in slots.iter().enumerate().filter(|&(_, &slot)| slot != NO_SLOT) {
-            Version(&self.versions()[slot as usize]).rewrite(|idle| {
+        for (at, &slot) in slots.iter().enumerate().filter(counts) {
+            version(slot).rewrite(period, |idle| {
                 for &leaf in &mutable {
                     let strip = self.strip(leaf);
                     let kept = || strip.frozen(2 * slot + (1 - idle), 1);

@@ -13,6 +13,8 @@ use crate::segment::{Locks, Segment, Token, kill_point, thread_mark};
 
 /// Reader slots that a process keeps for its next use, of those that it has finished with.
 const IDLE_READERS: usize = 4;
+/// Only slots below this one are kept so. The others are free whenever no call is using them.
+const KEEPABLE_SLOTS: usize = READERS / 2;
 
 /// A claimed reader slot. The claim ends with this value, or with its process.
 pub(super) struct Reader {
@@ -29,8 +31,9 @@ impl Lanes {
             }
         }
         let locks = self.locks()?;
-        for slot in 0..READERS {
+        for slot in std::iter::once(self.last_reader.load(Relaxed)).chain(0..READERS) {
             if locks.try_lock(&Token::Reader(slot))? {
+                self.last_reader.store(slot, Relaxed);
                 kill_point("pin.claimed");
                 self.forget_pins(slot);
                 self.log(slot).finish();
@@ -50,6 +53,7 @@ impl Lanes {
     pub(super) fn keep_reader(&self, reader: Reader) {
         if let Some(mut idle) = self.idle_readers.try_lock()
             && idle.len() < IDLE_READERS
+            && reader.slot < KEEPABLE_SLOTS
         {
             idle.push(reader);
         }
@@ -77,18 +81,23 @@ impl Segment {
         set_bits(self.control().pinning.iter().map(PinWords::pinning))
     }
 
-    /// The live process whose pins leave the writer of `lane` no room for a step.
-    pub fn obstructing_pid(&self, lane: usize) -> Result<Option<u32>> {
-        let needed = self.heads()[lane].committed.load(Relaxed).saturating_add(self.depth() + 1);
-        let obstructs = |pin: Pin| needed > pin.row.saturating_add(self.geometry.lane_slots);
+    /// For each lane, a live process whose pins leave its writer no room for a step.
+    pub fn obstructing_pids(&self) -> Result<Vec<Option<u32>>> {
+        let mut pids = vec![None; self.geometry.lanes];
         for slot in self.pinning_slots() {
-            if self.pin_words(slot).find(lane).is_some_and(obstructs)
-                && self.is_held_alone(&Token::Reader(slot))?
-            {
-                return Ok(Some(self.reader(slot).0.pid.load(Relaxed) as u32));
+            if !self.is_held_alone(&Token::Reader(slot))? {
+                continue;
+            }
+            for (lane, (pid, head)) in pids.iter_mut().zip(self.heads()).enumerate() {
+                let needed = head.committed.load(Relaxed).saturating_add(self.depth() + 1);
+                let obstructs =
+                    |pin: Pin| needed > pin.row.saturating_add(self.geometry.lane_slots);
+                if self.pin_words(slot).find(lane).is_some_and(obstructs) {
+                    pid.get_or_insert(self.reader(slot).0.pid.load(Relaxed) as u32);
+                }
             }
         }
-        Ok(None)
+        Ok(pids)
     }
 }
 

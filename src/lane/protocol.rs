@@ -281,9 +281,21 @@ impl Version<'_> {
         self.0.load(Relaxed) == version
     }
 
+    /// The period in which the row was last rewritten; 0 if it never was, or lies in memory.
+    pub fn period(self) -> u32 {
+        (self.0.load(Relaxed) >> 32) as u32
+    }
+
+    /// After a crash: goes back to the other copy if this one is of `period` or later.
+    pub fn undo_from(self, period: u32) {
+        if self.period() >= period.max(1) {
+            self.0.store(!self.0.load(Relaxed) & 1, Relaxed);
+        }
+    }
+
     /// For the one updater, with the row pinned: `write` fills the idle copy, which it is given.
-    pub fn rewrite(self, write: impl FnOnce(u32)) {
-        let next = self.load().wrapping_add(1);
+    pub fn rewrite(self, period: u32, write: impl FnOnce(u32)) {
+        let next = u64::from(period) << 32 | u64::from((self.load() as u32).wrapping_add(1));
         // A slow reader of the idle copy that sees our bytes also sees that its version is old.
         fence(Release);
         write(next as u32 & 1);

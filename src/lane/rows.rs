@@ -7,9 +7,8 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::protocol::{Copied, Counters, PriorityCell, Version};
-use crate::Result;
 use crate::segment::layout::Head;
-use crate::segment::{Segment, Token, kill_point, prefetch};
+use crate::segment::{Segment, kill_point, prefetch};
 
 /// The byte of a row's metadata that sampling reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -358,6 +357,13 @@ impl<'a> Lane<'a> {
         })
     }
 
+    /// The rows that can be written before a step that is held would go.
+    pub fn free_rows(self) -> u64 {
+        let Census { window, steps_held, .. } = self.census();
+        let oldest = window.first.saturating_sub(self.segment.depth()).max(window.start);
+        self.segment.geometry.lane_capacity - if steps_held == 0 { 0 } else { window.end - oldest }
+    }
+
     /// The steps that were written before the last `clear`.
     pub fn cleared_steps(self) -> u64 {
         capped(self.head.cleared_steps.load(Relaxed))
@@ -372,22 +378,13 @@ impl<'a> Lane<'a> {
         kill_point("clear.raised");
     }
 
-    /// The id of the live process that writes this lane, as that process knows it.
-    pub fn writer_pid(self) -> Result<Option<u32>> {
-        let pid = self.head.writer_pid.load(Relaxed) as u32;
-        Ok((pid != 0 && self.has_writer()?).then_some(pid))
-    }
-
-    fn has_writer(self) -> Result<bool> {
-        self.segment.is_held(&Token::Lanes(self.index..self.index + 1))
-    }
-
-    /// Cuts the episode that a dead writer left open. Says whether there was one.
-    pub fn cut_if_abandoned(self) -> Result<bool> {
-        let Window { end, cut, .. } = self.window();
-        let open = !cut && end > 0 && self.segment.schema.has_episodes();
-        // Whoever has the lane next begins a new episode, so the cut is true even if we are late.
-        let abandoned = open && !self.has_writer()? && self.window().end == end;
-        Ok(abandoned && self.head.cut_at.fetch_max(end, Relaxed) < end)
+    /// Starts reading these rows from the disk, if that is where they are.
+    pub fn read_ahead(self, rows: Range<u64>) {
+        let slots = self.segment.geometry.lane_slots;
+        let (first, count) =
+            (self.slot(rows.start), rows.end.saturating_sub(rows.start).min(slots));
+        let before_wrap = count.min(slots - rows.start % slots);
+        self.segment.read_ahead(first..first + before_wrap as u32);
+        self.segment.read_ahead(self.slot(0)..self.slot(0) + (count - before_wrap) as u32);
     }
 }

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::rows::capped;
 use super::{Finished, Flags, Lane, Place};
-use crate::segment::Segment;
 
 /// A lane at one moment, but for the contents of its rows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -72,21 +71,6 @@ impl Place {
     }
 }
 
-impl Segment {
-    /// The identity of the first buffer in the line of exact restores that led to this one.
-    pub fn origin(&self) -> u64 {
-        match self.control().origin.load(Relaxed) {
-            0 => self.identity,
-            origin => origin,
-        }
-    }
-
-    /// Changes whenever row numbers may be used again: with a restore, and with a reboot.
-    pub fn incarnation(&self) -> u64 {
-        self.identity ^ self.control().boot.load(Relaxed)
-    }
-}
-
 impl Lane<'_> {
     /// The steps held, with the frames that they need. The caller has every row pinned.
     pub fn stretch(self) -> Stretch {
@@ -127,15 +111,8 @@ impl Lane<'_> {
         head.cleared_steps.store(stretch.cleared_steps, Relaxed);
         head.earlier_steps.store(stretch.steps_written, Relaxed);
         head.earlier_episodes.store(stretch.episodes_begun, Relaxed);
-        head.resumed_at.store(stretch.end, Relaxed);
-        head.resumed_steps.store(stretch.steps_written, Relaxed);
         stretch.finished.iter().for_each(|&episode| self.record_finished(episode));
         head.committed.store(stretch.end, Release);
-    }
-
-    /// The rows and the steps that this incarnation began with.
-    pub fn resumed(self) -> (u64, u64) {
-        (self.head.resumed_at.load(Relaxed), self.head.resumed_steps.load(Relaxed))
     }
 
     /// Counts steps and finished episodes that came before any of this lane's. Only while nobody

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use super::array::Loans;
 use super::batch::{flatten, to_python};
 use super::convert::{self, count, location, optional_count};
+use super::exit::argument;
 use super::options::configure;
 use super::progress::long_work;
 use super::sampler::Sampler;
@@ -30,7 +31,7 @@ impl Buffer {
         lanes: &Object<'_>,
         exist_ok: bool,
         mode: u32,
-        restore: Option<std::path::PathBuf>,
+        #[pyo3(from_py_with = argument)] restore: Option<std::path::PathBuf>,
     ) -> Result<Self> {
         let options = crate::Buffer::options(
             &Schema::from_json(schema.as_bytes())?,
@@ -46,14 +47,18 @@ impl Buffer {
     }
 
     #[staticmethod]
-    fn attach(name: &Object<'_>, timeout: Option<f64>, any_owner: bool) -> Result<Self> {
+    fn attach(
+        name: &Object<'_>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+        any_owner: bool,
+    ) -> Result<Self> {
         let options = AttachOptions::new().timeout(convert::timeout(timeout)?).any_owner(any_owner);
         options.attach(location(name)?).map(Self)
     }
 
     #[staticmethod]
     fn from_handle(handle: &str) -> Result<Self> {
-        crate::Buffer::from_segment(Segment::from_handle(handle)?).map(Self)
+        crate::Buffer::from_segment(Segment::from_handle(handle)?, false).map(Self)
     }
 
     fn handle(&self) -> String {
@@ -82,7 +87,11 @@ impl Buffer {
         self.0.steps_written()
     }
 
-    fn wait_for(&self, steps: &Object<'_>, timeout: Option<f64>) -> Result<()> {
+    fn wait_for(
+        &self,
+        steps: &Object<'_>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+    ) -> Result<()> {
         self.0.wait_for(count(steps, "steps")?, convert::timeout(timeout)?)
     }
 
@@ -90,8 +99,20 @@ impl Buffer {
         Ok(serde_json::to_string(&self.0.stats()?).expect("numbers always serialise"))
     }
 
-    fn clear(&self) {
-        self.0.clear();
+    fn clear(&self, lanes: Option<Vec<Object<'_>>>) -> Result<()> {
+        let Some(lanes) = lanes else {
+            self.0.clear();
+            return Ok(());
+        };
+        self.0.clear_lanes(lanes.iter().map(|it| count(it, "a lane")).collect::<Result<Vec<_>>>()?)
+    }
+
+    fn origin(&self) -> Result<u64> {
+        Ok(self.0.lanes.lineage()?.origin)
+    }
+
+    fn close(&self, py: Python<'_>) -> Result<()> {
+        py.detach(|| self.0.clone().close())
     }
 
     fn flush(&self, py: Python<'_>) -> Result<()> {
@@ -106,7 +127,11 @@ impl Buffer {
         )
     }
 
-    fn read_fields<'py>(&self, lane: &Object<'py>, keys: Vec<String>) -> PyResult<Object<'py>> {
+    fn read_fields<'py>(
+        &self,
+        lane: &Object<'py>,
+        #[pyo3(from_py_with = argument)] keys: Vec<String>,
+    ) -> PyResult<Object<'py>> {
         let (py, lane) = (lane.py(), optional_count(lane, "lane")?);
         to_python(py, py.detach(|| self.0.read_fields(lane, keys))?)
     }
@@ -138,7 +163,11 @@ impl Buffer {
         self.0.update_priorities(loans.value(ids, "ids")?, loans.value(values, "priority")?)
     }
 
-    fn writer(&self, lane: &Object<'_>, timeout: Option<f64>) -> Result<Writer> {
+    fn writer(
+        &self,
+        lane: &Object<'_>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+    ) -> Result<Writer> {
         let timeout = convert::timeout(timeout)?;
         match optional_count(lane, "lane")? {
             Some(lane) => self.0.lane_writer(lane, timeout).map(Into::into),
@@ -150,7 +179,7 @@ impl Buffer {
         &self,
         envs: &Object<'_>,
         autoreset: &str,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
     ) -> Result<VectorWriter> {
         let autoreset = match &*autoreset.replace('_', "").to_lowercase() {
             "nextstep" => Autoreset::NextStep,

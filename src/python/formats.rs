@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 
 use super::buffer::Buffer;
 use super::convert::{location, optional_count};
+use super::exit::argument;
 use super::progress::long_work;
 use crate::error::bail;
 use crate::{LoadOptions, Result};
@@ -14,14 +15,15 @@ type Object<'py> = Bound<'py, PyAny>;
 
 #[pyfunction]
 pub(super) fn load(
-    path: PathBuf,
+    #[pyo3(from_py_with = argument)] path: PathBuf,
     name: &Object<'_>,
     capacity: &Object<'_>,
     lanes: &Object<'_>,
     keys: &Object<'_>,
+    episode_length: &Object<'_>,
     exist_ok: bool,
 ) -> Result<Buffer> {
-    let mut options = with_keys(keys)?.exist_ok(exist_ok);
+    let mut options = reading(keys, episode_length)?.exist_ok(exist_ok);
     options.capacity = optional_count(capacity, "capacity")?;
     options.lanes = optional_count(lanes, "lanes")?;
     let location = location(name)?;
@@ -29,22 +31,38 @@ pub(super) fn load(
 }
 
 #[pyfunction]
-pub(super) fn append(buffer: &Buffer, path: PathBuf, keys: &Object<'_>) -> Result<()> {
-    let options = with_keys(keys)?;
+pub(super) fn append(
+    buffer: &Buffer,
+    #[pyo3(from_py_with = argument)] path: PathBuf,
+    keys: &Object<'_>,
+    episode_length: &Object<'_>,
+) -> Result<()> {
+    let options = reading(keys, episode_length)?;
     long_work(keys.py(), || options.append(path, &buffer.0))
 }
 
 #[pyfunction]
-pub(super) fn export(py: Python<'_>, buffer: &Buffer, path: PathBuf, format: &str) -> Result<()> {
+pub(super) fn export(
+    py: Python<'_>,
+    buffer: &Buffer,
+    #[pyo3(from_py_with = argument)] path: PathBuf,
+    format: &str,
+) -> Result<()> {
     let format = format.parse()?;
     long_work(py, || buffer.0.export(path, format))
 }
 
-fn with_keys(keys: &Object<'_>) -> Result<LoadOptions> {
+fn reading(keys: &Object<'_>, episode_length: &Object<'_>) -> Result<LoadOptions> {
     let mut options = LoadOptions::new();
+    options.reading.episode_length = optional_count(episode_length, "episode_length")?;
     if !keys.is_none() {
         let pairs = keys.call_method0("items").and_then(|items| items.try_iter());
-        match pairs.and_then(|pairs| pairs.map(|pair| pair?.extract()).collect()) {
+        // None and the empty name both stand for nothing.
+        let names = |pair: PyResult<Object<'_>>| {
+            let (ours, theirs): (Option<String>, Option<String>) = pair?.extract()?;
+            Ok((ours.unwrap_or_default(), theirs.unwrap_or_default()))
+        };
+        match pairs.and_then(|pairs| pairs.map(names).collect()) {
             Ok(pairs) => options.reading.keys = pairs,
             Err(_) => bail!(
                 Schema,

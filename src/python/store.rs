@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 
 use super::buffer::Buffer;
 use super::convert::{count, optional_count};
+use super::exit::argument;
 use super::progress::long_work;
 use super::threads::Shared;
 use crate::error::ensure;
@@ -27,7 +28,12 @@ fn save_options((compression, max_stall): Saving) -> Result<SaveOptions> {
 }
 
 #[pyfunction]
-pub(super) fn save(py: Python<'_>, buffer: &Buffer, path: PathBuf, saving: Saving) -> Result<()> {
+pub(super) fn save(
+    py: Python<'_>,
+    buffer: &Buffer,
+    #[pyo3(from_py_with = argument)] path: PathBuf,
+    #[pyo3(from_py_with = argument)] saving: Saving,
+) -> Result<()> {
     let options = save_options(saving)?;
     long_work(py, || options.save(&buffer.0, path))
 }
@@ -41,11 +47,11 @@ impl Snapshotter {
     #[new]
     fn new(
         buffer: &Buffer,
-        folder: PathBuf,
-        every_seconds: Option<f64>,
+        #[pyo3(from_py_with = argument)] folder: PathBuf,
+        #[pyo3(from_py_with = argument)] every_seconds: Option<f64>,
         every_steps: &Object<'_>,
         keep: &Object<'_>,
-        saving: Saving,
+        #[pyo3(from_py_with = argument)] saving: Saving,
     ) -> Result<Self> {
         let mut options =
             crate::Snapshotter::options().keep(count(keep, "keep")?).save(save_options(saving)?);
@@ -73,10 +79,10 @@ impl Recorder {
     #[new]
     fn new(
         buffer: &Buffer,
-        folder: PathBuf,
-        every_seconds: f64,
+        #[pyo3(from_py_with = argument)] folder: PathBuf,
+        #[pyo3(from_py_with = argument)] every_seconds: f64,
         file_bytes: &Object<'_>,
-        saving: Saving,
+        #[pyo3(from_py_with = argument)] saving: Saving,
     ) -> Result<Self> {
         let options = crate::Recorder::options()
             .every(duration(every_seconds, "every_seconds")?)

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! header | control | schema | field offsets | heads | ledgers | readers | flags | places
-//!        | priorities | versions | records | a column for each other field
+//!        | priorities | versions | records | a column for each other field | trailer
 //! ```
 
 use std::sync::atomic::AtomicU64;
@@ -14,7 +14,7 @@ use crate::schema::limits;
 use crate::{Result, Schema};
 
 pub(crate) const MAGIC: [u8; 8] = *b"stepring";
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 2;
 /// Processes and threads that can hold pins or log priorities at one time.
 pub(crate) const READERS: usize = 128;
 
@@ -60,15 +60,25 @@ pub(crate) struct Control {
     pub pace_tolerance: AtomicU64,
     /// The thread that last drew under the rate limit.
     pub pace_thread: AtomicU64,
-    /// The boot of the machine in which the segment was last used.
+    /// The boot of the machine in which a segment on a disk was last used; 0 in memory.
     pub boot: AtomicU64,
-    /// 1 while the disk holds a whole state: after a flush, until a mutable field is rewritten.
-    pub recoverable: AtomicU64,
+    /// 1 from a flush until a mutable field is rewritten.
+    pub updates_flushed: AtomicU64,
     /// Set once a lane has wrapped, so that only its writer warns of unused ones.
     pub wrapped: AtomicU64,
-    /// In a buffer that is a snapshot restored, the identity of the first in that line; else 0.
-    pub origin: AtomicU64,
-    _pad_settings: [AtomicU64; 8],
+    /// Only format version 1 set this. Its migration moves it into the trailer.
+    pub first_origin: AtomicU64,
+    /// Where the trailer begins after the mapped part, above 32 bits for its length; 0 without one.
+    pub trailer: AtomicU64,
+    /// The bits of the Unix time of its creation, an `f64`.
+    pub created_at: AtomicU64,
+    /// 1 if `stepring gc` is to leave it alone.
+    pub kept: AtomicU64,
+    /// Rises whenever the mutable fields are synced. An update stamps its rows with it.
+    pub update_period: AtomicU64,
+    /// Updates of earlier periods than this are on the disk.
+    pub synced_period: AtomicU64,
+    _pad_settings: [AtomicU64; 3],
     /// Reader slots that may hold pins.
     pub pinning: [AtomicU64; READERS / 64],
     _pad_pinning: [AtomicU64; 14],
@@ -100,10 +110,11 @@ pub(crate) struct Head {
     /// The steps written and the episodes begun, for as long as the lane has no row to tell them.
     pub earlier_steps: AtomicU64,
     pub earlier_episodes: AtomicU64,
-    /// The rows and the steps that the lane had after its restore or its last reboot.
-    pub resumed_at: AtomicU64,
-    pub resumed_steps: AtomicU64,
-    _pad_writer: [AtomicU64; 3],
+    /// Only format version 1 set these. Its migration moves them into the trailer.
+    pub resumed: [AtomicU64; 2],
+    /// The id of the writer that claimed the lane, which owns it for as long as it lives; or 0.
+    pub owner: AtomicU64,
+    _pad_writer: [AtomicU64; 2],
 }
 
 /// A recently finished episode.
@@ -293,6 +304,11 @@ impl Geometry {
         (start + bytes).checked_sub(self.fields[leaf][0]).filter(|&rest| rest > 0)
     }
 
+    /// The bytes that hold the values of fields.
+    pub(super) fn values(&self) -> std::ops::Range<usize> {
+        self.records.0..self.file_bytes
+    }
+
     pub fn spare(&self) -> u64 {
         self.lane_slots - self.lane_capacity
     }
@@ -387,9 +403,10 @@ mod tests {
             lane_slots schema_bytes ledger_entries log_entries field_offsets heads ledgers readers
             flags places priorities versions);
         documented!("Control", Control: max_priority pace_ratio pace_tolerance pace_thread boot
-            recoverable wrapped origin pinning logging pace_balance drawn);
+            updates_flushed wrapped trailer created_at kept update_period synced_period pinning
+            logging pace_balance drawn);
         documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed writer_pid
-            earlier_steps earlier_episodes resumed_at resumed_steps);
+            earlier_steps earlier_episodes owner);
         documented!("Ledger entry", LedgerEntry: end number length total_reward);
         documented!("Reader slot", ReaderHead: state thread pid begun done);
         documented!("Place", PlaceWords: step episode count);

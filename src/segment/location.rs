@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::layout::MAGIC;
+use super::layout::{CONTROL_OFFSET, Control, MAGIC};
 use super::lock::{self, Token};
 use super::{FOREVER, Wait, os};
 use crate::error::{bail, ensure};
@@ -76,7 +76,10 @@ impl Location {
     pub(crate) fn path(&self) -> Result<Option<PathBuf>> {
         let path = match self {
             Self::Temporary => return Ok(None),
-            Self::File(path) => path.clone(),
+            Self::File(path) => match (path.strip_prefix("~"), std::env::home_dir()) {
+                (Ok(rest), Some(home)) => home.join(rest),
+                _ => path.clone(),
+            },
             Self::Named(name) if is_valid(name) => folder().join(format!("{PREFIX}{name}")),
             Self::Named(name) => bail!(
                 Schema,
@@ -170,18 +173,22 @@ pub fn remove(location: impl Into<Location>) -> Result<()> {
     location.unlink(&path)
 }
 
-/// Removes a named buffer of this user unless a process has it open. Says whether it was unused.
+/// Removes a named buffer of this user unless it is open or kept. Says whether it was unused.
 #[cfg(feature = "cli")]
 pub(crate) fn remove_if_unused(name: &str, dry_run: bool) -> Result<bool> {
     let location = Location::Named(name.into());
     let path = location.existing_path()?;
     let file = location.open(&path, false)?;
-    if dry_run {
-        return Ok(is_segment(&file) && !lock::is_held(&file, &Token::Attached)?);
+    let is_collectable = || {
+        let (mut kept, at) = ([0; 8], CONTROL_OFFSET + std::mem::offset_of!(Control, kept));
+        is_segment(&file) && !(file.read_exact_at(&mut kept, at as u64).is_ok() && kept != [0; 8])
+    };
+    if dry_run || !is_collectable() {
+        return Ok(is_collectable() && !lock::is_held(&file, &Token::Attached)?);
     }
     // Nobody can attach while we hold this, and a file that was replaced meanwhile has no links.
-    let unused = is_segment(&file)
-        && lock::try_lock_file(&file, &Token::Attached, false)?
+    let unused = lock::try_lock_file(&file, &Token::Attached, false)?
+        && is_collectable()
         && file.metadata().is_ok_and(|metadata| metadata.nlink() > 0);
     if unused {
         location.unlink(&path)?;

@@ -5,11 +5,11 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-use super::layout::READERS;
 use crate::{Error, Result};
 
 /// What a locked byte stands for. The bytes themselves mean nothing.
@@ -21,29 +21,46 @@ pub(crate) enum Token {
     Pacing,
     /// Held while mutable fields are rewritten or flushed.
     Updating,
-    /// Held while a file from another boot is put in order.
-    Recovering,
-    /// Held by the recorder that writes to the folder with this hash.
-    #[cfg(feature = "hdf5")]
-    Recording(u32),
+    /// Shared by every process that uses the segment, and held alone while it is repaired.
+    InUse,
     Reader(usize),
-    /// Neighbouring lanes have neighbouring bytes, whose locks the kernel merges.
-    Lanes(Range<usize>),
+    /// Held by the one who does this job under this id.
+    Worker(Job, u64),
+    /// Everyone who does this job under one of these ids.
+    Workers(Job, Range<u64>),
+    /// Every writer.
+    Lanes(#[allow(dead_code)] Range<usize>),
 }
 
+/// What the holder of a [`Token::Worker`] does. All but writers lock a folder.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Job {
+    Writing = 1,
+    Creating,
+    Snapshotting,
+    Recording,
+}
+
+/// The ids of workers lie below this.
+pub(crate) const WORKER_IDS: u64 = 1 << 56;
+
 impl Token {
-    fn bytes(&self) -> Range<usize> {
-        const FIRST_READER: usize = 64;
-        const FIRST_LANE: usize = FIRST_READER + READERS;
+    pub const WRITERS: Self = Self::Workers(Job::Writing, 0..WORKER_IDS);
+
+    fn bytes(&self) -> Range<u64> {
+        const FIRST_READER: u64 = 64;
+        let one = |byte: u64| byte..byte + 1;
         match self {
-            Self::Attached => 0..1,
-            Self::Pacing => 1..2,
-            Self::Updating => 2..3,
-            Self::Recovering => 3..4,
-            #[cfg(feature = "hdf5")]
-            &Self::Recording(hash) => (1 << 32) + hash as usize..(1 << 32) + hash as usize + 1,
-            Self::Reader(slot) => FIRST_READER + slot..FIRST_READER + slot + 1,
-            Self::Lanes(lanes) => FIRST_LANE + lanes.start..FIRST_LANE + lanes.end,
+            Self::Attached => one(0),
+            Self::Pacing => one(1),
+            Self::Updating => one(2),
+            Self::InUse => one(3),
+            &Self::Reader(slot) => one(FIRST_READER + slot as u64),
+            &Self::Worker(job, id) => one(job as u64 * WORKER_IDS + id % WORKER_IDS),
+            Self::Workers(job, ids) => {
+                *job as u64 * WORKER_IDS + ids.start..*job as u64 * WORKER_IDS + ids.end
+            }
+            Self::Lanes(_) => Self::WRITERS.bytes(),
         }
     }
 }
@@ -52,13 +69,13 @@ fn fcntl(
     fd: RawFd,
     command: libc::c_int,
     kind: libc::c_int,
-    bytes: Range<usize>,
+    bytes: Range<u64>,
 ) -> io::Result<libc::c_int> {
     let mut lock = libc::flock {
         l_type: kind as _,
         l_whence: libc::SEEK_SET as _,
         l_start: bytes.start as _,
-        l_len: bytes.len() as _,
+        l_len: (bytes.end - bytes.start) as _,
         l_pid: 0,
     };
     // SAFETY: the lock commands read and write only the `flock` that they are given.
@@ -94,7 +111,7 @@ pub(super) fn conflicts(file: &File, token: &Token, kind: libc::c_int) -> Result
     Ok(found.map_err(|error| Error::io("cannot test a lock", error))? != libc::F_UNLCK)
 }
 
-/// A description of the segment's file for holding locks. A forked child does not share it.
+/// A description of the segment's file, or of a folder, for holding locks. A forked child does not share it.
 pub(crate) struct Locks {
     fd: RawFd,
     generation: Generation,
@@ -102,13 +119,22 @@ pub(crate) struct Locks {
 
 impl Locks {
     pub(super) fn open(file: &File) -> Result<Self> {
+        Self::listed(|| {
+            File::options().read(true).write(true).open(super::os::reopening_path(file))
+        })
+        .map_err(|error| Error::io("cannot reopen the buffer through /proc", error))
+    }
+
+    /// A folder can only be read, so its tokens can be shared but not held alone.
+    pub fn of_folder(folder: &Path) -> io::Result<Self> {
+        Self::listed(|| File::open(folder))
+    }
+
+    fn listed(open: impl FnOnce() -> io::Result<File>) -> io::Result<Self> {
         let generation = Generation::now();
         // Held while opening, so that no fork can come before the descriptor is listed.
         let mut listed = descriptors();
-        let own = File::options().read(true).write(true).open(super::os::reopening_path(file));
-        let fd = own
-            .map_err(|error| Error::io("cannot reopen the buffer through /proc", error))?
-            .into_raw_fd();
+        let fd = open()?.into_raw_fd();
         listed.push(fd);
         Ok(Self { fd, generation })
     }
@@ -129,6 +155,20 @@ impl Locks {
 
     pub fn try_share(&self, token: &Token) -> Result<bool> {
         try_set(self.fd(), libc::F_RDLCK, token)
+    }
+
+    /// Announces a job in a folder, and says whether a rival has announced one of `rivals`.
+    ///
+    /// Of two that announce themselves, at least one sees the other. A file system without locks
+    /// on folders shows no rivals, so the files themselves must not depend on the answer.
+    pub fn meets_rival(&self, own: &Token, rivals: &[Token]) -> bool {
+        let is_held = |rival: &Token| {
+            let bytes = rival.bytes();
+            !bytes.is_empty()
+                && fcntl(self.fd(), libc::F_OFD_GETLK, libc::F_WRLCK, bytes)
+                    .is_ok_and(|found| found != libc::F_UNLCK)
+        };
+        self.try_share(own).is_ok() && rivals.iter().any(is_held)
     }
 
     pub fn unlock(&self, token: &Token) {

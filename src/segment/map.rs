@@ -1,13 +1,13 @@
 //! The mapping, and the typed views of it.
 
 use std::fs::File;
-use std::io;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
+use std::{io, ptr};
 
-use memmap2::{MmapOptions, MmapRaw};
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, MsyncFlags, ProtFlags};
 
 use super::layout::{Control, Head, LedgerEntry, PlaceWords, ReaderHead};
 
@@ -32,18 +32,21 @@ shared!(AtomicU8, AtomicU32, AtomicU64, Control, Head, LedgerEntry, PlaceWords, 
 
 /// A whole file, mapped at a huge-page boundary.
 pub(super) struct Map {
-    /// Anonymous address space, whose middle the file replaces. Dropping it unmaps both.
-    reservation: MmapRaw,
+    /// The address of a reserved range, whose middle the file replaces. Dropping unmaps both.
+    reservation: usize,
     start: usize,
     len: usize,
 }
 
 impl Map {
     pub fn new(file: &File, len: usize) -> io::Result<Self> {
-        let reservation = MmapOptions::new().len(len + HUGE_PAGE).no_reserve_swap().map_anon()?;
-        let reservation = MmapRaw::from(reservation);
-        let start = reservation.as_ptr().align_offset(HUGE_PAGE);
-        let map = Self { reservation, start, len };
+        // A range that cannot be written does not count against `ulimit -d`.
+        let (none, flags) = (ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel chooses addresses that nothing else uses.
+        let reserved =
+            unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, none, flags) }?;
+        let reservation = reserved.expose_provenance();
+        let map = Self { reservation, start: reservation.next_multiple_of(HUGE_PAGE), len };
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: this replaces only a part of our own reservation, to which nothing refers yet.
@@ -53,7 +56,14 @@ impl Map {
 
     #[inline]
     fn at(&self, offset: usize) -> *mut u8 {
-        self.reservation.as_mut_ptr().wrapping_add(self.start + offset)
+        ptr::with_exposed_provenance_mut(self.start + offset)
+    }
+
+    /// The start and length of the whole pages that hold these bytes of the file.
+    fn pages(&self, bytes: Range<usize>) -> (*mut std::ffi::c_void, usize) {
+        let end = bytes.end.min(self.len);
+        let start = bytes.start.min(end) & !(page_bytes() - 1);
+        (self.at(start).cast(), end - start)
     }
 
     /// `count` values from `offset` on. The geometry keeps these in bounds and aligned.
@@ -66,10 +76,38 @@ impl Map {
         unsafe { std::slice::from_raw_parts(self.at(offset).cast(), count) }
     }
 
-    /// Waits until the pages of `value`, which lies in the map, are on the disk.
-    pub fn sync<T>(&self, value: &T) -> io::Result<()> {
-        let offset = std::ptr::from_ref(value).addr() - self.reservation.as_ptr().addr();
-        self.reservation.flush_range(offset, size_of::<T>())
+    /// Where in the file `value`, which lies in the map, is.
+    pub fn bytes_of<T: ?Sized>(&self, value: &T) -> Range<usize> {
+        let offset = ptr::from_ref(value).addr() - self.start;
+        offset..offset + size_of_val(value)
+    }
+
+    /// Waits until these bytes are on the disk.
+    pub fn sync(&self, bytes: Range<usize>) -> io::Result<()> {
+        let (start, len) = self.pages(bytes);
+        // SAFETY: the range is mapped, and a sync changes none of its contents.
+        Ok(unsafe { rustix::mm::msync(start, len, MsyncFlags::SYNC) }?)
+    }
+
+    /// Has a touch of these bytes read only its own page from the disk.
+    pub fn expect_random_reads(&self, bytes: Range<usize>) {
+        self.advise(bytes, Advice::Random);
+    }
+
+    /// Starts reading these bytes from the disk.
+    pub fn read_ahead(&self, bytes: Range<usize>) {
+        // The kernel reads no more for one call than the device's window, which may be this small.
+        const WINDOW: usize = 128 << 10;
+        for start in bytes.clone().step_by(WINDOW) {
+            self.advise(start..bytes.end.min(start + WINDOW), Advice::WillNeed);
+        }
+    }
+
+    fn advise(&self, bytes: Range<usize>, advice: Advice) {
+        let (start, len) = self.pages(bytes);
+        // SAFETY: the range is mapped, and neither kind of advice changes its contents. If the
+        // kernel declines, reads are merely slower.
+        let _ = unsafe { rustix::mm::madvise(start, len, advice) };
     }
 
     /// Moves the map onto huge pages in the background, for as long as it stays mapped.
@@ -81,6 +119,19 @@ impl Map {
             let _ = thread.spawn(move || collapse(&map, pages));
         }
     }
+}
+
+impl Drop for Map {
+    fn drop(&mut self) {
+        let reservation = ptr::with_exposed_provenance_mut(self.reservation);
+        // SAFETY: this is the range that `new` reserved, and every view of it borrows from `self`.
+        let _ = unsafe { rustix::mm::munmap(reservation, self.len + HUGE_PAGE) };
+    }
+}
+
+fn page_bytes() -> usize {
+    // SAFETY: the call only reads a setting of the system.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 fn collapse(map: &Weak<Map>, pages: usize) {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod copy;
+mod draft;
 mod kill_point;
 pub(crate) mod layout;
 pub(crate) mod location;
@@ -10,10 +11,12 @@ mod map;
 mod open;
 pub(crate) mod os;
 mod strip;
+mod trailer;
 mod views;
 mod wait;
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,7 +27,7 @@ pub(crate) use kill_point::kill_point;
 pub(crate) use layout::Geometry;
 use layout::{LedgerEntry, ReaderHead};
 pub use location::Location;
-pub(crate) use lock::{Generation, Locks, Token, thread_mark};
+pub(crate) use lock::{Generation, Job, Locks, Token, WORKER_IDS, thread_mark};
 use map::Map;
 pub(crate) use strip::{NO_SLOT, Strip};
 pub use wait::FOREVER;
@@ -40,8 +43,12 @@ pub(crate) struct Segment {
     /// Tells this buffer from any other, of the same name too.
     pub identity: u64,
     path: Option<PathBuf>,
-    /// Holds [`Token::Attached`] and no other lock, so that it sees everyone else's.
+    /// Holds only [`Token::Attached`] and [`Token::InUse`], so that it sees everyone's other locks.
     file: File,
+    /// Until it is published, the name that a file system without `O_TMPFILE` made it need.
+    draft: Option<draft::HiddenName>,
+    is_published: AtomicBool,
+    is_durable: bool,
     map: Arc<Map>,
     views: views::Views,
     warmed: AtomicBool,
@@ -65,7 +72,17 @@ impl Segment {
 
     /// Whether the file is on a disk, and so outlives a reboot.
     pub fn is_durable(&self) -> bool {
-        !os::is_in_memory(&self.file)
+        self.is_durable
+    }
+
+    /// Whether other machines may have the file open, whose maps of it would not agree with ours.
+    pub fn is_on_network(&self) -> bool {
+        os::is_on_network(&self.file)
+    }
+
+    /// Takes `token` for as long as the segment is open, unless another process holds it.
+    pub fn try_hold(&self, token: &Token, shared: bool) -> Result<bool> {
+        lock::try_lock_file(&self.file, token, shared)
     }
 
     /// A new holder of locks, which conflict with those of every other.
@@ -97,7 +114,24 @@ impl Segment {
 
     /// Waits until one word of the segment is on the disk.
     pub fn sync_word(&self, word: &AtomicU64) -> Result<()> {
-        self.map.sync(word).map_err(|error| self.sync_failure(error))
+        self.map.sync(self.map.bytes_of(word)).map_err(|error| self.sync_failure(error))
+    }
+
+    /// Waits until the mutable fields and their versions are on the disk.
+    pub fn sync_mutable(&self) -> Result<()> {
+        let leaves = self.schema.leaves().iter().zip(&self.geometry.fields);
+        (leaves.filter(|(leaf, _)| leaf.field.mutable))
+            .map(|(_, &[offset, stride])| offset..offset + self.geometry.slots * stride)
+            .chain([self.map.bytes_of(self.versions())])
+            .try_for_each(|bytes| self.map.sync(bytes).map_err(|error| self.sync_failure(error)))
+    }
+
+    /// Starts reading the values of these slots from the disk, where a touch reads only one page.
+    pub fn read_ahead(&self, slots: Range<u32>) {
+        let (first, end) = (slots.start as usize, slots.end as usize);
+        for &[offset, stride] in self.geometry.fields.iter().filter(|_| self.is_durable) {
+            self.map.read_ahead(offset + first * stride..offset + end * stride);
+        }
     }
 
     fn sync_failure(&self, error: std::io::Error) -> Error {

@@ -6,16 +6,16 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bytemuck::Zeroable;
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Geometry, Header, MAGIC, SCHEMA_OFFSET, VERSION};
-use super::lock::{self, Token};
+use super::lock::Token;
 use super::map::Map;
-use super::{Location, Segment, kill_point, os};
+use super::{Location, Segment, draft, kill_point, os};
 use crate::error::{bail, ensure};
 use crate::schema::limits;
 use crate::{Error, Result, Schema};
@@ -41,7 +41,7 @@ impl Segment {
     ) -> Result<Self> {
         let path = location.path()?;
         let folder = path.as_deref().map(|path| path.parent().unwrap_or(path));
-        let file = os::unnamed_file(folder, mode)?;
+        let (file, hidden) = draft::create(folder, mode)?;
         kill_point("create.empty");
         os::reserve(&file, geometry.file_bytes as u64, folder)?;
         let header = geometry.header(os::random());
@@ -53,23 +53,34 @@ impl Segment {
         kill_point("create.header");
         write(schema.to_json().as_bytes(), SCHEMA_OFFSET)?;
         write(bytemuck::cast_slice(&geometry.fields), geometry.field_offsets)?;
-        lock::try_lock_file(&file, &Token::Attached, true)?;
-        let segment = Self::map(location, path, file, schema, geometry, header.identity)?;
+        let mut segment = Self::map(location, path, file, schema, geometry, header.identity)?;
+        (segment.draft, segment.is_published) = (hidden, false.into());
         segment.control().max_priority.store(1_f32.to_bits().into(), Relaxed);
-        segment.control().boot.store(os::boot()?, Relaxed);
+        segment.control().created_at.store(os::now().to_bits(), Relaxed);
         Ok(segment)
     }
 
     /// Gives the segment its name, in one step. False if that is taken.
     pub fn publish(&self) -> Result<bool> {
         kill_point("create.unnamed");
-        let named = self.path.as_deref().map_or(Ok(true), |path| os::link(&self.file, path));
+        if let Some(path) = &self.path {
+            if !draft::publish(&self.file, self.draft.as_ref(), path)? {
+                return Ok(false);
+            }
+            // A sync of the file does not cover its entry in the folder.
+            if let Some(folder) = path.parent().filter(|_| self.is_durable) {
+                (File::open(folder).and_then(|folder| folder.sync_all()))
+                    .map_err(|error| self.sync_failure(error))?;
+            }
+        }
+        self.is_published.store(true, Relaxed);
         kill_point("create.named");
-        named
+        Ok(true)
     }
 
+    /// Whether it has been given its name, and still has it.
     pub fn is_published(&self) -> bool {
-        self.file.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
+        self.is_published.load(Relaxed) && self.file.metadata().is_ok_and(|it| it.nlink() > 0)
     }
 
     pub fn open(location: Location, any_owner: bool) -> Result<Self> {
@@ -79,12 +90,31 @@ impl Segment {
 
     fn open_at(location: Location, path: PathBuf, any_owner: bool) -> Result<Self> {
         let file = location.open(&path, any_owner)?;
-        // The collection of unused buffers holds this lock while it removes one.
-        let locked = lock::try_lock_file(&file, &Token::Attached, true)?;
-        if !locked || file.metadata().is_ok_and(|metadata| metadata.nlink() == 0) {
-            return Err(location.missing(&path));
-        }
         Self::read(location, Some(path), file)
+    }
+
+    /// Counts this process among those that have the segment open, which keeps `gc` from it.
+    pub fn attach(&self) -> Result<()> {
+        // The collection of unused buffers holds this lock while it removes one.
+        match (self.try_hold(&Token::Attached, true)?, &self.path) {
+            (false, Some(path)) => Err(self.location.missing(path)),
+            _ => Ok(()),
+        }
+    }
+
+    /// The format version that the file has now.
+    pub fn version(&self) -> u64 {
+        self.version_word().load(SeqCst)
+    }
+
+    /// Ends a migration. What it has changed must be on the disk before.
+    pub fn set_current_version(&self) -> Result<()> {
+        self.version_word().store(VERSION, SeqCst);
+        self.sync_word(self.version_word())
+    }
+
+    fn version_word(&self) -> &AtomicU64 {
+        &self.map.slice(std::mem::offset_of!(Header, version), 1)[0]
     }
 
     /// Text from which [`Self::from_handle`] opens this segment, in any process of the machine.
@@ -120,7 +150,6 @@ impl Segment {
             .is_ok_and(|found| found.is_file() && found.ino() == handle.inode)
         {
             let file = Location::Temporary.open(&through_maker, true)?;
-            lock::try_lock_file(&file, &Token::Attached, true)?;
             let segment = Self::read(location.clone(), path.clone(), file)?;
             if segment.identity == handle.identity {
                 return Ok(segment);
@@ -138,7 +167,7 @@ impl Segment {
     }
 
     /// Whether `path` is this segment's own file.
-    #[cfg(feature = "hdf5")]
+    #[allow(dead_code)]
     pub fn is_at(&self, path: &Path) -> bool {
         let key = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
         matches!((fs::metadata(path).map(key), self.file.metadata().map(key)), (Ok(a), Ok(b)) if a == b)
@@ -149,7 +178,8 @@ impl Segment {
             Error::Io { .. } => error,
             _ => Error::Format(format!("{location} cannot be opened: {error}")),
         })?;
-        Self::map(location, path, file, schema, geometry, identity)
+        let segment = Self::map(location, path, file, schema, geometry, identity)?;
+        segment.check_trailer().map(|_| segment)
     }
 
     fn map(
@@ -164,7 +194,24 @@ impl Segment {
             .map_err(|error| Error::io(format!("cannot map {location}"), error))?;
         let (map, warmed) = (Arc::new(map), AtomicBool::new(false));
         let views = super::views::Views::new(map.clone(), &schema, &geometry);
-        Ok(Self { schema, geometry, location, identity, path, file, map, views, warmed })
+        let is_durable = !os::is_in_memory(&file);
+        if is_durable {
+            map.expect_random_reads(geometry.values());
+        }
+        Ok(Self {
+            schema,
+            geometry,
+            location,
+            identity,
+            path,
+            file,
+            draft: None,
+            is_published: true.into(),
+            is_durable,
+            map,
+            views,
+            warmed,
+        })
     }
 }
 
@@ -182,13 +229,13 @@ fn describe(file: &File) -> Result<(Schema, Geometry, u64)> {
         "it is not a stepring buffer; to read a saved file, load it"
     );
     ensure!(
-        header.version == VERSION,
+        (1..=VERSION).contains(&header.version),
         Format,
-        "it has format version {}, and this release reads version {VERSION}; upgrade stepring",
+        "it has format version {}, and this release reads up to {VERSION}; upgrade stepring",
         header.version
     );
     ensure!(
-        header.file_bytes == len,
+        header.file_bytes <= len,
         Format,
         "it has {len} bytes where its header says {}; restore it from a snapshot",
         header.file_bytes
@@ -200,7 +247,8 @@ fn describe(file: &File) -> Result<(Schema, Geometry, u64)> {
     file.read_exact_at(&mut json, SCHEMA_OFFSET as u64).map_err(failure)?;
     let schema = Schema::from_json(&json)?;
     let geometry = Geometry::from_sizes(&schema, &header)?;
-    ensure!(geometry.header(header.identity) == header, Format, "{damaged}");
+    let expected = Header { version: header.version, ..geometry.header(header.identity) };
+    ensure!(expected == header, Format, "{damaged}");
     let mut fields = vec![[0_usize; 2]; geometry.fields.len()];
     file.read_exact_at(bytemuck::cast_slice_mut(&mut fields), geometry.field_offsets as u64)
         .map_err(failure)?;

@@ -1,12 +1,13 @@
 //! The calls that are particular to Linux, apart from mapping and locking.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rand::TryRng;
-use rustix::fs::{AtFlags, CWD, FallocateFlags, MemfdFlags, Mode, OFlags};
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use crate::error::ensure;
@@ -19,13 +20,16 @@ pub(crate) fn random() -> u64 {
     rand::rngs::SysRng.try_next_u64().expect("the kernel gives random bytes")
 }
 
-/// Differs from one boot of the machine to the next.
-pub(crate) fn boot() -> Result<u64> {
-    let path = "/proc/sys/kernel/random/boot_id";
-    let id = fs::read_to_string(path)
-        .map_err(|error| Error::io(format!("cannot read {path}"), error))?;
+/// Differs from one boot of the machine to the next. None where /proc shows only processes.
+pub(crate) fn boot() -> Option<u64> {
+    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let digits = id.chars().filter_map(|digit| digit.to_digit(16));
-    Ok(digits.take(16).fold(0, |boot, digit| boot << 4 | u64::from(digit)))
+    Some(digits.take(16).fold(0, |boot, digit| boot << 4 | u64::from(digit)))
+}
+
+/// Unix time, in seconds.
+pub(crate) fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
 /// Opening this gives a new description of the same file, even one without a name.
@@ -38,35 +42,15 @@ pub(super) fn foreign_path(pid: u32, fd: i32) -> PathBuf {
     format!("/proc/{pid}/fd/{fd}").into()
 }
 
-/// A file in `folder` that has no name yet or, without a folder, one that never will.
-pub(super) fn unnamed_file(folder: Option<&Path>, mode: u32) -> Result<File> {
-    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-    let opened = match folder {
-        Some(folder) => rustix::fs::open(folder, flags, Mode::RUSR | Mode::WUSR),
-        None => rustix::fs::memfd_create("stepring", MemfdFlags::CLOEXEC),
-    };
-    let context = || {
-        folder.map_or("cannot create a buffer".into(), |it| {
-            format!("cannot create a buffer in {it:?}")
-        })
-    };
-    let file = File::from(opened.map_err(|error| Error::io(context(), error))?);
-    file.set_permissions(Permissions::from_mode(mode))
-        .map_err(|error| Error::io(context(), error))?;
-    Ok(file)
-}
-
-/// Gives an unnamed file its name. False if that is taken.
-pub(super) fn link(file: &File, path: &Path) -> Result<bool> {
-    match rustix::fs::linkat(CWD, reopening_path(file), CWD, path, AtFlags::SYMLINK_FOLLOW) {
-        Ok(()) => Ok(true),
-        Err(Errno::EXIST) => Ok(false),
-        Err(error) => Err(Error::io(format!("cannot create {path:?}"), error)),
-    }
-}
-
 pub(super) fn is_in_memory(file: &File) -> bool {
     rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
+}
+
+pub(super) fn is_on_network(file: &File) -> bool {
+    // NFS, SMB in its two forms, FUSE, Ceph, Lustre and GPFS.
+    const KINDS: [u32; 7] =
+        [0x6969, 0xff53_4d42, 0xfe53_4d42, 0x6573_5546, 0x00c3_6400, 0x0bd0_0bd0, 0x4750_4653];
+    rustix::fs::fstatfs(file).is_ok_and(|system| KINDS.contains(&(system.f_type as u32)))
 }
 
 /// Gives `file` its size with every block backed, so that no later write can meet SIGBUS.
@@ -106,6 +90,12 @@ pub(super) fn reserve(file: &File, bytes: u64, folder: Option<&Path>) -> Result<
         match rustix::fs::fallocate(file, FallocateFlags::empty(), done, piece) {
             Ok(()) => done += piece,
             Err(Errno::INTR) => {}
+            // NFS before 4.2 and some FUSE file systems back a block only once it is written.
+            Err(Errno::OPNOTSUPP) => {
+                let zeros = vec![0; piece.min(1 << 20) as usize];
+                file.write_all_at(&zeros, done).map_err(|error| Error::io(context(), error))?;
+                done += zeros.len() as u64;
+            }
             Err(error) => return Err(Error::io(context(), error)),
         }
         host::check()?;

@@ -2,30 +2,39 @@
 
 use std::path::{Path, PathBuf};
 
-use super::archive::Archive;
+use super::archive::{Archive, Prefer};
+use super::fill::{self, NewBuffer, Size};
 use super::hdf5::Group;
 use super::import::{self, Reading};
-use super::placement::{Piece, Survey};
+use super::resume;
 use super::source::Source;
 use super::transfer::Transfer;
+use crate::buffer::{differs, find_or_make};
 use crate::error::{bail, ensure};
+use crate::lane::SourceFile;
 use crate::sample::setters;
 use crate::schema::limits;
-use crate::{Buffer, CreateOptions, Error, Location, Result, Schema, host};
+use crate::{Buffer, CreateOptions, Location, Result, Schema};
+
+/// The one file that `path` stands for. None for a folder of snapshots or of a recording.
+fn sole_file(path: &Path) -> Option<PathBuf> {
+    let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
+    if path.is_dir() { minari.into_iter().find(|file| file.is_file()) } else { Some(path.into()) }
+}
 
 /// Opens a file or folder. This is the one place where formats are told apart.
-fn find(path: &Path, reading: &Reading) -> Result<Option<Box<dyn Source>>> {
-    let archive = if path.is_dir() {
-        let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
-        if let Some(file) = minari.iter().find(|file| file.is_file()) {
-            return import::open_minari(&Group::open(file)?, reading).map(Some);
+fn find(path: &Path, reading: &Reading, prefer: Prefer) -> Result<Option<Box<dyn Source>>> {
+    let archive = match sole_file(path) {
+        None => Archive::from_folder(path, prefer)?,
+        Some(file) if file != path => {
+            return import::open_minari(&Group::open(&file)?, reading).map(Some);
         }
-        Archive::from_folder(path)?
-    } else {
-        let root = Group::open(path)?;
-        match Archive::from_file(&root, path)? {
-            None => return import::open(&root, reading).map(Some),
-            ours => ours,
+        Some(_) => {
+            let root = Group::open(path)?;
+            match Archive::from_file(&root, path)? {
+                None => return import::open(&root, reading).map(Some),
+                ours => ours,
+            }
         }
     };
     let Some(archive) = archive else { return Ok(None) };
@@ -34,7 +43,7 @@ fn find(path: &Path, reading: &Reading) -> Result<Option<Box<dyn Source>>> {
 }
 
 pub(super) fn open(path: &Path, reading: &Reading) -> Result<Box<dyn Source>> {
-    match find(path, reading)? {
+    match find(path, reading, Prefer::Recording)? {
         Some(source) => Ok(source),
         None if path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) => {
             bail!(NotFound, "the folder {path:?} is empty; save a snapshot there first")
@@ -47,22 +56,47 @@ pub(super) fn open(path: &Path, reading: &Reading) -> Result<Box<dyn Source>> {
     }
 }
 
+fn identify(path: &Path, reading: &Reading) -> Result<SourceFile> {
+    resume::identify(&sole_file(path).unwrap_or(path.into()), reading)
+}
+
+/// Fails unless a buffer that exists may stand in for one that would be filled from `path`.
+fn check_source(existing: &Buffer, path: &Path, reading: &Reading, prefer: Prefer) -> Result<()> {
+    match sole_file(path) {
+        Some(file) => resume::check_file(existing, &file, reading),
+        None => resume::check_folder(existing, path, prefer),
+    }
+}
+
 impl CreateOptions {
-    /// Fills a buffer that has to be made, as [`load`] would, before anyone can attach.
+    /// Fills a buffer that has to be made from a file or a folder, before anyone can attach.
     ///
-    /// A path that does not exist, or a folder without a snapshot, leaves it empty.
+    /// A path that does not exist, or a folder without a snapshot, leaves it empty. If there are
+    /// more steps than the capacity, the newest are kept; otherwise all are, or it fails. With
+    /// [`exist_ok`](Self::exist_ok), a buffer of another run or from before the snapshot is refused.
     #[must_use]
     pub fn restore(mut self, path: impl Into<PathBuf>) -> Self {
-        self.restore = Some((path.into(), |path, buffer| {
-            if path.try_exists().is_ok_and(|exists| !exists) {
-                return Ok(());
-            }
-            find(path, &Reading::default())?.map_or(Ok(()), |source| {
-                fill(Transfer { source: &*source, path, schema: buffer.schema() }, buffer)
-            })
-        }));
+        self.restore = Some((path.into(), restore));
         self
     }
+}
+
+fn restore(options: &CreateOptions, path: &Path, location: Location) -> Result<Buffer> {
+    let (reading, prefer) = (&Reading::default(), Prefer::Snapshot);
+    let is_missing = || path.try_exists().is_ok_and(|exists| !exists);
+    let accept = |existing: &Buffer| {
+        options.check_same(existing)?;
+        if is_missing() { Ok(()) } else { check_source(existing, path, reading, prefer) }
+    };
+    find_or_make(&location, options.exist_ok, accept, || {
+        let source = if is_missing() { None } else { find(path, reading, prefer)? };
+        let Some(source) = source else { return options.draft(&location) };
+        let transfer = Transfer { source: &*source, path, schema: &options.schema };
+        // Newer snapshots will replace this one, and with it any column that was left out.
+        transfer.check_fields(source.as_archive().is_some())?;
+        let (file, size) = (identify(path, reading)?, Size::Fixed(options));
+        NewBuffer { transfer, file, location: &location, size }.make()
+    })
 }
 
 /// Makes a buffer that holds every step of a file. [`LoadOptions`] has more choices.
@@ -102,11 +136,11 @@ impl LoadOptions {
     }
 
     setters! {
-        /// Rows over all lanes. If they are too few, the newest steps are kept.
+        /// Makes room for so many steps. If the file has more, the newest are kept.
         capacity(capacity: usize) = Some(capacity);
         /// Spreads the episodes over so many lanes.
         lanes(lanes: usize) = Some(lanes);
-        /// If the name is taken by a buffer of the same schema, attaches and loads nothing.
+        /// If the name is taken by a buffer that was loaded from this file, attaches to that.
         exist_ok(exist_ok: bool) = exist_ok;
     }
 
@@ -114,6 +148,13 @@ impl LoadOptions {
     #[must_use]
     pub fn key(mut self, ours: impl Into<String>, theirs: impl Into<String>) -> Self {
         self.reading.keys.push((ours.into(), theirs.into()));
+        self
+    }
+
+    /// Truncates each episode after so many steps, for a file that does not mark every end.
+    #[must_use]
+    pub fn episode_length(mut self, steps: usize) -> Self {
+        self.reading.episode_length = Some(steps);
         self
     }
 
@@ -134,63 +175,53 @@ impl LoadOptions {
     /// Makes a buffer from a file. Nobody can attach before it is full, and a failure leaves none.
     pub fn load(&self, path: impl AsRef<Path>, location: impl Into<Location>) -> Result<Buffer> {
         let (path, location) = (path.as_ref(), location.into());
-        let source = open(path, &self.reading)?;
-        let transfer = Transfer { source: &*source, path, schema: &source.summary().schema };
-        let own_lanes = source.summary().steps.len();
-        // A size that was not asked for is no reason to refuse the buffer that is there.
-        let may_exist = self.exist_ok && location != Location::Temporary;
-        let existing = may_exist.then(|| Buffer::attach(location.clone()).ok()).flatten();
-        let capacity = self.capacity.or(existing.as_ref().map(Buffer::capacity));
-        let capacity = capacity.or(source.as_archive().and_then(Archive::capacity));
-        let lanes = self.lanes.or(existing.as_ref().map(Buffer::lanes)).unwrap_or(own_lanes);
-        ensure!(
-            (1..=limits::LANES).contains(&lanes),
-            Schema,
-            "lanes is {lanes}; use 1 to {}",
-            limits::LANES
-        );
-        let options = |capacity| {
-            Buffer::options(transfer.schema, capacity).lanes(lanes).exist_ok(self.exist_ok)
-        };
-        if let Some(capacity) = capacity {
-            return options(capacity).create_filled(location, |buffer| fill(transfer, buffer));
+        let Self { capacity, lanes, ref reading, .. } = *self;
+        let most = limits::LANES;
+        ensure!(capacity != Some(0), Schema, "capacity is 0; a buffer needs room for a step");
+        if let Some(lanes) = lanes.filter(|lanes| !(1..=most).contains(lanes)) {
+            bail!(Schema, "lanes is {lanes}; use 1 to {most}");
         }
-        warn_of_losses(transfer)?;
-        let sized =
-            |rows: usize| options(rows.max(transfer.schema.stack() + 1).saturating_mul(lanes));
-        if lanes == own_lanes
-            && let Some(buffer) =
-                create_if_enough(transfer, &sized(likely_rows(&*source)?), &location)?
-        {
-            return Ok(buffer);
-        }
-        let survey = transfer.survey()?;
-        let rows = match lanes == own_lanes {
-            true => (0..lanes).map(|lane| survey.rows(lane)).max().unwrap_or(0),
-            false => survey.capacity_for(lanes),
+        let accept = |existing: &Buffer| {
+            check_source(existing, path, reading, Prefer::Recording)?;
+            self.check_size(existing)
         };
-        sized(rows).create_filled(location, |buffer| {
-            transfer.write(&place(transfer, &survey, lanes, rows), buffer)
+        find_or_make(&location, self.exist_ok, accept, || {
+            let (file, source) = (identify(path, reading)?, open(path, reading)?);
+            let transfer = Transfer { source: &*source, path, schema: &source.summary().schema };
+            transfer.check_fields(false)?;
+            let file = SourceFile { capacity, ..file };
+            let size = Size::ToFit { steps: capacity, lanes };
+            NewBuffer { transfer, file, location: &location, size }.make()
         })
     }
 
-    /// Appends a file's steps to the lanes of `buffer` that have no writer. Only the keys count here.
+    /// A size that was not asked for is no reason to refuse the buffer that is there.
+    fn check_size(&self, existing: &Buffer) -> Result<()> {
+        let asked = existing.lanes.provenance()?.source.and_then(|file| file.capacity);
+        let (lanes, rows) = (existing.lanes(), existing.capacity());
+        let is_its_own =
+            |steps: usize| asked == Some(steps) || steps.div_ceil(lanes) * lanes == rows;
+        match (self.lanes, self.capacity) {
+            (Some(wanted), _) if wanted != lanes => {
+                Err(differs(existing, format_args!("it has {lanes} lanes, not {wanted}")))
+            }
+            (_, Some(wanted)) if !is_its_own(wanted) => {
+                Err(differs(existing, format_args!("it was not given a capacity of {wanted}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Appends a file's steps to the lanes of `buffer` that have no writer. Sizes do not count here.
     ///
-    /// The whole file is checked first, so one that is damaged or does not fit changes nothing.
+    /// It overwrites no step, and changes nothing if it fails or is interrupted. Only an empty
+    /// buffer takes a file of more steps than its capacity, and keeps the newest.
     pub fn append(&self, path: impl AsRef<Path>, buffer: &Buffer) -> Result<()> {
         let path = path.as_ref();
         let source = open(path, &self.reading)?;
         let transfer = Transfer { source: &*source, path, schema: buffer.schema() };
-        let survey = transfer.survey()?;
-        warn_of_losses(transfer)?;
-        let mut free = 0;
-        for lane in buffer.lanes.iter() {
-            free += usize::from(lane.writer_pid()?.is_none());
-        }
-        transfer.write(
-            &place(transfer, &survey, free.max(1), buffer.capacity() / buffer.lanes()),
-            buffer,
-        )
+        transfer.check_fields(false)?;
+        fill::append(transfer, buffer)
     }
 }
 
@@ -199,69 +230,4 @@ impl Buffer {
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         LoadOptions::new().append(path, self)
     }
-}
-
-/// Fills a new buffer that nobody else has yet, with the newest steps that fit.
-pub(super) fn fill(transfer: Transfer<'_>, buffer: &Buffer) -> Result<()> {
-    let archive = transfer.source.as_archive();
-    if archive.map_or(Ok(false), |archive| archive.restore_exactly(buffer))? {
-        return Ok(());
-    }
-    warn_of_losses(transfer)?;
-    let lanes = buffer.lanes();
-    let placed = match lanes == transfer.source.summary().steps.len() {
-        true => transfer.kept_lanes(),
-        false => place(transfer, &transfer.survey()?, lanes, buffer.capacity() / lanes),
-    };
-    transfer.write(&placed, buffer)?;
-    archive.inspect(|archive| archive.carry_totals(buffer));
-    Ok(())
-}
-
-/// Keeps the source's lanes if they are as many, and else shares its episodes evenly.
-fn place(
-    transfer: Transfer<'_>,
-    survey: &Survey,
-    lanes: usize,
-    capacity: usize,
-) -> Vec<Vec<Piece>> {
-    if lanes == survey.episodes.len() {
-        return transfer.kept_lanes();
-    }
-    survey.spread(lanes, capacity.min(survey.capacity_for(lanes).max(survey.longest_rows())))
-}
-
-/// The rows that the longest lane takes, unless many episodes end without a mark. Only a pass over
-/// all observations could tell, which would nearly double the time of a load.
-fn likely_rows(source: &dyn Source) -> Result<usize> {
-    let mut lanes = source.summary().steps.iter().enumerate();
-    lanes.try_fold(0, |most, (lane, steps)| {
-        let starts = source.marked_episodes(lane)? + steps / 1024;
-        Ok(most.max(steps + starts * source.start_rows()))
-    })
-}
-
-/// A buffer with the source's lanes, unless it turns out too small for all steps.
-fn create_if_enough(
-    transfer: Transfer<'_>,
-    options: &CreateOptions,
-    location: &Location,
-) -> Result<Option<Buffer>> {
-    let mut is_enough = true;
-    let created = options.create_filled(location.clone(), |buffer| {
-        transfer.write(&transfer.kept_lanes(), buffer)?;
-        is_enough = buffer.len() as u64 == buffer.steps_written();
-        if is_enough { Ok(()) } else { Err(Error::Interrupted) }
-    });
-    is_enough.then_some(created).transpose()
-}
-
-/// Warns before anything is written, as a host may make an error of it.
-fn warn_of_losses(transfer: Transfer<'_>) -> Result<()> {
-    let mut losses = transfer.source.summary().left_out.clone();
-    losses.extend(transfer.surplus().map(|key| format!("{key:?} (the buffer has no such field)")));
-    if losses.is_empty() {
-        return Ok(());
-    }
-    host::warn(&format!("{:?} is loaded without {}", transfer.path, losses.join(", ")))
 }

@@ -1,13 +1,15 @@
 //! Files: our own, and other libraries'.
 
 mod archive;
-mod atomic;
+pub(crate) mod atomic;
 mod export;
+mod fill;
 mod hdf5;
 mod import;
 mod load;
 mod pickle;
 mod placement;
+mod resume;
 mod source;
 mod transfer;
 

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::placement::{Piece, Survey};
-use super::source::Source;
-use crate::batch::same_when_squeezed;
+use super::placement::{Episode, Piece, Placement, Start, Survey};
+use super::source::{Chunk, Source};
+use crate::batch::{memory, same_when_squeezed};
+use crate::error::bail;
 use crate::lane::PRIORITY_EPSILON;
 use crate::schema::{Role, top_key};
 use crate::write::{Crew, Part, Rows, Selection, Wanted};
@@ -57,70 +58,170 @@ pub(super) struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    /// Each of the source's lanes, whole.
-    pub fn kept_lanes(self) -> Vec<Vec<Piece>> {
-        let steps = self.source.summary().steps.iter().enumerate();
-        steps.map(|(lane, &steps)| vec![Piece { lane, steps: 0..steps, is_split: false }]).collect()
+    pub fn steps(self) -> usize {
+        self.source.summary().steps.iter().sum()
+    }
+
+    /// Each of the source's lanes into the one of its own number, without a look at the rows.
+    pub fn whole_lanes(self) -> Placement {
+        let rows = self.source.summary().steps.clone();
+        let pieces = (rows.iter().enumerate()).map(|(lane, &steps)| Piece {
+            lane,
+            steps: 0..steps,
+            target: lane,
+            start: Start::Beginning,
+        });
+        Placement { pieces: pieces.collect(), rows, keeps_lanes: true }
+    }
+
+    /// The rows that the longest lane takes, unless many episodes end without a mark.
+    pub fn likely_rows(self) -> Result<usize> {
+        self.source.summary().steps.iter().enumerate().try_fold(0, |most, (lane, steps)| {
+            let starts = self.source.marked_episodes(lane)? + steps / 1024;
+            Ok(most.max(steps + starts * self.source.start_rows()))
+        })
     }
 
     /// The source's extras that the schema has no place for.
-    pub fn surplus(self) -> impl Iterator<Item = String> {
+    fn surplus(self) -> impl Iterator<Item = String> {
         let extras =
             self.source.summary().schema.leaves().iter().filter(|it| it.role == Role::Extra);
         extras.filter(|it| self.schema.field(&it.key).is_none()).map(|it| it.key.to_string())
     }
 
+    /// Fails if a value would have to be made up or, with `needs_all`, left out. It warns of other
+    /// losses now, before anything is written, as a host may make an error of that.
+    pub fn check_fields(self, needs_all: bool) -> Result<()> {
+        let (path, summary) = (self.path, self.source.summary());
+        if let Some(key) = self.surplus().next().filter(|_| needs_all) {
+            bail!(
+                Schema,
+                "{path:?} has {key:?}, which the schema lacks; add that field, or leave it out \
+                 knowingly with `buffer.load`"
+            );
+        }
+        let mut mutable = self.schema.leaves().iter().filter(|leaf| leaf.field.mutable);
+        let is_missing = |key: &str| self.steps() > 0 && summary.schema.field(key).is_none();
+        if let Some(leaf) = mutable.find(|leaf| is_missing(&leaf.key)) {
+            bail!(
+                Schema,
+                "{path:?} has no {:?}; leave that field out of the schema, or load the file by \
+                 itself and `extend` with its steps, which makes the field zero",
+                leaf.key
+            );
+        }
+        let mut losses = summary.left_out.clone();
+        losses.extend(self.surplus().map(|key| format!("{key:?} (the buffer has no such field)")));
+        if losses.is_empty() {
+            return Ok(());
+        }
+        host::warn(&format!("{path:?} is loaded without {}", losses.join(", ")))
+    }
+
     /// Finds the episodes by writing every step into a small ring. So whatever a buffer would
     /// refuse is refused here, and an episode begins here where it will there.
     pub fn survey(self) -> Result<Survey> {
-        let (scratch, mut crew) = self.scratch()?;
-        let steps = &self.source.summary().steps;
-        let mut progress = self.progress("checking", steps.iter().sum());
-        let (mut next_row, mut start_rows) = (0, 0);
-        let mut episodes = vec![Vec::new(); steps.len()];
-        for (lane, lengths) in episodes.iter_mut().enumerate() {
-            self.copy(lane, 0..steps[lane], &mut crew, 0, |ids| {
+        let whole = self.whole_lanes();
+        let pieces = self.in_reading_order(&whole);
+        let is_interleaved = pieces.iter().any(|piece| piece.start == Start::Continued);
+        let envs = if is_interleaved { whole.rows.len() } else { 1 };
+        let (scratch, mut crew) = self.scratch(envs)?;
+        let mut progress = self.progress("checking", self.steps());
+        let mut episodes = vec![Vec::<Episode>::new(); whole.rows.len()];
+        let mut next_rows = vec![0; envs];
+        for Piece { lane, steps, start, .. } in pieces {
+            let (env, episodes) = (lane % envs, &mut episodes[lane]);
+            if start != Start::Continued {
+                cut(&mut crew, env);
+            }
+            self.copy(lane, steps, &mut crew, env, |ids| {
                 for (_, row) in ids.iter().filter_map(|&id| scratch.lanes.geometry.locate(id)) {
-                    match lengths.last_mut() {
-                        Some(length) if row == next_row => *length += 1,
-                        _ => lengths.push(1),
+                    let lead_rows =
+                        (row - std::mem::replace(&mut next_rows[env], row + 1)) as usize;
+                    let step = episodes.last().map_or(0, |last| last.steps.end);
+                    match episodes.last_mut() {
+                        Some(open) if lead_rows == 0 => open.steps.end += 1,
+                        _ => {
+                            memory::reserve(episodes, 1)?;
+                            episodes.push(Episode {
+                                steps: step..step + 1,
+                                lead_rows,
+                                start: Start::Beginning,
+                            });
+                        }
                     }
-                    (start_rows, next_row) = (start_rows.max((row - next_row) as usize), row + 1);
                 }
                 progress.advance(ids.len())
             })?;
-            cut(&mut crew, 0);
         }
-        Ok(Survey { episodes, start_rows, split_rows: scratch.lanes.depth() as usize })
+        Ok(Survey { episodes, split_rows: scratch.lanes.depth() as usize })
     }
 
-    /// Writes each list of pieces into a free lane of `buffer`.
-    pub fn write(self, placed: &[Vec<Piece>], buffer: &Buffer) -> Result<()> {
-        let mut crew = claim(buffer, placed.len())?;
+    /// Writes into a new buffer that nobody else has yet.
+    pub fn write(self, placement: &Placement, buffer: &Buffer) -> Result<()> {
+        let mut crew = claim(buffer, buffer.lanes())?;
+        self.write_pieces(placement, &mut crew, buffer)?;
+        crew.close()
+    }
+
+    /// Claims so many lanes, and writes what `place` puts in their free rows. Others see none of
+    /// the steps until all are written.
+    pub fn write_all_or_nothing(
+        self,
+        buffer: &Buffer,
+        lanes: usize,
+        place: impl FnOnce(&[usize]) -> Result<Placement>,
+    ) -> Result<()> {
+        let mut crew = claim(buffer, lanes)?;
+        let rooms = crew.lanes().map(|lane| buffer.lanes.lane(lane).free_rows() as usize);
+        let placement = place(&rooms.collect::<Vec<_>>())?;
+        crew.appenders().for_each(|appender| appender.withhold(&buffer.lanes));
+        self.write_pieces(&placement, &mut crew, buffer)?;
+        crew.appenders().for_each(|appender| appender.publish(&buffer.lanes));
+        crew.close()
+    }
+
+    fn write_pieces(self, placement: &Placement, crew: &mut Crew, buffer: &Buffer) -> Result<()> {
+        let steps = placement.pieces.iter().map(|piece| piece.steps.len()).sum();
+        let mut progress = self.progress("loading", steps);
         // Lanes that only wait for their turn are no reason to warn of unused ones.
         let wrapped = &buffer.lanes.control().wrapped;
         let had_wrapped = wrapped.swap(1, Relaxed);
-        let written = self.write_pieces(placed, &mut crew);
+        let written = self.in_reading_order(placement).into_iter().try_for_each(|piece| {
+            let Piece { lane, mut steps, target, start } = piece;
+            if start != Start::Continued {
+                cut(crew, target);
+            }
+            if start == Start::Split && self.schema.stack() > 1 {
+                let first = self.with_whole_stacks(lane, steps.start)?;
+                self.extend(crew, target, &first.steps)?;
+                if first.cut {
+                    cut(crew, target);
+                }
+                progress.advance(1)?;
+                steps.start += 1;
+            }
+            self.copy(lane, steps, crew, target, |ids| progress.advance(ids.len()))
+        });
         wrapped.store(had_wrapped, Relaxed);
-        written.and(crew.close())
+        written
     }
 
-    fn write_pieces(self, placed: &[Vec<Piece>], crew: &mut Crew) -> Result<()> {
-        let steps = placed.iter().flatten().map(|piece| piece.steps.len()).sum();
-        let mut progress = self.progress("loading", steps);
-        for (env, pieces) in placed.iter().enumerate() {
-            for Piece { lane, steps, is_split } in pieces {
-                let mut steps = steps.clone();
-                if *is_split && self.schema.stack() > 1 {
-                    self.extend(crew, env, &self.with_whole_stacks(*lane, steps.start)?)?;
-                    progress.advance(1)?;
-                    steps.start += 1;
-                }
-                self.copy(*lane, steps, crew, env, |ids| progress.advance(ids.len()))?;
-                cut(crew, env);
-            }
-        }
-        Ok(())
+    /// A recording is read file by file, since each of its files has a part of every lane.
+    fn in_reading_order(self, placement: &Placement) -> Vec<Piece> {
+        let Some(archive) = self.source.as_archive().filter(|_| placement.keeps_lanes) else {
+            return placement.pieces.clone();
+        };
+        let pieces = placement.pieces.iter().flat_map(|piece| {
+            archive.by_file(piece.lane, piece.steps.clone()).map(|(file, steps)| {
+                let start =
+                    if steps.start == piece.steps.start { piece.start } else { Start::Continued };
+                (file, Piece { steps, start, ..*piece })
+            })
+        });
+        let mut pieces: Vec<_> = pieces.collect();
+        pieces.sort_by_key(|&(file, _)| file);
+        pieces.into_iter().map(|(_, piece)| piece).collect()
     }
 
     fn copy(
@@ -187,8 +288,8 @@ impl Transfer<'_> {
     }
 
     /// One step, with the older frames that the steps before it would have left in a lane.
-    fn with_whole_stacks(self, lane: usize, step: usize) -> Result<Batch> {
-        let (scratch, mut crew) = self.scratch()?;
+    fn with_whole_stacks(self, lane: usize, step: usize) -> Result<Chunk> {
+        let (scratch, mut crew) = self.scratch(1)?;
         let mut newest = Vec::new();
         let steps = (step + 1).saturating_sub(self.schema.stack())..step + 1;
         self.copy(lane, steps, &mut crew, 0, |ids| {
@@ -196,18 +297,20 @@ impl Transfer<'_> {
             Ok(())
         })?;
         let stacks = scratch.get(&newest)?;
-        let mut step = self.fitted(self.source.read(lane, step..step + 1)?.steps)?;
+        let Chunk { steps, cut } = self.source.read(lane, step..step + 1)?;
+        let mut step = self.fitted(steps)?;
         for key in self.schema.observations().iter().flat_map(|it| [it.key.clone(), it.next_key()])
         {
             step.insert(&key, stacks.column(&key)?.clone())?;
         }
-        Ok(step)
+        Ok(Chunk { steps: step, cut })
     }
 
-    fn scratch(self) -> Result<(Buffer, Crew)> {
-        let capacity = 2 * self.schema.stack() + 2;
-        let buffer = Buffer::options(self.schema, capacity).create(Location::Temporary)?;
-        claim(&buffer, 1).map(|crew| (buffer, crew))
+    fn scratch(self, lanes: usize) -> Result<(Buffer, Crew)> {
+        let options = Buffer::options(self.schema, lanes * (2 * self.schema.stack() + 2));
+        let buffer = options.lanes(lanes).create(Location::Temporary)?;
+        buffer.lanes.control().wrapped.store(1, Relaxed);
+        claim(&buffer, lanes).map(|crew| (buffer, crew))
     }
 
     fn progress(self, verb: &str, steps: usize) -> Progress {

@@ -1,13 +1,12 @@
 //! Owning lanes.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::pen::Pen;
 use crate::error::ensure;
-use crate::lane::Lanes;
-use crate::segment::{Locks, Token, Wait};
+use crate::lane::{Lanes, Owners};
+use crate::segment::{FOREVER, Job, Locks, Token, Wait, os};
 use crate::{Error, Result};
 
 /// Which lanes to claim.
@@ -43,21 +42,23 @@ impl Claim {
         let (locks, mut wait) = (lanes.locks()?, Wait::new(timeout));
         let mut taken = Vec::with_capacity(count);
         loop {
+            // Others may remember an id as dead, so each try has a new one.
+            let (id, mut owners) = (os::random() | 1, Owners::default());
+            if !locks.try_lock(&Token::Worker(Job::Writing, id))? {
+                continue;
+            }
             let mut candidates: Vec<_> = candidates.clone().collect();
-            // Among equals, those that look taken come last: that saves a system call for each.
-            candidates.sort_by_cached_key(|&lane| {
-                let lane = lanes.lane(lane);
-                (lane.window().end, lane.head.writer_pid.load(Relaxed) != 0)
-            });
+            candidates.sort_by_cached_key(|&lane| lanes.lane(lane).window().end);
             for lane in candidates {
-                if taken.len() < count && locks.try_lock(&Token::Lanes(lane..lane + 1))? {
+                if taken.len() < count && owners.try_claim(lanes.lane(lane), id)? {
                     taken.push(lane);
                 }
             }
             if taken.len() == count {
                 break;
             }
-            locks.unlock(&Token::Lanes(0..total));
+            taken.iter().for_each(|&lane| lanes.lane(lane).disown());
+            locks.unlock(&Token::WRITERS);
             let obstacle = match wanted {
                 Wanted::Lane(lane) => format!("lane {lane} of {location} has a writer"),
                 Wanted::Any(_) => {
@@ -92,10 +93,10 @@ impl Claim {
         }
         for mut pen in self.pens.drain(..) {
             pen.cut(&self.lanes);
-            self.lanes.lane(pen.appender.lane).head.writer_pid.store(0, Relaxed);
+            self.lanes.lane(pen.appender.lane).disown();
         }
-        self.locks.unlock(&Token::Lanes(0..self.lanes.geometry.lanes));
-        self.lanes.flush_if_kept()
+        self.locks.unlock(&Token::WRITERS);
+        self.lanes.flush_if_kept(FOREVER)
     }
 }
 

@@ -50,6 +50,11 @@ impl Crew {
         self.claim.timeout = timeout;
     }
 
+    #[cfg(feature = "hdf5")]
+    pub fn appenders(&mut self) -> impl Iterator<Item = &mut crate::lane::Appender> {
+        self.claim.pens.iter_mut().map(|pen| &mut pen.appender)
+    }
+
     pub fn close(mut self) -> Result<()> {
         self.claim.release()
     }

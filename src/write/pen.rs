@@ -107,12 +107,15 @@ impl Pen {
         self.place.step += 1;
         if flags.has(Flags::ENDED) {
             self.finished += 1;
-            lanes.lane(self.appender.lane).record_finished(Finished {
-                end: row + 1,
-                number: self.finished,
-                length: self.place.step,
-                total_reward: self.total_reward,
-            });
+            self.appender.finish_episode(
+                lanes,
+                Finished {
+                    end: row + 1,
+                    number: self.finished,
+                    length: self.place.step,
+                    total_reward: self.total_reward,
+                },
+            );
         }
         self.appender.commit(lanes);
         if flags.has(Flags::ENDED | Flags::NO_NEXT) {

@@ -90,7 +90,7 @@ fn an_outside_client_reads_what_the_buffer_holds() -> Result<()> {
         }
     }
     assert_eq!(client.bytes(0, 8), b"stepring");
-    assert_eq!((client.header("version"), client.header("file_bytes")), (1, buffer.nbytes()));
+    assert_eq!((client.header("version"), client.header("file_bytes")), (2, buffer.nbytes()));
 
     let end = client.head(2, "committed");
     let mut found = Vec::new();

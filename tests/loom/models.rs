@@ -328,7 +328,7 @@ fn a_mutable_value_is_of_one_version() {
         shared,
         |(version, copies)| {
             (1..3).for_each(|value| {
-                Version(version).rewrite(|idle| copies[idle as usize].put(value))
+                Version(version).rewrite(0, |idle| copies[idle as usize].put(value))
             });
         },
         |(version, copies)| {
@@ -350,4 +350,16 @@ fn stamped_words_belong_together() {
         |words| entry(words).write(2, [2]),
         |words| assert!(entry(words).read().is_none_or(|(stamp, [word])| stamp == word)),
     );
+}
+
+#[test]
+fn a_crash_undoes_only_rewrites_that_were_not_synced() {
+    loom::model(|| {
+        let word = AtomicU64::default();
+        Version(&word).rewrite(3, |idle| assert_eq!(idle, 1));
+        Version(&word).undo_from(4);
+        assert_eq!((Version(&word).period(), Version(&word).load() & 1), (3, 1));
+        Version(&word).undo_from(3);
+        assert_eq!((Version(&word).period(), Version(&word).load() & 1), (0, 0));
+    });
 }

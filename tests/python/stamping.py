@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stepring as sr
+from notation import flat
 
 EPISODE = 7
 
@@ -72,3 +73,11 @@ def reboot(path):
         boot = int(file.read().replace("-", "")[:16], 16)
     with open(path, "rb") as file:
         flip(path, file.read(1024).index(boot.to_bytes(8, "little")))
+
+
+def unordered(batch, ignore=("id", "lane", "episode", "step")):
+    """The steps of a batch as sorted bytes, for buffers that hold them in different lanes."""
+    columns = [values for key, values in sorted(flat(batch).items()) if key not in ignore]
+    return sorted(
+        b"".join(it[row : row + 1].tobytes() for it in columns) for row in range(len(batch))
+    )

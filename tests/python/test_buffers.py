@@ -327,3 +327,25 @@ def test_importing_stepring_imports_no_framework():
         "stable_baselines3",
         "ray",
     }
+
+
+def test_clearing_some_lanes_keeps_the_others():
+    buffer = sr.create(None, sr.Schema.table({"x": sr.Field((), "int64")}), 30, lanes=3)
+    for lane in range(3):
+        buffer.writer(lane).add({"x": lane}, priority=9)
+    with pytest.raises(sr.SchemaError, match="lane 3"):
+        buffer.clear([1, 3])
+    buffer.clear([0, 2])
+    buffer.writer(0).add({"x": 5})
+    assert (buffer.read().x.tolist(), buffer.read().priority.round().tolist()) == ([5, 1], [9, 9])
+
+
+def test_idle_handles_leave_reader_slots_for_others():
+    schema = sr.Schema.table({"x": sr.Field((), "int32", mutable=True)})
+    buffer = sr.create("run", schema, 10)
+    ids = buffer.writer().extend({"x": [0]})
+    handles = [sr.attach("run") for _ in range(140)]
+    for handle in handles:
+        handle.update(ids, {"x": [1]})
+        handle.update_priorities(ids, [2])
+    assert buffer.read().x.tolist() == [1]

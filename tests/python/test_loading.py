@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import stepring as sr
-from filing import SAMPLES, assert_holds, steps_of, transitions, write
+from filing import SAMPLES, assert_holds, transitions, write
+from stamping import unordered
 
 pytestmark = pytest.mark.filterwarnings("error")
 STEPS = transitions([4, 3, 5, 6, 2, 4])
@@ -31,7 +32,7 @@ def test_a_name_is_taken_once(path):
     with pytest.raises(sr.AlreadyExists):
         sr.load(path, "demos")
     assert_holds(sr.load(path, "demos", exist_ok=True), STEPS)
-    with pytest.raises(sr.Error, match="obs"):
+    with pytest.raises(sr.Error, match="not from"):
         sr.load(LANES, "demos", exist_ok=True)
 
 
@@ -44,14 +45,14 @@ def test_a_buffer_in_a_file(path, tmp_path):
 
 
 def test_a_smaller_capacity_keeps_the_newest_steps(path):
-    assert_holds(sr.load(path, capacity=11), {key: values[-8:] for key, values in STEPS.items()})
+    assert_holds(sr.load(path, capacity=11), {key: values[-11:] for key, values in STEPS.items()})
 
 
 def test_a_smaller_capacity_keeps_the_newest_steps_of_each_lane():
     whole, small = sr.load(LANES), sr.load(LANES, capacity=30)
     for lane in range(3):
         kept = small.read(lane).obs
-        assert len(kept) >= 8
+        assert len(kept) == 10
         np.testing.assert_array_equal(kept, whole.read(lane).obs[-len(kept) :])
 
 
@@ -60,15 +61,14 @@ def test_a_smaller_capacity_keeps_the_newest_steps_of_each_lane():
 def test_other_lanes_hold_every_step(lanes, capacity):
     buffer = sr.load(LANES, lanes=lanes, capacity=capacity)
     assert buffer.lanes == lanes
-    assert_holds(buffer, steps_of(sr.load(LANES)))
+    assert unordered(buffer.read()) == unordered(sr.load(LANES).read())
 
 
 @pytest.mark.parametrize(("lanes", "capacity"), [(9, 90), (3, 30), (1, 20)])
 def test_a_split_episode_keeps_its_stacks(lanes, capacity):
     buffer = sr.load(STACKED, lanes=lanes, capacity=capacity)
-    assert len(buffer) >= 10
-    whole = steps_of(sr.load(STACKED), ["obs", "next_obs", "has_next"])
-    assert_holds(buffer, {key: values[-len(buffer) :] for key, values in whole.items()})
+    whole = sr.load(STACKED).read()
+    assert unordered(buffer.read()) == unordered(whole[-min(capacity, len(whole)) :])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_appending_uses_the_free_lanes_and_frees_them(path):
         assert set(buffer.read().lane) == {0, 2}
         with buffer.writer(0), buffer.writer(2), pytest.raises(sr.NoFreeLane):
             buffer.load(path)
-    assert_holds(buffer, STEPS)
+    assert unordered(buffer.read()) == unordered(sr.load(path).read())
 
 
 def test_appending_converts_types_and_names_the_extras_left_out(tmp_path):

@@ -161,10 +161,7 @@ def test_a_restored_buffer_is_recorded_from_where_it_resumed(tmp_path):
     restored = sr.load(tmp_path / "snapshot.h5")
     stamp(restored.writer(), range(100, 120))
     assert record_now(restored, folder) == (35, 0)
-    another = stamped(lanes=2)
-    stamp(another.writer(0), range(200, 203))
-    assert record_now(another, folder) == (38, 0)
-    assert actions(sr.load(folder)) == [[*range(15), *range(100, 120), *range(200, 203)], []]
+    assert actions(sr.load(folder)) == [[*range(15), *range(100, 120)]]
 
 
 def test_a_buffer_is_recorded_from_where_a_reboot_left_it(tmp_path):
@@ -206,3 +203,28 @@ def test_a_damaged_part_is_named_and_the_rest_loads_without_it(tmp_path):
     with pytest.warns(UserWarning, match="part-000002"):
         steps = sr.load(tmp_path).read()
     assert (pairs(steps), steps.step.tolist()) == ([(0, 1), (2, 3)], [0, 0])
+
+
+@quietly
+def test_collectors_wait_for_a_recorder_whose_folder_cannot_be_written(tmp_path):
+    buffer, folder = table(capacity=100), tmp_path / "recording"
+    with sr.Recorder(buffer, folder) as recorder:
+        folder.rename(tmp_path / "away")
+        with pytest.raises(sr.Timeout, match="recording"):
+            buffer.writer(timeout=0.3).extend({"x": np.arange(1000)})
+        (tmp_path / "away").rename(folder)
+    assert recorder.missed == 0
+    assert sr.load(folder).read().x.tolist() == [*range(buffer.steps_written)]
+
+
+def test_a_recording_of_many_files_goes_into_other_lanes(tmp_path):
+    buffer = stamped(lanes=3)
+    writers = [buffer.writer(lane) for lane in range(3)]
+    for start in range(0, 200, 5):
+        for writer in writers:
+            stamp(writer, range(start, start + 5))
+        record_now(buffer, tmp_path)
+    for options in ({"lanes": 1}, {"lanes": 2}, {"capacity": 600}):
+        steps = sr.load(tmp_path, **options).read()
+        assert sorted(steps.action) == sorted([*range(200)] * 3)
+        assert (steps.step == steps.action % 7).all()

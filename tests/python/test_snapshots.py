@@ -14,11 +14,10 @@ import pytest
 
 import stepring as sr
 from notation import assert_same, filled, flat, pairs, scalar_schema, table, write
-from stamping import actions, collect, flip, forked, names, stamp, stamped, until
+from stamping import actions, collect, flip, forked, names, stamp, stamped, unordered, until
 from test_model import Twins
 
 quietly = pytest.mark.filterwarnings("ignore::UserWarning")
-PLACES = ("id", "lane", "episode", "step")
 
 
 @pytest.fixture
@@ -142,12 +141,10 @@ def test_more_room_keeps_every_step_and_the_totals(path, seed):
     before.save(path)
     for lanes in (before.lanes, 1, 5):
         loaded = sr.load(path, capacity=3000, lanes=lanes)
-        assert_same(loaded.read(), before.read(), ignore=PLACES)
+        assert unordered(loaded.read()) == unordered(before.read())
         assert (loaded.lanes, loaded.steps_written) == (lanes, before.steps_written)
         if lanes == before.lanes:
-            starts = [np.diff(it.read().episode) != 0 for it in (loaded, before)]
-            within = np.diff(before.read().lane) == 0
-            np.testing.assert_array_equal(starts[0][within], starts[1][within])
+            assert_same(loaded.read(), before.read())
 
 
 @pytest.mark.filterwarnings("error")

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::lane::{Flags, Lanes, Stretch};
+use crate::lane::{Flags, Lanes, Lineage, Stretch};
 use crate::schema::Role;
 use crate::{DType, Schema};
 
@@ -21,7 +21,10 @@ pub(super) struct Manifest {
     pub schema: Box<RawValue>,
     pub lane_capacity: u64,
     pub default_priority: f32,
+    /// That of the lineage.
     pub origin: u64,
+    /// The first release wrote none.
+    pub lineage: Option<Lineage>,
     pub lanes: Vec<Stretch>,
     /// Only in a part of a recording.
     pub recording: Option<Chapter>,
@@ -30,13 +33,19 @@ pub(super) struct Manifest {
 }
 
 impl Manifest {
-    pub fn new(lanes: &Lanes, stretches: Vec<Stretch>, recording: Option<Chapter>) -> Self {
+    pub fn new(
+        lanes: &Lanes,
+        lineage: Lineage,
+        stretches: Vec<Stretch>,
+        recording: Option<Chapter>,
+    ) -> Self {
         Self {
             schema: RawValue::from_string(lanes.schema.to_json())
                 .expect("a schema's JSON is valid"),
             lane_capacity: lanes.geometry.lane_capacity,
             default_priority: lanes.default_priority(),
-            origin: lanes.origin(),
+            origin: lineage.origin,
+            lineage: Some(lineage),
             lanes: stretches,
             recording,
             crc32: Default::default(),
@@ -56,6 +65,7 @@ impl Manifest {
 /// How a part stands in its recording.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Chapter {
+    /// The id of the newest branch of the lineage.
     pub incarnation: u64,
     /// Over this part and all before it.
     pub steps: u64,

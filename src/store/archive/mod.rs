@@ -17,6 +17,7 @@ mod write;
 
 #[cfg(feature = "cli")]
 pub(crate) use background::Routine;
+pub(super) use folder::{Prefer, moment_of, newest_moment};
 pub use recorder::{Recorded, Recorder, RecorderOptions};
 pub use save::{Compression, SaveOptions};
 pub use snapshotter::{Snapshotter, SnapshotterOptions};

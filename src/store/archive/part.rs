@@ -1,25 +1,41 @@
 //! One open file, and the checks that tell a whole one from a damaged one.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
 
 use super::layout::{self, Manifest, Track};
-use crate::lane::{Flags, Stretch};
+use crate::lane::{Flags, Lineage, Moment, Stretch};
 use crate::schema::limits;
-use crate::store::hdf5::{Dataset, Group, Kind};
+use crate::store::hdf5::{Attr, Dataset, Group, Kind};
 use crate::{Column, Error, Result, Schema, host};
 
 /// A snapshot or a part of a recording, with its manifest checked.
-pub(super) struct Part {
+pub(crate) struct Part {
     pub path: PathBuf,
-    pub manifest: Manifest,
+    pub(super) manifest: Manifest,
     pub schema: Schema,
-    pub tracks: Vec<Track>,
+    pub(super) tracks: Vec<Track>,
     /// The row at which each lane begins, and then the number of rows.
     offsets: Vec<usize>,
-    datasets: Vec<Dataset>,
+    pub saved_at: f64,
+    /// Of the manifest, which tells whether a file that is opened again is still the same.
+    checksum: Option<u64>,
+    /// Empty while the file is closed.
+    datasets: RefCell<Vec<Dataset>>,
+}
+
+/// Fails for a whole file of a later release, which must not be mistaken for a damaged one.
+pub(super) fn refuse_newer(root: &Group) -> Result<()> {
+    match root.count(layout::VERSION_ATTR) {
+        Ok(Some(version)) if version > layout::VERSION => Err(root.error(format_args!(
+            "has format version {version}, and this release reads version {}; upgrade stepring",
+            layout::VERSION
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// Whether the file whose root this is was written by us, damaged or not.
@@ -37,18 +53,13 @@ impl Part {
     }
 
     pub fn read(root: &Group, path: &Path) -> Result<Self> {
-        match root.count(layout::VERSION_ATTR)? {
-            Some(layout::VERSION) => {}
-            Some(version) => {
-                return Err(root.error(format_args!(
-                    "has format version {version}, and this release reads version {}; upgrade stepring",
-                    layout::VERSION
-                )));
-            }
-            None => return Err(damaged(path, "it has no format version")),
+        refuse_newer(root)?;
+        if root.count(layout::VERSION_ATTR)? != Some(layout::VERSION) {
+            return Err(damaged(path, "it has no format version"));
         }
+        let checksum = root.count(layout::CHECKSUM_ATTR)?;
         let json = root.dataset(layout::MANIFEST)?.read_all()?;
-        if !agree(root.count(layout::CHECKSUM_ATTR)?, crc32fast::hash(json.bytes()).into()) {
+        if !agree(checksum, crc32fast::hash(json.bytes()).into()) {
             return Err(damaged(path, format_args!("{:?} fails its checksum", layout::MANIFEST)));
         }
         let invalid = || damaged(path, format_args!("{:?} makes no sense", layout::MANIFEST));
@@ -57,18 +68,72 @@ impl Part {
         if !is_plausible(&manifest) {
             return Err(invalid());
         }
+        let saved_at = match root.attr(layout::TIME_ATTR)? {
+            Some(Attr::Float(seconds)) if seconds.is_finite() => seconds,
+            _ => 0.0,
+        };
         let (tracks, offsets) = (layout::tracks(&schema), manifest.offsets());
-        let datasets = tracks.iter().map(|track| {
+        let (path, datasets) = (path.into(), RefCell::default());
+        let part = Self { path, manifest, schema, tracks, offsets, saved_at, checksum, datasets };
+        part.open_datasets(root).map(|()| part)
+    }
+
+    fn open_datasets(&self, root: &Group) -> Result<()> {
+        let datasets = self.tracks.iter().map(|track| {
             let dataset = root.dataset(&track.name)?;
-            let shape = [&offsets[manifest.lanes.len()..], &track.row_shape].concat();
+            let shape = [&self.offsets[self.manifest.lanes.len()..], &track.row_shape].concat();
             if (dataset.kind(), dataset.shape()) != (Kind::Fixed(track.dtype), &shape) {
                 let Track { name, dtype, .. } = track;
-                return Err(damaged(path, format_args!("{name:?} is not {dtype}{shape:?}")));
+                return Err(damaged(&self.path, format_args!("{name:?} is not {dtype}{shape:?}")));
             }
             dataset.verify().map(|()| dataset)
         });
-        let datasets = datasets.collect::<Result<_>>()?;
-        Ok(Self { path: path.into(), manifest, schema, tracks, offsets, datasets })
+        self.datasets.replace(datasets.collect::<Result<_>>()?);
+        Ok(())
+    }
+
+    /// Gives up its descriptor until [`Self::reopen`].
+    pub fn close(&self) {
+        self.datasets.take();
+    }
+
+    /// Opens a closed file without parsing its manifest again. Says whether it was closed.
+    pub fn reopen(&self) -> Result<bool> {
+        if !self.datasets.borrow().is_empty() {
+            return Ok(false);
+        }
+        let root = Group::open(&self.path)?;
+        if root.count(layout::CHECKSUM_ATTR)? != self.checksum {
+            return Err(self.changed());
+        }
+        self.open_datasets(&root).map(|()| true)
+    }
+
+    pub fn changed(&self) -> Error {
+        Error::Format(format!("{:?} changed while it was read", self.path))
+    }
+
+    /// Where its buffer stood.
+    pub fn moment(&self) -> Moment {
+        let Manifest { lineage, origin, recording, lanes, .. } = &self.manifest;
+        let incarnation = recording.as_ref().map(|chapter| chapter.incarnation);
+        let lineage = lineage.clone();
+        Moment {
+            lineage: lineage
+                .unwrap_or_else(|| Lineage::of_version_1(*origin, incarnation, Vec::new())),
+            steps: lanes.iter().map(|stretch| stretch.steps_written).collect(),
+            time: self.saved_at,
+        }
+    }
+
+    /// That of its buffer.
+    pub fn capacity(&self) -> usize {
+        self.manifest.lane_capacity as usize * self.manifest.lanes.len()
+    }
+
+    /// In rows.
+    pub fn longest_lane(&self) -> usize {
+        self.manifest.lanes.iter().map(Stretch::rows).max().unwrap_or(0)
     }
 
     /// The track of the priorities, which come after the fields.
@@ -78,7 +143,8 @@ impl Part {
 
     /// Rows of a track, numbered from the start of a lane's stretch.
     pub fn rows(&self, track: usize, lane: usize, rows: Range<usize>) -> Result<Column> {
-        self.datasets[track].read(self.offsets[lane] + rows.start..self.offsets[lane] + rows.end)
+        self.datasets.borrow()[track]
+            .read(self.offsets[lane] + rows.start..self.offsets[lane] + rows.end)
     }
 
     pub fn flags(&self, lane: usize, rows: Range<usize>) -> Result<Vec<Flags>> {
@@ -88,9 +154,10 @@ impl Part {
 
     /// Reads every byte, and fails unless all is as it was written.
     pub fn verify(&self) -> Result<()> {
-        let (task, rows) = (format!("verifying {:?}", self.path), self.datasets[0].rows());
+        let datasets = self.datasets.borrow();
+        let (task, rows) = (format!("verifying {:?}", self.path), datasets[0].rows());
         let (mut done, total) = (0, (rows * layout::row_bytes(&self.tracks)) as u64);
-        for (at, (track, dataset)) in self.tracks.iter().zip(&self.datasets).enumerate() {
+        for (at, (track, dataset)) in self.tracks.iter().zip(&*datasets).enumerate() {
             let (mut hasher, mut is_valid) = (Hasher::new(), true);
             for piece in pieces(rows, layout::rows_at_once(track.width)) {
                 let column = dataset.read(piece)?;

@@ -3,7 +3,6 @@
 //! A file says where each lane stood when it was written, so the newest is all that a successor
 //! needs, and there is no other state that a kill could leave at odds with it.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -14,16 +13,16 @@ use serde::Serialize;
 
 use super::SaveOptions;
 use super::background::{Background, Routine};
-use super::folder::{self, PARTS};
+use super::folder::PARTS;
 use super::layout::{self, Chapter, Manifest};
 use super::part::Part;
 use super::write::write;
 use crate::error::{bail, ensure};
-use crate::lane::{Flags, Lane, Lanes, Pins, Stretch};
+use crate::lane::{Flags, Lane, Lanes, Lineage, Pins, Stretch};
 use crate::sample::setters;
-use crate::segment::{Locks, Token, kill_point};
+use crate::segment::{FOREVER, Job, Locks, Token, kill_point};
 use crate::store::atomic;
-use crate::{Buffer, Error, Result, host};
+use crate::{Buffer, Result, host};
 
 /// When a recorder writes a file, from [`Recorder::options`]. It also does when half a lane is new.
 #[derive(Clone, Copy, Debug)]
@@ -62,23 +61,21 @@ impl RecorderOptions {
             Schema,
             "the interval or the size of a recording's files is 0; give a positive one"
         );
-        let lanes = buffer.lanes.clone();
-        PARTS.prepare(folder)?;
+        let (lanes, folder) = (buffer.lanes.clone(), &PARTS.prepare(folder)?);
         let mut recording = Recording {
-            _claim: claim(&lanes, folder)?,
-            folder: folder::fixed(folder)?,
+            _claim: claim(folder)?,
+            folder: folder.clone(),
+            lineage: lanes.lineage()?,
             options: *self,
             row_bytes: layout::row_bytes(&layout::tracks(&lanes.schema)) as u64,
-            number: PARTS.numbers(folder)?.last().copied().unwrap_or(0),
+            number: 0,
             totals: Recorded { steps: 0, missed: 0 },
             cursors: vec![Cursor::default(); lanes.geometry.lanes],
             pins: None,
             written: Instant::now(),
             lanes,
         };
-        if recording.number > 0 {
-            recording.resume(&Part::open(&PARTS.path(folder, recording.number))?)?;
-        }
+        recording.resume()?;
         kill_point("record.resumed");
         recording.pins = Some(recording.pin()?);
         Ok(recording)
@@ -97,8 +94,8 @@ pub struct Recorded {
 
 /// Archives every step of a buffer in the background, as `part-000001.h5` and so on.
 ///
-/// Collectors wait for it rather than overwrite a step that it lacks, for up to
-/// [`max_stall`](SaveOptions::max_stall). The folder [loads](crate::load) like a snapshot.
+/// Collectors wait for it rather than overwrite a step that it lacks: while it lives, or for
+/// [`max_stall`](SaveOptions::max_stall). It refuses another run's recording. The folder [loads](crate::load) like a snapshot.
 /// Dropping it stops it without a last file.
 pub struct Recorder {
     background: Background<Recording>,
@@ -130,13 +127,12 @@ impl std::fmt::Debug for Recorder {
     }
 }
 
-/// Keeps a second recorder of this buffer out of `folder`, without leaving a file there.
-fn claim(lanes: &Lanes, folder: &Path) -> Result<Locks> {
-    let metadata = folder.metadata().map_err(|error| atomic::cannot_write(folder, error))?;
-    let hash = crc32fast::hash(bytemuck::bytes_of(&[metadata.dev(), metadata.ino()]));
-    let locks = lanes.locks()?;
+/// Keeps a second recorder out of `folder`, without leaving a file there.
+fn claim(folder: &Path) -> Result<Locks> {
+    let locks = Locks::of_folder(folder).map_err(|error| atomic::cannot_write(folder, error))?;
+    let own = Token::Worker(Job::Recording, 0);
     ensure!(
-        locks.try_lock(&Token::Recording(hash))?,
+        !locks.meets_rival(&own, std::slice::from_ref(&own)),
         AlreadyExists,
         "another recorder is writing to {folder:?}; stop it, or choose another folder"
     );
@@ -161,13 +157,14 @@ struct Cursor {
 pub(crate) struct Recording {
     lanes: Arc<Lanes>,
     folder: PathBuf,
+    lineage: Lineage,
     options: RecorderOptions,
     row_bytes: u64,
     /// Of the newest file; 0 without one.
     number: u64,
     totals: Recorded,
     cursors: Vec<Cursor>,
-    /// None after a failure, so that collectors do not wait for a disk that is full.
+    /// None only if they were revoked, and could not be taken again.
     pins: Option<Pins>,
     written: Instant,
     _claim: Locks,
@@ -179,7 +176,47 @@ impl Recording {
         Recorded { missed: self.totals.missed + unwritten, ..self.totals }
     }
 
-    fn resume(&mut self, newest: &Part) -> Result<()> {
+    /// Moves each cursor to the first step that is neither in the folder nor counted as missed.
+    fn resume(&mut self) -> Result<()> {
+        let (folder, numbers) = (&self.folder, PARTS.numbers(&self.folder)?);
+        self.number = numbers.last().copied().unwrap_or(0);
+        for &number in numbers.iter().rev() {
+            let part = Part::open(&PARTS.path(folder, number))?;
+            let (moment, is_newest) = (part.moment(), number == self.number);
+            if is_newest {
+                self.totals = self.totals_by(&part)?;
+            } else if moment.lineage.origin != self.lineage.origin {
+                break;
+            }
+            let Some(recorded) = self.lineage.steps_by(&moment) else {
+                bail!(
+                    AlreadyExists,
+                    "{folder:?} may have some of this buffer's steps, and a restore into other lanes \
+                     has made it impossible to tell which; choose another folder"
+                )
+            };
+            for (lane, (cursor, steps)) in self.cursors.iter_mut().zip(recorded).enumerate() {
+                cursor.is_joined |= is_newest && moment.steps.get(lane) == Some(&steps);
+                cursor.is_joined &= is_newest || steps <= cursor.steps;
+                cursor.steps = cursor.steps.max(steps);
+            }
+            // Files before one of an abandoned branch may have more of this buffer's history.
+            if self.lineage.descends_from(&moment.lineage) {
+                break;
+            }
+        }
+        for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
+            (cursor.row, cursor.is_joined) = lane.read(|window| {
+                let later = lane.steps_before(window, window.end).saturating_sub(cursor.steps);
+                let row = lane.row_of_newest(window, later);
+                (row, cursor.is_joined && lane.steps_before(window, row) == cursor.steps)
+            });
+        }
+        Ok(())
+    }
+
+    /// The totals as of the folder's newest file. Fails unless this buffer may go on from it.
+    fn totals_by(&self, newest: &Part) -> Result<Recorded> {
         let (manifest, folder) = (&newest.manifest, &self.folder);
         let Some(chapter) = &manifest.recording else {
             bail!(Format, "{:?} is not a part of a recording; move it away", newest.path)
@@ -190,26 +227,19 @@ impl Recording {
                 "{folder:?} holds a recording with another schema: {difference}; use another folder"
             );
         }
-        self.totals = Recorded { steps: chapter.steps, missed: chapter.missed };
-        if manifest.origin != self.lanes.origin() {
-            return Ok(());
-        }
-        let is_same = chapter.incarnation == self.lanes.incarnation();
-        for ((lane, cursor), stretch) in
-            self.lanes.iter().zip(&mut self.cursors).zip(&manifest.lanes)
-        {
-            let recorded = (stretch.end, stretch.steps_written);
-            // After a restore or a reboot, the rows from where the lane resumed are other steps.
-            (cursor.row, cursor.steps) =
-                if is_same { recorded } else { recorded.min(lane.resumed()) };
-            cursor.is_joined = (cursor.row, cursor.steps) == recorded;
-        }
-        Ok(())
+        ensure!(
+            manifest.origin == self.lineage.origin,
+            AlreadyExists,
+            "{folder:?} holds the recording of another run; to go on with it, create the buffer \
+             anew and restore that run, and otherwise choose another folder"
+        );
+        Ok(Recorded { steps: chapter.steps, missed: chapter.missed })
     }
 
     /// Pins each lane at its cursor, which first moves past the steps that are gone.
     fn pin(&mut self) -> Result<Pins> {
-        let mut pins = Pins::revocable(&self.lanes, self.options.save.max_stall)?;
+        let mut pins =
+            Pins::revocable(&self.lanes, self.options.save.max_stall.unwrap_or(FOREVER))?;
         let (depth, mut lost) = (self.lanes.depth(), 0);
         for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
             let window = lane.window();
@@ -267,38 +297,43 @@ impl Routine for Recording {
 
     fn write(&mut self) -> Result<Option<Self::Written>> {
         let mut pins = self.pins.take().filter(Pins::held).map_or_else(|| self.pin(), Ok)?;
+        let written = self.write_pinned(&mut pins);
+        self.pins = Some(pins);
+        written
+    }
+}
+
+impl Recording {
+    /// The pins rise only once the file is on the disk, so a failure loses nothing.
+    fn write_pinned(&mut self, pins: &mut Pins) -> Result<Option<(PathBuf, Recorded)>> {
         let lanes = || self.lanes.iter().zip(&self.cursors);
         let stretches: Vec<_> = lanes().map(|(lane, cursor)| Self::news(lane, cursor)).collect();
         let steps: u64 = stretches.iter().map(|stretch| stretch.steps).sum();
         let totals = Recorded { steps: self.totals.steps + steps, ..self.totals() };
         if totals == self.totals {
-            self.pins = Some(pins);
             return Ok(None);
         }
         let continues = lanes().zip(&stretches).map(|((lane, cursor), stretch)| {
             let flags = self.lanes.flags_at(lane.slot(stretch.first));
-            cursor.is_joined && stretch.steps > 0 && flags.has(Flags::STEP)
+            cursor.is_joined
+                && stretch.steps > 0
+                && flags.has(Flags::STEP)
+                && !flags.has(Flags::FIRST)
         });
         let chapter = Chapter {
-            incarnation: self.lanes.incarnation(),
+            incarnation: self.lineage.branch(),
             steps: totals.steps,
             missed: totals.missed,
             continues: continues.collect(),
         };
-        let mut manifest = Manifest::new(&self.lanes, stretches, Some(chapter));
+        let mut manifest =
+            Manifest::new(&self.lanes, self.lineage.clone(), stretches, Some(chapter));
         let path = PARTS.path(&self.folder, self.number + 1);
-        atomic::replace_file(&path, |temporary| {
-            // Rows whose pins have risen could be lost, so the file is finished whatever happens.
-            let options = &self.options.save;
-            host::uninterrupted(|| write((temporary, &path), &mut manifest, &mut pins, options))?;
-            match path.exists() {
-                true => Err(Error::AlreadyExists(format!(
-                    "another buffer's recorder has written {path:?}; give each a folder of its own"
-                ))),
-                false => Ok(()),
-            }
+        let compression = self.options.save.compression;
+        atomic::create_file(&path, |draft| {
+            write((draft, &path), &mut manifest, pins, compression)
         })?;
-        for (cursor, stretch) in self.cursors.iter_mut().zip(&manifest.lanes) {
+        for (lane, (cursor, stretch)) in self.cursors.iter_mut().zip(&manifest.lanes).enumerate() {
             *cursor = Cursor {
                 row: stretch.end,
                 steps: stretch.steps_written,
@@ -306,9 +341,9 @@ impl Routine for Recording {
                 pinned: stretch.end.saturating_sub(self.lanes.depth()).max(stretch.start),
                 missed: 0,
             };
+            pins.raise(lane, Some(cursor.pinned));
         }
         (self.number, self.totals, self.written) = (self.number + 1, totals, Instant::now());
-        self.pins = Some(pins);
         Ok(Some((path, totals)))
     }
 }

@@ -1,14 +1,24 @@
-//! Putting a snapshot back, row for row, into a new buffer of its own schema and size.
-
-use std::sync::atomic::Ordering::Relaxed;
+//! Putting a snapshot back, row for row, into a new buffer of its own schema and lanes.
 
 use super::layout;
 use super::part::{Part, pieces};
 use crate::lane::{Lane, Lanes};
 use crate::{Result, host};
 
-/// Fills `lanes`, which nobody else has yet, from a snapshot that has been verified.
-pub(super) fn restore(part: &Part, lanes: &Lanes) -> Result<()> {
+impl Part {
+    /// Fills `lanes`, which nobody else has yet, from a verified snapshot. Gives each lane's rows.
+    pub fn restore(&self, lanes: &Lanes) -> Result<Vec<u64>> {
+        restore(self, lanes)?;
+        Ok(self.manifest.lanes.iter().map(|stretch| stretch.end).collect())
+    }
+
+    /// Makes the totals of `lanes`, which got this snapshot's newest steps, those of the snapshot.
+    pub fn carry_totals(&self, lanes: &Lanes, kept_lanes: bool) {
+        carry_totals(self, lanes, kept_lanes);
+    }
+}
+
+fn restore(part: &Part, lanes: &Lanes) -> Result<()> {
     let (task, row_bytes) = (format!("loading {:?}", part.path), layout::row_bytes(&part.tracks));
     let total = (part.manifest.offsets()[lanes.geometry.lanes] * row_bytes) as u64;
     let mut done = 0;
@@ -38,7 +48,6 @@ pub(super) fn restore(part: &Part, lanes: &Lanes) -> Result<()> {
         }
         lane.resume_from(stretch);
     }
-    lanes.control().origin.store(part.manifest.origin, Relaxed);
     lanes.raise_default_priority(part.manifest.default_priority);
     Ok(())
 }
@@ -59,8 +68,7 @@ fn store(lane: Lane<'_>, at: usize, row: u64, values: &[u8]) {
     }
 }
 
-/// Makes the totals of `lanes`, which got a snapshot's newest steps, those of the snapshot.
-pub(super) fn carry_totals(part: &Part, lanes: &Lanes) {
+fn carry_totals(part: &Part, lanes: &Lanes, kept_lanes: bool) {
     let finished = |lane: Lane<'_>| lane.finished(u64::MAX).last().map_or(0, |it| it.number);
     let own: Vec<_> = lanes.iter().map(|it| (it.census().steps_written, finished(it))).collect();
     let saved = (part.manifest.lanes.iter())
@@ -68,7 +76,7 @@ pub(super) fn carry_totals(part: &Part, lanes: &Lanes) {
     let lacking = |saved: (u64, u64), own: (u64, u64)| {
         (saved.0.saturating_sub(own.0), saved.1.saturating_sub(own.1))
     };
-    if saved.len() == own.len() {
+    if kept_lanes {
         for ((lane, saved), &own) in lanes.iter().zip(saved).zip(&own) {
             let (steps, episodes) = lacking(saved, own);
             lane.credit(steps, episodes);

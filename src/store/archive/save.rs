@@ -44,20 +44,16 @@ impl FromStr for Compression {
 }
 
 /// How to write a snapshot, or the files of a recording.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct SaveOptions {
     pub(super) compression: Option<Compression>,
-    pub(super) max_stall: Duration,
+    pub(super) max_stall: Option<Duration>,
 }
 
-impl Default for SaveOptions {
-    fn default() -> Self {
-        Self { compression: None, max_stall: Duration::from_secs(10) }
-    }
-}
+const SNAPSHOT_STALL: Duration = Duration::from_secs(10);
 
 impl SaveOptions {
-    /// Without compression, and stopping no collector for more than ten seconds.
+    /// Without compression.
     pub fn new() -> Self {
         Self::default()
     }
@@ -65,29 +61,28 @@ impl SaveOptions {
     setters! {
         /// Compresses the rows. The folder needs room for them uncompressed meanwhile.
         compression(compression: Option<Compression>) = compression;
-        /// Gives up with [`Error::Timeout`] rather than stop a collector for longer than this.
-        max_stall(max_stall: Duration) = max_stall;
+        /// Gives up with [`Error::Timeout`] rather than stop a collector for longer than this. By
+        /// default a snapshot does so after ten seconds, and a recorder never.
+        max_stall(max_stall: Duration) = Some(max_stall);
     }
 
     /// Writes a snapshot of `buffer`. See [`Buffer::save`].
     pub fn save(&self, buffer: &Buffer, path: impl AsRef<Path>) -> Result<()> {
-        let (lanes, path) = (&buffer.lanes, path.as_ref());
-        ensure!(
-            !lanes.is_at(path),
-            AlreadyExists,
-            "{path:?} is the buffer itself; choose another path"
-        );
-        atomic::replace_file(path, |temporary| {
-            let mut pins = Pins::revocable(lanes, self.max_stall)?;
-            let mut manifest =
-                Manifest::new(lanes, lanes.iter().map(|it| it.stretch()).collect(), None);
-            for (lane, stretch) in manifest.lanes.iter().enumerate().filter(|(_, it)| it.rows() > 0)
-            {
-                pins.need(lane, stretch.start);
-            }
-            pins.narrow();
-            write((temporary, path), &mut manifest, &mut pins, self)
-        })
+        atomic::replace_file(path.as_ref(), |draft| self.write(buffer, draft, path.as_ref()))
+    }
+
+    /// Writes a snapshot to `draft`, which errors call `path`.
+    pub(super) fn write(&self, buffer: &Buffer, draft: &Path, path: &Path) -> Result<()> {
+        let (lanes, lineage) = (&buffer.lanes, buffer.lanes.lineage()?);
+        let max_stall = self.max_stall.unwrap_or(SNAPSHOT_STALL);
+        let mut pins = Pins::revocable(lanes, max_stall)?;
+        let stretches = lanes.iter().map(|lane| lane.stretch()).collect();
+        let mut manifest = Manifest::new(lanes, lineage, stretches, None);
+        for (lane, stretch) in manifest.lanes.iter().enumerate().filter(|(_, it)| it.rows() > 0) {
+            pins.need(lane, stretch.start);
+        }
+        pins.narrow();
+        write((draft, path), &mut manifest, &mut pins, self.compression)
     }
 }
 

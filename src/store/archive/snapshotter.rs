@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use super::SaveOptions;
 use super::background::{Background, Routine};
-use super::folder::SNAPSHOTS;
-use crate::error::ensure;
+use super::folder::{self, SNAPSHOTS};
+use crate::error::{bail, ensure};
+use crate::lane::{Kinship, Lineage};
 use crate::sample::setters;
-use crate::segment::kill_point;
+use crate::segment::{Job, Locks, Token, WORKER_IDS, kill_point};
+use crate::store::atomic;
 use crate::{Buffer, Result, host};
 
 /// When to take snapshots and how many to keep, from [`Snapshotter::options`].
@@ -47,10 +49,23 @@ impl SnapshotterOptions {
             Schema,
             "the interval between snapshots is 0; give a positive one"
         );
-        SNAPSHOTS.prepare(folder)?;
+        let (folder, lineage) = (SNAPSHOTS.prepare(folder)?, buffer.lanes.lineage()?);
+        let claim =
+            Locks::of_folder(&folder).map_err(|error| atomic::cannot_write(&folder, error))?;
+        let own = buffer.lanes.identity % WORKER_IDS;
+        let others =
+            [0..own, own + 1..WORKER_IDS].map(|ids| Token::Workers(Job::Snapshotting, ids));
+        ensure!(
+            !claim.meets_rival(&Token::Worker(Job::Snapshotting, own), &others),
+            AlreadyExists,
+            "snapshots of another buffer are being taken into {folder:?}; choose another folder"
+        );
+        check_newest(&folder, &lineage)?;
         Ok(Rotation {
             buffer: buffer.clone(),
-            folder: super::folder::fixed(folder)?,
+            folder,
+            lineage,
+            _claim: claim,
             options: *self,
             began: Instant::now(),
             steps: buffer.steps_written(),
@@ -58,8 +73,25 @@ impl SnapshotterOptions {
     }
 }
 
+/// Fails if a snapshot of this lineage would hide the steps of the folder's newest from a restore.
+fn check_newest(folder: &Path, lineage: &Lineage) -> Result<()> {
+    let Some(newest) = folder::newest_of(SNAPSHOTS, folder)? else { return Ok(()) };
+    let whose = match lineage.kinship(&newest.moment()) {
+        Kinship::Successor => return Ok(()),
+        Kinship::Behind => "has steps of this run that this buffer lacks",
+        Kinship::Stranger => "is a snapshot of another run",
+    };
+    bail!(
+        AlreadyExists,
+        "{:?} {whose}; to go on from it, create the buffer anew and restore it from {folder:?}, and \
+         otherwise choose another folder",
+        newest.path
+    )
+}
+
 /// Takes snapshots in the background, as `snapshot-000001.h5` and so on.
 ///
+/// It refuses a folder whose newest snapshot is of another run, or is ahead of the buffer.
 /// After a failure it warns, and tries again next time. Dropping it stops it without a last snapshot.
 pub struct Snapshotter(Background<Rotation>);
 
@@ -85,6 +117,8 @@ impl std::fmt::Debug for Snapshotter {
 pub(crate) struct Rotation {
     buffer: Buffer,
     folder: PathBuf,
+    lineage: Lineage,
+    _claim: Locks,
     options: SnapshotterOptions,
     /// Of the last try.
     began: Instant,
@@ -96,12 +130,18 @@ impl Rotation {
     pub fn take(&mut self) -> Result<PathBuf> {
         (self.began, self.steps) = (Instant::now(), self.buffer.steps_written());
         SNAPSHOTS.prepare(&self.folder)?;
+        check_newest(&self.folder, &self.lineage)?;
         let older = SNAPSHOTS.numbers(&self.folder)?;
         let path = SNAPSHOTS.path(&self.folder, older.last().map_or(1, |last| last + 1));
-        self.options.save.save(&self.buffer, &path)?;
-        for &number in older.iter().rev().skip(self.options.keep - 1) {
+        atomic::create_file(&path, |draft| self.options.save.write(&self.buffer, draft, &path))?;
+        let older = older.iter().rev().map(|&number| SNAPSHOTS.path(&self.folder, number));
+        for old in older.skip(self.options.keep - 1) {
+            // Those of other runs and abandoned branches stay, as does one that cannot be read.
+            let saved = folder::moment_of(&old).ok().flatten();
+            if !saved.is_some_and(|saved| self.lineage.descends_from(&saved.lineage)) {
+                continue;
+            }
             kill_point("rotate.removing");
-            let old = SNAPSHOTS.path(&self.folder, number);
             match fs::remove_file(&old) {
                 Err(error) if error.kind() != ErrorKind::NotFound => {
                     host::warn(&format!("cannot remove the old snapshot {old:?}: {error}"))?;

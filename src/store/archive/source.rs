@@ -1,21 +1,19 @@
 //! A snapshot or a recording as steps, for a buffer that cannot take its rows as they are.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::path::Path;
 
-use super::folder::{self, PARTS};
+use super::folder::{self, PARTS, Prefer};
 use super::layout;
 use super::part::{self, Part, pieces};
-use super::restore::{carry_totals, restore};
 use crate::error::ensure;
-use crate::lane::Flags;
+use crate::lane::{Flags, Moment};
 use crate::schema::Role;
 use crate::store::hdf5::Group;
 use crate::store::source::{Chunk, Source, Summary};
-use crate::{Batch, Buffer, Column, DType, Pad, Result};
+use crate::{Batch, Column, DType, Pad, Result};
 
 /// Files of a recording that stay open while it is read.
 const OPEN_PARTS: usize = 32;
@@ -34,11 +32,11 @@ struct Run {
 /// A snapshot or a recording in which every byte has been checked.
 pub(crate) struct Archive {
     summary: Summary,
-    paths: Vec<PathBuf>,
+    parts: Vec<Part>,
     runs: Vec<Vec<Run>>,
     episodes: Vec<usize>,
-    snapshot: Option<Rc<Part>>,
-    open: RefCell<BTreeMap<usize, Rc<Part>>>,
+    /// The parts that are open, in the order in which they were opened.
+    open: RefCell<VecDeque<usize>>,
     /// For each lane, a step and its row in its stretch: where the last read ended.
     bookmarks: RefCell<BTreeMap<usize, (usize, usize)>>,
 }
@@ -54,9 +52,13 @@ impl Archive {
         Self::new(part).map(Some)
     }
 
-    /// Opens a folder's newest whole snapshot, or else its recording. None if it has neither.
-    pub fn from_folder(folder: &Path) -> Result<Option<Self>> {
-        if let Some(snapshot) = folder::newest_snapshot(folder)? {
+    /// Opens a folder's newest whole snapshot, or its recording. None if it has neither.
+    pub fn from_folder(folder: &Path, prefer: Prefer) -> Result<Option<Self>> {
+        let is_recording = |newest: Part| newest.manifest.recording.is_some();
+        if (PARTS.numbers(folder)?.is_empty()
+            || !folder::newest_file(folder, prefer)?.is_some_and(is_recording))
+            && let Some(snapshot) = folder::newest_snapshot(folder)?
+        {
             return Self::new(snapshot).map(Some);
         }
         let (numbers, mut archive) = (PARTS.numbers(folder)?, None::<Self>);
@@ -66,7 +68,7 @@ impl Archive {
             part.verify()?;
             missed = part.manifest.recording.as_ref().map_or(0, |chapter| chapter.missed);
             match &mut archive {
-                Some(archive) => archive.add(Rc::new(part))?,
+                Some(archive) => archive.add(part)?,
                 None => archive = Some(Self::new(part)?),
             }
         }
@@ -82,23 +84,20 @@ impl Archive {
     }
 
     fn new(first: Part) -> Result<Self> {
-        let first = Rc::new(first);
-        let snapshot = first.manifest.recording.is_none().then(|| first.clone());
-        let format = if snapshot.is_some() { "snapshot" } else { "recording" };
+        let format = if first.manifest.recording.is_none() { "snapshot" } else { "recording" };
         let schema = first.schema.clone();
         let mut archive = Self {
             summary: Summary { format, schema, steps: Vec::new(), left_out: Vec::new() },
-            paths: Vec::new(),
+            parts: Vec::new(),
             runs: Vec::new(),
             episodes: Vec::new(),
-            snapshot,
             open: RefCell::default(),
             bookmarks: RefCell::default(),
         };
         archive.add(first).map(|()| archive)
     }
 
-    fn add(&mut self, part: Rc<Part>) -> Result<()> {
+    fn add(&mut self, part: Part) -> Result<()> {
         let (path, manifest) = (&part.path, &part.manifest);
         ensure!(
             part.schema == self.summary.schema,
@@ -115,45 +114,50 @@ impl Archive {
             let (before, rows) = (self.summary.steps[lane], stretch.first..stretch.end);
             let steps = before..before + stretch.steps as usize;
             self.summary.steps[lane] = steps.end;
-            self.runs[lane].push(Run { part: self.paths.len(), steps, rows, continues });
+            self.runs[lane].push(Run { part: self.parts.len(), steps, rows, continues });
             self.episodes[lane] += usize::from(!continues) + later_episodes(&part, lane)?;
         }
-        if self.paths.len() < OPEN_PARTS {
-            self.open.get_mut().insert(self.paths.len(), part.clone());
-        }
-        self.paths.push(path.clone());
+        self.parts.push(part);
+        self.note_open(self.parts.len() - 1);
         Ok(())
     }
 
-    /// Puts a snapshot into a new buffer row for row, if that has its schema and size.
-    pub fn restore_exactly(&self, buffer: &Buffer) -> Result<bool> {
-        let fits = |part: &&Rc<Part>| {
-            (&part.schema, part.manifest.lanes.len(), self.capacity())
-                == (buffer.schema(), buffer.lanes(), Some(buffer.capacity()))
-        };
-        let snapshot = self.snapshot.as_ref().filter(fits);
-        snapshot.map_or(Ok(false), |part| restore(part, &buffer.lanes).map(|()| true))
+    /// None for a recording.
+    pub fn snapshot(&self) -> Option<&Part> {
+        self.parts.first().filter(|part| part.manifest.recording.is_none())
     }
 
-    /// Has a new buffer that got a snapshot's steps count those before them too.
-    pub fn carry_totals(&self, buffer: &Buffer) {
-        self.snapshot.iter().for_each(|part| carry_totals(part, &buffer.lanes));
+    /// Where the buffer stood when the newest file was written.
+    pub fn moment(&self) -> Moment {
+        self.parts[self.parts.len() - 1].moment()
     }
 
-    /// That of the buffer which a snapshot was taken of.
-    pub fn capacity(&self) -> Option<usize> {
-        let manifest = &self.snapshot.as_ref()?.manifest;
-        Some(manifest.lane_capacity as usize * manifest.lanes.len())
+    /// Divides steps of a lane by the files that have them.
+    pub fn by_file(
+        &self,
+        lane: usize,
+        steps: Range<usize>,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let runs = self.runs[lane].iter();
+        runs.map(move |run| {
+            (run.part, run.steps.start.max(steps.start)..run.steps.end.min(steps.end))
+        })
+        .filter(|(_, steps)| !steps.is_empty())
     }
 
-    fn part(&self, at: usize) -> Result<Rc<Part>> {
-        let mut open = self.open.borrow_mut();
-        if !open.contains_key(&at) {
-            // Each lane goes through all files in order, so the first ones are worth keeping.
-            open.split_off(&OPEN_PARTS);
-            open.insert(at, Rc::new(Part::open(&self.paths[at])?));
+    fn part(&self, at: usize) -> Result<&Part> {
+        if self.parts[at].reopen()? {
+            self.note_open(at);
         }
-        Ok(open[&at].clone())
+        Ok(&self.parts[at])
+    }
+
+    fn note_open(&self, at: usize) {
+        let mut open = self.open.borrow_mut();
+        open.push_back(at);
+        if open.len() > OPEN_PARTS {
+            open.pop_front().inspect(|&oldest| self.parts[oldest].close());
+        }
     }
 
     /// The row of its stretch at which to look for `step` of `run`, and the steps to pass from there.
@@ -188,9 +192,7 @@ impl Source for Archive {
         let at = runs.partition_point(|run| run.steps.end <= steps.start);
         let (run, part) = (&runs[at], self.part(runs[at].part)?);
         let goes_on = runs.get(at + 1).is_some_and(|next| next.continues);
-        let changed = || crate::Error::Format(format!("{:?} changed while it was read", part.path));
-        let stretch = part.manifest.lanes.get(lane).filter(|it| (it.first..it.end) == run.rows);
-        let stretch = stretch.filter(|_| part.schema == self.summary.schema).ok_or_else(changed)?;
+        let stretch = &part.manifest.lanes[lane];
         let first = (stretch.first - stretch.start) as usize;
         let (mut from, mut to_pass) = self.search_from(lane, run, first, steps.start);
 
@@ -216,13 +218,13 @@ impl Source for Archive {
                 }
             }
             if from == to {
-                return Err(changed());
+                return Err(part.changed());
             }
             from = to;
         }
         let bookmark = (steps.start + rows.len(), rows[rows.len() - 1] + 1);
         self.bookmarks.borrow_mut().insert(lane, bookmark);
-        Ok(Chunk { steps: transitions(&part, lane, &rows)?, cut })
+        Ok(Chunk { steps: transitions(part, lane, &rows)?, cut })
     }
 
     fn marked_episodes(&self, lane: usize) -> Result<usize> {

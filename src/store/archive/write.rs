@@ -2,30 +2,30 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::time::SystemTime;
 
 use crc32fast::Hasher;
 
-use super::SaveOptions;
+use super::Compression;
 use super::layout::{self, Content, Manifest, Track};
 use super::sink::Sink;
 use crate::error::ensure;
 use crate::lane::{Flags, Lane, Pins, Place, Stretch};
 use crate::sample::runs;
-use crate::segment::{NO_SLOT, kill_point};
+use crate::schema::Leaf;
+use crate::segment::{NO_SLOT, Segment, kill_point, os};
 use crate::store::hdf5::Output;
 use crate::{Column, DType, Result, host};
 
 /// A piece costs a system call for each dataset, so none is smaller than this.
 const LEAST_PIECE_BYTES: usize = 64 << 10;
 
-/// Writes the stretches of `manifest` to `temporary`, which errors call `path`. Their pins rise
-/// as they are copied: up to the frames of a lane's next step if it is a recording, else away.
+/// Writes the stretches of `manifest` to `temporary`, which errors call `path`. A snapshot's pins
+/// rise as its rows are copied. A recording's stay, as its steps must be kept if the file fails.
 pub(super) fn write(
     (temporary, path): (&Path, &Path),
     manifest: &mut Manifest,
     pins: &mut Pins,
-    options: &SaveOptions,
+    compression: Option<Compression>,
 ) -> Result<()> {
     let lanes = pins.lanes().clone();
     let (tracks, offsets) = (layout::tracks(&lanes.schema), manifest.offsets());
@@ -34,7 +34,7 @@ pub(super) fn write(
     let widest = tracks.iter().map(|track| track.width).max().unwrap_or(0);
     let mut staging = Column::unfilled(DType::U8, &[widest * most.min(rows)])?;
     let output = Output::create(temporary, path)?;
-    let mut sink = Sink::new(&output, path, &tracks, &offsets, options.compression)?;
+    let mut sink = Sink::new(&output, path, &tracks, &offsets, compression)?;
 
     let task = format!("saving {path:?}");
     let mut checksums = vec![0; manifest.lanes.len() * tracks.len()];
@@ -49,6 +49,7 @@ pub(super) fn write(
             let (stretch, from) = (&manifest.lanes[lane.index], next[lane.index]);
             // Small pieces first, so that every lane soon has some slack.
             let to = stretch.end.min(from + slack.clamp(least as u64, most as u64));
+            lane.read_ahead(from..stretch.end.min(to + most as u64));
             let piece = Piece::new(lane, stretch, from..to);
             let own = &mut checksums[lane.index * tracks.len()..];
             for (at, (track, checksum)) in tracks.iter().zip(own).enumerate() {
@@ -63,19 +64,12 @@ pub(super) fn write(
             ensure!(
                 pins.held(),
                 Timeout,
-                "writing {path:?} held up a collector for {:?} and was given up; use a faster \
-                 disk, or raise max_stall",
-                options.max_stall
+                "writing {path:?} held up a collector for max_stall and was given up; use a faster \
+                 disk, or raise max_stall"
             );
-            let kept = stretch.end.saturating_sub(lanes.depth()).max(stretch.start);
-            pins.raise(
-                lane.index,
-                if manifest.recording.is_some() {
-                    Some(to.min(kept))
-                } else {
-                    (to < stretch.end).then_some(to)
-                },
-            );
+            if manifest.recording.is_none() {
+                pins.raise(lane.index, (to < stretch.end).then_some(to));
+            }
             kill_point("save.raised");
             (next[lane.index], done) = (to, done + (to - from) as usize);
             host::progress(&task, (done * row_bytes) as u64, (rows * row_bytes) as u64)?;
@@ -98,11 +92,10 @@ pub(super) fn write(
 
 fn describe(output: &Output, manifest: &Manifest) -> Result<()> {
     let json = serde_json::to_vec(manifest).expect("strings and numbers always serialise");
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     output.write(layout::MANIFEST, &json, &[])?;
     output.set("", layout::VERSION_ATTR, layout::VERSION)?;
     output.set("", layout::CHECKSUM_ATTR, u64::from(crc32fast::hash(&json)))?;
-    output.set("", layout::TIME_ATTR, now.as_secs_f64())
+    output.set("", layout::TIME_ATTR, os::now())
 }
 
 /// Consecutive rows of a stretch, and the one after them.
@@ -113,6 +106,8 @@ struct Piece<'a> {
     /// `NO_SLOT` past the end of the stretch, which reads as zeros.
     slots: Vec<u32>,
     flags: Vec<Flags>,
+    /// The values of each mutable leaf, those of a row all from one update. Empty for other leaves.
+    mutable: Vec<Vec<u8>>,
 }
 
 impl<'a> Piece<'a> {
@@ -124,7 +119,15 @@ impl<'a> Piece<'a> {
             ring.take((stretch.end.min(rows.end + 1) - rows.start) as usize).collect();
         slots.resize((rows.end + 1 - rows.start) as usize, NO_SLOT);
         let flags = slots.iter().map(|&slot| lane.segment.flags_at(slot)).collect();
-        Self { lane, first: stretch.first.saturating_sub(rows.start) as usize, slots, flags }
+        let shift = usize::from(lane.segment.schema.has_episodes());
+        let mutable = read_mutable(lane.segment, &slots[shift..][..slots.len() - 1]);
+        Self {
+            lane,
+            first: stretch.first.saturating_sub(rows.start) as usize,
+            slots,
+            flags,
+            mutable,
+        }
     }
 
     fn copy(&self, track: &Track, out: &mut [u8]) {
@@ -135,10 +138,7 @@ impl<'a> Piece<'a> {
         let place = |at: usize| -> Place { segment.place_at(slots[at]) };
         match track.content {
             Content::Field(leaf) if segment.schema.leaves()[leaf].field.mutable => {
-                segment.read_mutable(slots, |at, copies| {
-                    let out = &mut out[at * track.width..][..copies.len() * track.width];
-                    segment.strip(leaf).gather(copies, out);
-                });
+                out.copy_from_slice(&self.mutable[leaf]);
             }
             Content::Field(leaf) => segment.strip(leaf).gather(&runs(slots), out),
             Content::Priority => fill(out, |at| segment.priority_at(slots[at])),
@@ -152,6 +152,20 @@ impl<'a> Piece<'a> {
             Content::Flag(flag) => mark(out, |at| flags[at].has(flag)),
         }
     }
+}
+
+fn read_mutable(segment: &Segment, slots: &[u32]) -> Vec<Vec<u8>> {
+    let leaves = segment.schema.leaves();
+    let bytes = |leaf: &Leaf| if leaf.field.mutable { slots.len() * leaf.width } else { 0 };
+    let mut columns: Vec<_> = leaves.iter().map(|leaf| vec![0; bytes(leaf)]).collect();
+    if segment.schema.has_mutable() {
+        segment.read_mutable(slots, |at, copies| {
+            for (leaf, out) in columns.iter_mut().enumerate().filter(|(_, out)| !out.is_empty()) {
+                segment.strip(leaf).gather(copies, &mut out[at * leaves[leaf].width..]);
+            }
+        });
+    }
+    columns
 }
 
 fn fill<T: bytemuck::Pod>(out: &mut [u8], value: impl Fn(usize) -> T) {
