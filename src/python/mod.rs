@@ -11,6 +11,7 @@ mod mix;
 mod options;
 mod out;
 mod progress;
+mod replace;
 mod sampler;
 mod store;
 mod targets;
@@ -60,6 +61,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(formats::load, module)?)?;
     module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
     module.add_function(wrap_pyfunction!(remove, module)?)?;
+    module.add_function(wrap_pyfunction!(replace::make_folder, module)?)?;
+    module.add_function(wrap_pyfunction!(replace::replace_file, module)?)?;
     module.add_function(wrap_pyfunction!(store::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(store::save, module)?)?;
     module.add_function(wrap_pyfunction!(targets::discounted_returns, module)?)?;
