@@ -2,6 +2,7 @@ import subprocess
 
 import pytest
 
+import stepring as sr
 from pages import pages, run
 
 
@@ -19,3 +20,12 @@ def test_blocks_share_a_namespace_and_a_failure_names_its_line(tmp_path, capfd):
         run(page, tmp_path)
     error = capfd.readouterr().err
     assert "line 8" in error and "AssertionError" in error
+
+
+def test_the_program_of_the_readme_goes_on_from_its_last_run(tmp_path, capfd):
+    written = [0]
+    for _ in range(3):
+        run("README.md", tmp_path)
+        written.append(int(capfd.readouterr().out.split()[0]))
+        assert sr.load(tmp_path / "checkpoints").steps_written == written[-1]
+        assert written[-1] >= written[-2] + 10_000
