@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::Result;
 
@@ -81,4 +81,39 @@ pub(crate) fn progress(task: &str, done: u64, total: u64) -> Result<()> {
     let host = current();
     host.progress(task, done, total);
     host.check()
+}
+
+/// Lets the host interrupt a long loop, and run its other threads now and then.
+pub(crate) struct Checkpoints {
+    bytes: usize,
+    yielded: Option<Instant>,
+}
+
+impl Checkpoints {
+    const BYTES: usize = 4 << 20;
+    /// Getting Python's GIL back from a busy thread takes 5 ms.
+    const TURN: Duration = Duration::from_millis(50);
+
+    #[inline]
+    pub fn new() -> Self {
+        Self { bytes: 0, yielded: None }
+    }
+
+    /// Counts work that is worth a copy of so many bytes.
+    #[inline]
+    pub fn after(&mut self, bytes: usize) -> Result<()> {
+        self.bytes += bytes;
+        if self.bytes < Self::BYTES { Ok(()) } else { self.check() }
+    }
+
+    #[cold]
+    fn check(&mut self) -> Result<()> {
+        let host = current();
+        if self.yielded.get_or_insert_with(Instant::now).elapsed() >= Self::TURN {
+            host.sleep(Duration::ZERO);
+            self.yielded = None;
+        }
+        self.bytes = 0;
+        host.check()
+    }
 }

@@ -6,8 +6,13 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from . import _arrays, _infos
 from ._buffer import Buffer, attach
+from ._core import VectorWriter
 from ._errors import SchemaError
+from ._rows import members
 from ._schema import Field, Schema, _flatten
 
 BufferOrName: TypeAlias = "Buffer | str | os.PathLike[str]"
@@ -44,11 +49,89 @@ def _holds(field: Field, shape: tuple[int, ...]) -> bool:
     return shape in (field.shape, (field.stack, *field.shape))
 
 
-def extras_reader(schema: Schema, extras: Extras | None, own: Collection[str] = ()) -> Extras:
-    """`extras`, or else what picks from an `info` the schema's extras other than our `own`."""
-    if extras is not None:
-        if not callable(extras):
+class ExtrasReader:
+    """Gets a step's extras from its info: by the caller's function, or by the schema's keys.
+
+    The wrapper writes its `own` extras itself.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        function: Extras | None,
+        defaults: Mapping[str, Any] | None,
+        own: Collection[str] = (),
+    ) -> None:
+        if function is not None and not callable(function):
             raise SchemaError("extras must be a function from a step's info to a dict of values")
+        self._function = function
+        self._top_keys = [key for key in schema.extras if key not in own]
+        fields = _shapes(schema.extras, self._top_keys)
+        self._paths = {key: key.split("/") for key in fields}
+        self._defaults = {
+            key: np.zeros(field.shape, field.dtype)
+            for key, field in fields.items()
+            if field.mutable
+        }
+        for key, value in _flat(defaults or {}).items():
+            if key not in fields:
+                raise SchemaError(f"defaults has {key!r}, which is no extra: use {list(fields)}")
+            try:
+                array = _arrays.plain(value, key)
+                like = np.empty(fields[key].shape, fields[key].dtype)
+                self._defaults[key] = np.broadcast_to(_arrays.fit(array, like), like.shape)
+            except ValueError as error:
+                raise SchemaError(f"the default of {key!r} does not fit: {error}") from None
+        self._has_defaults = bool(defaults)
+
+    def of_step(self, info: Any, ended: Any) -> Mapping[str, Any]:
+        """The extras of one env's step."""
+        if self._function is None and not self._paths:
+            return {}
+        if ended:
+            info = _infos.own_info(info)
+        if self._function is not None:
+            extras = self._function(info)
+            if not self._has_defaults:
+                return extras
+            info = extras
+        extras = {}
+        for key, path in self._paths.items():
+            value = _infos.lookup(info, path)
+            extras[key] = self._defaults.get(key) if value is None else value
+            if extras[key] is None:
+                raise _infos.missing(key, "the env")
         return extras
-    keys = [key for key in schema.extras if key not in own]
-    return lambda info: {key: info[key] for key in keys if key in info}
+
+    def of_steps(self, infos: Any, terminated: Any, truncated: Any, writer: VectorWriter) -> Any:
+        """The extras of a vector env's step."""
+        if self._function is None and not self._paths:
+            return None
+        is_step = writer._stepping()
+        if not is_step.any():
+            return None
+        ended = np.logical_or(_arrays.to_numpy(terminated), _arrays.to_numpy(truncated)).ravel()
+        if ended.any():
+            infos = _infos.own_infos(infos, ended, None if self._function else self._top_keys)
+        if self._function is not None:
+            extras = self._function(infos)
+            if not self._has_defaults:
+                return extras
+            infos = extras
+        columns = {}
+        for key, path in self._paths.items():
+            values, given = _infos.column(infos, path, len(is_step))
+            columns[key] = _infos.filled(key, values, given, is_step, self._defaults.get(key))
+        return columns
+
+
+def _flat(values: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dicts, by their full keys."""
+    entries = members(values)
+    if entries is None:
+        raise SchemaError(f"defaults come as a dict, not as {type(values).__name__}")
+    flat: dict[str, Any] = {}
+    for key, value in entries.items():
+        is_group = members(value) is not None
+        flat |= _flat(value, f"{prefix}{key}/") if is_group else {f"{prefix}{key}": value}
+    return flat

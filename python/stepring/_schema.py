@@ -15,6 +15,7 @@ import numpy.typing as npt
 from . import _arrays, _core
 from ._batch import Batch
 from ._errors import SchemaError
+from ._rows import members
 
 _MAX_DEPTH = 16
 _MAX_FIELDS = 1024
@@ -159,16 +160,19 @@ class Schema:
 
         With `obs`, `action` and `next_obs` in it, the schema has episodes; otherwise it is a table.
         Arrays keep their types and Python numbers get NumPy's, except that a reward is float32.
+        The type of an observation holds both `obs` and `next_obs`.
         """
-        row = dict(_top_level(row.to_dict() if isinstance(row, Batch) else row, "an example"))
+        named = members(row)
+        row = _top_level(row if named is None else named, "an example")
         episodic = {"obs", "action", "next_obs"} <= row.keys()
         ignored = {"priority", *(("has_next", *_IMPLIED_KEYS) if episodic else ())}
         # Alone, one of these is the user's own column, which must be refused rather than lost.
         from_read = {"id", "lane", *(("episode", "step") if episodic else ())}
         if from_read <= row.keys():
             ignored |= from_read
+        successors = {"obs": row["next_obs"]} if episodic else {}
         fields = {
-            key: _example_fields(value, key, episodic and key == "reward")
+            key: _example_fields(value, key, episodic and key == "reward", successors.get(key))
             for key, value in row.items()
             if key not in ignored
         }
@@ -299,10 +303,10 @@ def _space_fields(space: Any, path: str) -> Any:
     kinds = {kind.__name__ for kind in type(space).__mro__}
     if kinds & {"Dict", "Tuple"}:
         spaces = space.spaces if "Dict" in kinds else _numbered(space.spaces)
-        return {
-            key: _space_fields(value, child)
-            for key, value, child in _children(spaces.items(), path)
-        }
+        children = _children(spaces.items(), path)
+        fields = {key: _space_fields(value, child) for key, value, child in children}
+        # An empty Dict or Tuple has nothing to store.
+        return {key: inner for key, inner in fields.items() if inner != {}}
     if "Text" in kinds:
         widest = max(len(character.encode()) for character in space.character_set)
         return Field((), f"S{space.max_length * widest}")
@@ -336,16 +340,42 @@ def _unstack(fields: Any, stack: Any, pad: Pad, path: str) -> Any:
     return Field(fields.shape[1:], fields.dtype, stack=stack, pad=pad)
 
 
-def _example_fields(value: Any, path: str, is_reward: bool) -> Any:
-    if isinstance(value, Batch | Mapping | tuple):
-        items = (_numbered(value) if isinstance(value, tuple) else value).items()
+def _example_members(value: Any) -> dict[Any, Any] | None:
+    named = members(value)
+    return _numbered(value) if named is None and isinstance(value, tuple) else named
+
+
+def _example_fields(value: Any, path: str, is_reward: bool, successor: Any = None) -> Any:
+    if (entries := _example_members(value)) is not None:
+        successors = _example_members(successor) or {}
         return {
-            key: _example_fields(inner, child, is_reward)
-            for key, inner, child in _children(items, str(path))
+            key: _example_fields(inner, child, is_reward, successors.get(key))
+            for key, inner, child in _children(entries.items(), str(path))
         }
     try:
         array = _arrays.to_numpy(value)
         untyped_reward = is_reward and not hasattr(value, "dtype") and array.dtype.kind in "biuf"
-        return Field(array.shape, "float32" if untyped_reward else array.dtype)
+        return Field(array.shape, "float32" if untyped_reward else _type_of_both(array, successor))
     except (TypeError, ValueError) as error:
         raise SchemaError(f"{path!r}: {error}") from None
+
+
+def _type_of_both(first: npt.NDArray[Any], successor: Any) -> np.dtype[Any]:
+    """A type for an observation and its successor: many envs reset to zeros of another type."""
+    later = _arrays.to_numpy(successor)
+    kinds = first.dtype.kind + later.dtype.kind
+    if kinds != "SS" and not set(kinds) <= set("biuf"):
+        return first.dtype
+    # Python's numbers have no width of their own.
+    if not hasattr(successor, "dtype") and (kinds[0] == "f" or _fits(later, first.dtype, "iu")):
+        return first.dtype
+    if _fits(first, later.dtype, "f"):
+        return later.dtype
+    return np.promote_types(first.dtype, later.dtype)
+
+
+def _fits(array: npt.NDArray[Any], dtype: np.dtype[Any], kinds: str) -> bool:
+    """Whether `array` has whole numbers, and `dtype` is of one of these kinds and holds them."""
+    with np.errstate(over="ignore"):
+        is_whole = array.dtype.kind in "biu" and dtype.kind in kinds
+        return is_whole and bool((array.astype(dtype) == array).all())

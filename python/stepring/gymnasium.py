@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ._errors import SchemaError
 from ._extras import require
-from ._recording import BufferOrName, Extras, check_fit, extras_reader, opened
+from ._recording import BufferOrName, Extras, ExtrasReader, check_fit, opened
+from ._rows import copied
 from ._schema import Schema
 
 if TYPE_CHECKING:
@@ -27,11 +29,12 @@ def _check(env: Any, kind: type, schema: Schema) -> None:
     check_fit(schema, {"obs": spaces.obs, "action": spaces.action}, "Schema.from_env(env)")
 
 
-class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
+class Record(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
     """Writes every step of `env` to a lane of `buffer`, a Buffer or a name, until `close`.
 
     The schema's extras come from `extras(info)` or, without that function, from the same keys of
-    `info`. `timeout` bounds the waits for the buffer, for a lane and for readers.
+    `info`. `defaults` has the values to store for those that a step lacks. `timeout` bounds the
+    waits for the buffer, for a lane and for readers.
     """
 
     def __init__(
@@ -41,12 +44,16 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         *,
         lane: int | None = None,
         extras: Extras | None = None,
+        defaults: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
+        # An env that is made from this one's spec cannot share its lane, and takes a free one.
+        options = {"buffer": buffer, "extras": extras, "defaults": defaults, "timeout": timeout}
+        gymnasium.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
         buffer = opened(buffer, timeout)
         _check(env, gymnasium.Env, buffer.schema)
         super().__init__(env)
-        self._extras = extras_reader(buffer.schema, extras)
+        self._extras = ExtrasReader(buffer.schema, extras, defaults)
         self._writer = buffer.writer(lane, timeout=timeout)
         self._autoresets = self._is_resetting = False
         while isinstance(env, gymnasium.Wrapper):
@@ -69,12 +76,20 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         """Step the environment, and write the step."""
-        obs, reward, terminated, truncated, info = result = self.env.step(action)
-        if self._is_resetting:
-            self._writer.reset(obs)
-        else:
-            self._writer.step(action, obs, reward, terminated, truncated, extras=self._extras(info))
-        self._is_resetting = self._autoresets and (terminated or truncated)
+        chosen = copied(action)
+        result = self.env.step(action)
+        try:
+            obs, _, terminated, truncated, info = result
+            ended, was_resetting = terminated or truncated, self._is_resetting
+            self._is_resetting = self._autoresets and ended
+            if was_resetting:
+                self._writer.reset(obs)
+            else:
+                self._writer.step(chosen, *result, extras=self._extras.of_step(info, ended))
+        except BaseException:
+            # The env has moved on, so its next step does not follow the last one written.
+            self._writer._cut()
+            raise
         return result
 
     def close(self) -> None:
@@ -86,7 +101,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 class RecordVector(gymnasium.vector.VectorWrapper):
     """Writes each of a vector environment's envs to a lane of its own, in any autoreset mode.
 
-    The options are those of `Record`. Extras have a leading axis of envs.
+    The options are those of `Record`, and `autoreset` is that of `Buffer.vector_writer`. Extras
+    have a leading axis of envs, and defaults have none.
     """
 
     def __init__(
@@ -94,14 +110,16 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         env: gymnasium.vector.VectorEnv[Any, Any, Any],
         buffer: BufferOrName,
         *,
+        autoreset: Any = None,
         extras: Extras | None = None,
+        defaults: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
         buffer = opened(buffer, timeout)
         _check(env, gymnasium.vector.VectorEnv, buffer.schema)
         super().__init__(env)
-        self._extras = extras_reader(buffer.schema, extras)
-        self._writer = buffer.vector_writer(env, timeout=timeout)
+        self._extras = ExtrasReader(buffer.schema, extras, defaults)
+        self._writer = buffer.vector_writer(env, autoreset=autoreset, timeout=timeout)
 
     @property
     def lanes(self) -> list[int]:
@@ -120,8 +138,15 @@ class RecordVector(gymnasium.vector.VectorWrapper):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step the environments, and write the steps."""
+        chosen = copied(actions)
         result = self.env.step(actions)
-        self._writer.step(actions, *result, extras=self._extras(result[4]))
+        try:
+            _, _, terminated, truncated, infos = result
+            extras = self._extras.of_steps(infos, terminated, truncated, self._writer)
+            self._writer.step(chosen, *result, extras=extras)
+        except BaseException:
+            self._writer._cut()
+            raise
         return result
 
     def close(self, **kwargs: Any) -> None:

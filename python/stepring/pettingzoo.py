@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Mapping
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ._errors import SchemaError
 from ._extras import require
-from ._recording import BufferOrName, Extras, check_fit, extras_reader, opened
+from ._infos import final_obs, own_info
+from ._recording import BufferOrName, Extras, ExtrasReader, check_fit, opened
+from ._rows import copied
 from ._schema import Field, Fields, Schema, _space_fields
 
 if TYPE_CHECKING:
@@ -24,6 +27,9 @@ else:
 __all__ = ["RecordParallel", "RecordTurns", "agent_schema", "joint_schema"]
 
 _AGENT_FLAGS = ("active", "agent_terminated", "agent_truncated")
+
+# Makes the reader of a schema's extras, but for those that the wrapper writes.
+_Readers = Callable[..., ExtrasReader]
 
 
 def joint_schema(
@@ -97,27 +103,25 @@ def _zeros(fields: Any) -> Any:
 class _ByAgent:
     """A lane for each agent, in which its steps look like those of a single-agent env."""
 
-    def __init__(self, env: Any, buffers: Any, extras: Extras | None, timeout: float | None):
+    def __init__(self, env: Any, buffers: Any, readers: _Readers, timeout: float | None):
         agents = _agents(env)
         if not isinstance(buffers, Mapping):
             buffers = dict.fromkeys(agents, buffers)
         if unknown := [agent for agent in buffers if agent not in agents]:
             raise SchemaError(f"the env has no agents {unknown}: choose among {agents}")
         buffers = {agent: opened(buffer, timeout) for agent, buffer in buffers.items()}
+        users = Counter(map(_identity, buffers.values()))
         self.writers, self._extras, self._numbers = {}, {}, {}
         with contextlib.ExitStack() as claimed:
             for agent, buffer in buffers.items():
                 schema = buffer.schema
                 check_fit(schema, _agent_fields(env, agent), "agent_schema(env, agent)")
-                sharing = sum(
-                    other is buffer or _is_same(other, buffer) for other in buffers.values()
-                )
-                if sharing > buffer.lanes:
+                if (sharing := users[_identity(buffer)]) > buffer.lanes:
                     raise SchemaError(
                         f"{sharing} agents need a lane each, and their buffer has {buffer.lanes}: "
                         "create it with more lanes"
                     )
-                self._extras[agent] = extras_reader(schema, extras, ["agent"])
+                self._extras[agent] = readers(schema, own=["agent"])
                 self._numbers[agent] = (
                     {"agent": agents.index(agent)} if "agent" in schema.extras else {}
                 )
@@ -130,7 +134,7 @@ class _ByAgent:
 
     def begin(self, agent: Any, obs: Any) -> None:
         """Start the agent's episode, unless it has one or is not recorded."""
-        if agent in self.writers and agent not in self._open:
+        if agent in self.writers and agent not in self._open and obs is not None:
             self.writers[agent].reset(obs)
             self._open.add(agent)
 
@@ -139,38 +143,43 @@ class _ByAgent:
         if agent in self._open:
             # If this fails, the next observation starts another episode.
             self._open.remove(agent)
-            extras = {**self._extras[agent](outcome[4]), **self._numbers[agent]}
+            ended = outcome[2] or outcome[3]
+            extras = {**self._extras[agent].of_step(outcome[4], ended), **self._numbers[agent]}
             self.writers[agent].step(action, *outcome, extras=extras)
-            if not (outcome[2] or outcome[3]):
+            if not ended:
                 self._open.add(agent)
 
     def reset(self, obs: Mapping[Any, Any], agents: list[Any]) -> None:
         self.restart()
         for agent in agents:
-            self.begin(agent, obs[agent])
+            self.begin(agent, obs.get(agent))
 
     def step(self, acted: list[Any], actions: Any, result: Any, agents: list[Any]) -> None:
         obs, rewards, terminations, truncations, infos = result
         try:
             for agent in acted:
-                outcome = obs[agent], rewards[agent], terminations[agent], truncations[agent]
-                self.write(agent, actions[agent], *outcome, infos.get(agent, {}))
+                if actions.get(agent) is None:
+                    # An agent that made no move has no step, and its episode is cut.
+                    self._open.discard(agent)
+                elif agent in self._open:
+                    outcome = rewards[agent], terminations[agent], truncations[agent]
+                    self.write(agent, actions[agent], obs.get(agent), *outcome, infos.get(agent))
         except BaseException:
             # The other agents' steps are lost too.
             self.restart()
             raise
         for agent in agents:
-            self.begin(agent, obs[agent])
+            self.begin(agent, obs.get(agent))
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    return one.name is not None and one.name == other.name
+def _identity(buffer: Any) -> Any:
+    return id(buffer) if buffer.name is None else buffer.name
 
 
 class _Jointly:
     """One lane, whose steps hold all agents. Those that are absent have zeros."""
 
-    def __init__(self, env: Any, buffer: Any, extras: Extras | None, timeout: float | None):
+    def __init__(self, env: Any, buffer: Any, readers: _Readers, timeout: float | None):
         buffer = opened(buffer, timeout)
         self._env, self._keys = env, {agent: str(agent) for agent in _agents(env)}
         obs = buffer.schema.obs
@@ -178,7 +187,7 @@ class _Jointly:
         needed = joint_schema(env, state=self._has_state).fields
         check_fit(buffer.schema, needed, "joint_schema(env), or give a dict of buffers by agent")
         self._absent = _zeros(needed)
-        self._extras = extras_reader(buffer.schema, extras, _AGENT_FLAGS)
+        self._extras = readers(buffer.schema, own=_AGENT_FLAGS)
         self._writer = buffer.writer(timeout=timeout)
         self._ended: dict[str, dict[Any, Any]] = {}
         self.writers = dict.fromkeys(self._keys, self._writer)
@@ -186,7 +195,8 @@ class _Jointly:
 
     def _filled(self, part: str, values: Mapping[Any, Any]) -> dict[str, Any]:
         # Some envs add entries that belong to no agent.
-        given = {key: values[agent] for agent, key in self._keys.items() if agent in values}
+        given = {key: values.get(agent) for agent, key in self._keys.items()}
+        given = {key: value for key, value in given.items() if value is not None}
         state = {"state": self._env.state()} if part == "obs" and self._has_state else {}
         return {**self._absent[part], **given, **state}
 
@@ -195,20 +205,49 @@ class _Jointly:
         self._writer.reset(self._filled("obs", obs))
 
     def step(self, acted: list[Any], actions: Any, result: Any, agents: list[Any]) -> None:
+        try:
+            self._write(acted, actions, result, agents)
+        except BaseException:
+            # The env has moved on, so its next step does not follow the last one written.
+            self._writer._cut()
+            raise
+
+    def _write(self, acted: list[Any], actions: Any, result: Any, agents: list[Any]) -> None:
         obs, rewards, terminations, truncations, infos = result
+        ended = [agent for agent in acted if terminations.get(agent) or truncations.get(agent)]
+        finals = {agent: final_obs(infos.get(agent)) for agent in ended}
+        finals = {agent: last for agent, last in finals.items() if last is not None}
+        has_restarted = bool(agents and finals) and ended == acted
+        is_over = has_restarted or not agents
+        seen = finals if has_restarted else {**obs, **finals}
+        unseen = [agent for agent in acted if seen.get(agent) is None]
+        # Zeros stand in for a terminated agent's last observation, as no learner bootstraps there.
+        is_unknown = is_over and (unseen == acted or not all(map(terminations.get, unseen)))
+        is_unknown |= has_restarted and self._has_state
+        infos = {**infos, **{agent: own_info(infos[agent]) for agent in ended if agent in infos}}
+        moves = {agent: actions[agent] for agent in acted if actions.get(agent) is not None}
         # An agent's flags stay up once it has left, so that an n-step return's last step has them.
         self._ended["agent_terminated"].update(terminations)
         self._ended["agent_truncated"].update(truncations)
-        flags = {"active": dict.fromkeys(acted, True), **self._ended}
-        terminated = not agents and all(terminations.get(agent) for agent in acted)
+        flags = {"active": dict.fromkeys(moves, True), **self._ended}
+        terminated = is_over and all(terminations.get(agent) for agent in acted)
         self._writer.step(
-            self._filled("action", {agent: actions[agent] for agent in acted}),
-            self._filled("obs", obs),
+            self._filled("action", moves),
+            None if is_unknown else self._filled("obs", seen),
             self._filled("reward", rewards),
             terminated,
-            not agents and not terminated,
-            extras={**self._extras(infos), **{key: self._filled(key, flags[key]) for key in flags}},
+            is_over and not terminated,
+            extras={
+                **self._extras.of_step(infos, ended=False),
+                **{key: self._filled(key, flags[key]) for key in flags},
+            },
         )
+        if has_restarted:
+            self.reset(obs, agents)
+
+
+def _readers(extras: Extras | None, defaults: Mapping[str, Any] | None) -> _Readers:
+    return functools.partial(ExtrasReader, function=extras, defaults=defaults)
 
 
 def _check_kind(env: Any, kind: type) -> None:
@@ -226,7 +265,8 @@ class RecordParallel(wrappers.BaseParallelWrapper):  # type: ignore[misc]
     gives the agents that it names a lane each, in buffers of `agent_schema`, which they may share.
 
     Further extras come from `extras(info)` or, without that function, from the same keys of `info`:
-    the dict of all infos for a joint step, and otherwise the agent's own.
+    the dict of all infos for a joint step, and otherwise the agent's own. `defaults` has the values
+    to store for those that a step lacks.
     """
 
     def __init__(
@@ -235,12 +275,13 @@ class RecordParallel(wrappers.BaseParallelWrapper):  # type: ignore[misc]
         buffer: BufferOrName | Mapping[Any, BufferOrName],
         *,
         extras: Extras | None = None,
+        defaults: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
         _check_kind(env, pettingzoo.ParallelEnv)
         super().__init__(env)
         kind = _ByAgent if isinstance(buffer, Mapping) else _Jointly
-        self._recorder = kind(env, buffer, extras, timeout)
+        self._recorder = kind(env, buffer, _readers(extras, defaults), timeout)
 
     @property
     def lanes(self) -> dict[Any, int]:
@@ -255,10 +296,10 @@ class RecordParallel(wrappers.BaseParallelWrapper):  # type: ignore[misc]
 
     def step(self, actions: dict[Any, Any]) -> Any:
         """Step the environment, and write the steps."""
-        acted = list(self.env.agents)
+        acted, chosen = list(self.env.agents), copied(actions)
         result = self.env.step(actions)
         if acted:
-            self._recorder.step(acted, actions, result, self.env.agents)
+            self._recorder.step(acted, chosen, result, self.env.agents)
         return result
 
     def close(self) -> None:
@@ -281,11 +322,12 @@ class RecordTurns(wrappers.BaseWrapper):  # type: ignore[misc]
         buffer: BufferOrName | Mapping[Any, BufferOrName],
         *,
         extras: Extras | None = None,
+        defaults: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
         _check_kind(env, pettingzoo.AECEnv)
         super().__init__(env)
-        self._recorder = _ByAgent(env, buffer, extras, timeout)
+        self._recorder = _ByAgent(env, buffer, _readers(extras, defaults), timeout)
         # The moves whose outcome is yet to come.
         self._moves: dict[Any, Any] = {}
 
@@ -305,8 +347,8 @@ class RecordTurns(wrappers.BaseWrapper):  # type: ignore[misc]
         """Make a move, and write the steps whose outcome is now known."""
         agent = self.env.agent_selection
         is_move = agent in self.env.agents and not self._is_over(agent)
-        # The caller may reuse the action's array before this player's next turn.
-        move = copy.deepcopy(action)
+        # The env or the caller may change the action before this player's next turn.
+        move = copied(action)
         self.env.step(action)
         if is_move and agent in self._recorder.writers:
             self._moves[agent] = move

@@ -2,6 +2,7 @@
 
 use super::{Column, Record, Shape, Value, memory};
 use crate::error::{bail, ensure};
+use crate::host::Checkpoints;
 use crate::schema::is_under;
 use crate::{DType, Result};
 
@@ -200,7 +201,9 @@ impl Steps {
     fn accumulate(&self, decay: f64, term: impl Fn(usize, Link) -> f64) -> Result<Vec<f64>> {
         let mut sums = memory::zeros::<f64>(self.rewards.len())?;
         let width = sums.len() / self.links.len().max(1);
+        let mut checkpoints = Checkpoints::new();
         for at in (0..sums.len()).rev() {
+            checkpoints.after(size_of::<f64>())?;
             sums[at] = match self.links[at / width] {
                 Link::Padding => 0.0,
                 link @ Link::Continues if decay > 0.0 => term(at, link) + decay * sums[at + width],

@@ -8,6 +8,7 @@ use smallvec::{SmallVec, smallvec};
 use super::cast::{self, Number};
 use super::{Column, Shape, memory};
 use crate::error::ensure;
+use crate::host::Checkpoints;
 use crate::{DType, Element, Error, Result};
 
 /// Elements in row-major order and native byte order. A scalar needs no allocation.
@@ -32,15 +33,21 @@ impl Deref for Bytes<'_> {
 impl Bytes<'_> {
     /// These elements of type `from`, as `to`. An error names `key`.
     pub fn converted(&self, from: DType, to: DType, key: &str) -> Result<Bytes<'static>> {
+        const AT_ONCE: usize = 1 << 16;
         let len = (self.len() / from.size()).saturating_mul(to.size());
         let mut out = if len <= 16 { smallvec![0; len] } else { memory::zeros(len)?.into() };
+        let (mut source, mut rest, mut checkpoints) = (&**self, &mut out[..], Checkpoints::new());
         // An empty list has no type of its own to object to.
-        if !out.is_empty() {
-            cast::convert(from, self, to, &mut out).map_err(|what| {
+        while !rest.is_empty() {
+            let (piece, target);
+            (piece, source) = source.split_at(source.len().min(AT_ONCE * from.size()));
+            (target, rest) = rest.split_at_mut(rest.len().min(AT_ONCE * to.size()));
+            cast::convert(from, piece, to, target).map_err(|what| {
                 Error::Schema(format!(
                     "{key:?} is {to} and cannot hold {what}; convert the value, or widen the field"
                 ))
             })?;
+            checkpoints.after(piece.len() + target.len())?;
         }
         Ok(Bytes::Owned(out))
     }

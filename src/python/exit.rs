@@ -75,7 +75,6 @@ pub(super) fn in_python<T>(_attached: Python<'_>, call: impl FnOnce() -> T) -> T
 
 /// For `from_py_with`: converts an argument whose `__float__` or `__fspath__` may be Python code.
 #[inline]
-#[allow(dead_code)]
 pub(super) fn argument<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>) -> PyResult<T> {
     protect_thread();
     value.extract().map_err(Into::into)

@@ -52,7 +52,7 @@ pub(super) fn initialise_libraries(py: Python<'_>) -> PyResult<()> {
     crate::segment::Generation::now();
     let column = Column::zeros(DType::I64, &[1])?;
     let array = array::from_column(array::descr(py, DType::I64)?, column, true)?;
-    PyArray1::from_slice(py, &[true]).reshape([1])?;
+    PyArray1::from_vec(py, vec![true]).reshape([1])?;
     let _ = (array.cast::<PyUntypedArray>(), array.cast::<PyMapping>(), array.cast::<PySequence>());
     let _ = array.try_iter()?.size_hint();
     let class = array.get_type();

@@ -1,5 +1,6 @@
 //! `stepring._core`, the private module behind the Python package.
 
+mod arguments;
 mod array;
 mod batch;
 mod buffer;

@@ -1,131 +1,25 @@
 //! The writers. They are native classes, because a Python method around a step would double its cost.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use numpy::PyArray1;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::types::PyTuple;
 
-use super::array::{self, Loans};
-use super::batch::{as_dict, for_each_entry, within};
-use super::exit::in_python;
-use super::forks::Cached;
+use super::arguments::{Step, columns_of, final_obs, put, put_any, put_rows, put_vector_extras};
+use super::array::Loans;
+use super::convert::count;
 use super::threads::Shared;
-use crate::error::{bail, ensure};
+use crate::error::ensure;
 use crate::sample::flat_ids;
-use crate::write::{Fleet, Input, Part};
-use crate::{DType, Envs, Result};
+use crate::schema::limits;
+use crate::write::{Fleet, Part, Selection};
+use crate::{Autoreset, DType, Envs, Result};
 
 type Object<'py> = Bound<'py, PyAny>;
 type Ids<'py> = Bound<'py, PyArray1<i64>>;
-
-/// Puts an argument into `input`: one array, or dicts and tuples of them.
-#[inline(always)]
-fn put<'a, 'py>(
-    input: &mut Input<'_, 'a>,
-    loans: &'a Loans<'py>,
-    part: Part,
-    object: &'a Object<'py>,
-) -> Result<()> {
-    if let Some(port) = input.ports.lone(part)
-        && let Some((dtype, shape, bytes)) = array::parts(object)
-    {
-        return input.set_array(port, dtype, shape, bytes);
-    }
-    put_any(input, loans, part, object)
-}
-
-/// [`put`] for an object that may not outlive the call, or needs a conversion.
-fn put_any<'a, 'py>(
-    input: &mut Input<'_, 'a>,
-    loans: &'a Loans<'py>,
-    part: Part,
-    object: &Object<'py>,
-) -> Result<()> {
-    match input.ports.lone(part) {
-        Some(port) => input.set(port, loans.value(object, part.key())?),
-        None => {
-            let mut key = String::with_capacity(64);
-            key.push_str(part.key());
-            put_nested(input, loans, part, &mut key, object)
-        }
-    }
-}
-
-fn put_nested<'a, 'py>(
-    input: &mut Input<'_, 'a>,
-    loans: &'a Loans<'py>,
-    part: Part,
-    key: &mut String,
-    object: &Object<'py>,
-) -> Result<()> {
-    let is_top = key.is_empty();
-    let mut child = |key: &mut String, object: &Object<'py>| {
-        ensure!(!key.is_empty(), Schema, "a key is empty; use the schema's keys");
-        if input.ports.is_group(key) {
-            put_nested(input, loans, part, key, object)
-        } else if part == Part::Row && key == "priority" {
-            input.set_priority(&loans.value(object, key)?)
-        } else {
-            input
-                .ports
-                .find(part, key)?
-                .map_or(Ok(()), |port| input.set(port, loans.value(object, key)?))
-        }
-    };
-    if let Some(dict) = as_dict(object)? {
-        for_each_entry(&dict, key, child)
-    } else if !is_top && (object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyList>()) {
-        let mut members = object.try_iter()?.enumerate();
-        members
-            .try_for_each(|(at, member)| within(key, &at.to_string(), |key| child(key, &member?)))
-    } else if is_top {
-        bail!(
-            Schema,
-            "rows and extras come as a dict or a Batch, not as {}",
-            object.get_type().name()?
-        )
-    } else {
-        input.ports.find(part, key).map(drop)
-    }
-}
-
-fn put_priority<'py>(
-    input: &mut Input<'_, '_>,
-    loans: &Loans<'py>,
-    priority: Option<&Object<'py>>,
-) -> Result<()> {
-    priority.map_or(Ok(()), |priority| input.set_priority(&loans.value(priority, "priority")?))
-}
-
-/// The arguments of a step.
-struct Step<'s, 'py> {
-    parts: [&'s Object<'py>; 5],
-    extras: Option<&'s Object<'py>>,
-    priority: Option<&'s Object<'py>>,
-}
-
-impl<'a, 'py> Step<'a, 'py> {
-    #[inline]
-    fn fill(&self, input: &mut Input<'_, 'a>, loans: &'a Loans<'py>) -> Result<()> {
-        let parts = [Part::Action, Part::NextObs, Part::Reward, Part::Terminated, Part::Truncated];
-        for (part, object) in parts.into_iter().zip(self.parts) {
-            put(input, loans, part, object)?;
-        }
-        self.extras.map_or(Ok(()), |extras| put_any(input, loans, Part::Extras, extras))?;
-        put_priority(input, loans, self.priority)
-    }
-}
-
-fn put_rows<'a, 'py>(
-    input: &mut Input<'_, 'a>,
-    loans: &'a Loans<'py>,
-    rows: &Object<'py>,
-    priority: Option<&Object<'py>>,
-) -> Result<()> {
-    put_any(input, loans, Part::Row, rows)?;
-    put_priority(input, loans, priority)
-}
 
 /// Writes one lane, until it is closed, collected, or its process dies.
 ///
@@ -161,7 +55,9 @@ impl Writer {
 
     /// Write a step of the open episode, and return its id. A failure cuts the episode.
     ///
-    /// `writer.step(action, *env.step(action))` works. `info` is not stored.
+    /// `writer.step(action, *env.step(action))` works. `info` is not stored, but if the episode ends
+    /// and it has a final observation, `next_obs` starts the next episode. A last step whose
+    /// observation is unknown takes None for `next_obs`.
     #[pyo3(signature = (action, next_obs, reward, terminated, truncated, info=None, *, extras=None, priority=None))]
     #[allow(clippy::too_many_arguments)]
     fn step<'py>(
@@ -175,12 +71,27 @@ impl Writer {
         extras: Option<&Object<'py>>,
         priority: Option<&Object<'py>>,
     ) -> Result<i64> {
-        let (loans, _) = (Loans::new(), info);
-        let step =
-            Step { parts: [action, next_obs, reward, terminated, truncated], extras, priority };
-        self.writer
-            .lock_within(action.py(), self.timeout)?
-            .step_with(|input| step.fill(input, &loans))
+        let (py, loans) = (action.py(), Loans::new());
+        let step = Step { parts: [action, next_obs, reward, terminated, truncated], priority };
+        let crew = &mut self.writer.lock_within(py, self.timeout)?.crew;
+        let last = match info {
+            Some(info) if !step.surely_goes_on() => final_obs(info, None)
+                .map_err(|error| crew.fail(&Selection::SINGLE, error.into()))?,
+            _ => None,
+        };
+        let autoreset = if last.is_some() { Autoreset::SameStep } else { Autoreset::Disabled };
+        let mut id = [-1];
+        crew.step(
+            &Selection::SINGLE,
+            autoreset,
+            &mut id,
+            |input, _| {
+                step.fill(input, &loans)?;
+                extras.map_or(Ok(()), |extras| put_any(input, &loans, Part::Extras, extras))
+            },
+            |_, input| last.as_ref().map_or(Ok(()), |last| put_any(input, &loans, Part::Obs, last)),
+        )?;
+        Ok(id[0])
     }
 
     /// Write a table's row, or a whole transition with `obs` and `next_obs`, and return its id.
@@ -204,7 +115,12 @@ impl Writer {
             .lock_within(py, self.timeout)?
             .crew
             .extend(|input| put_rows(input, &loans, &rows, priority))?;
-        Ok(PyArray1::from_slice(py, &ids))
+        Ok(PyArray1::from_vec(py, ids))
+    }
+
+    /// Cut the open episode, after a step that could not be given to `step`.
+    fn _cut(&self, py: Python<'_>) -> Result<()> {
+        self.writer.lock(py).map(|mut writer| writer.crew.cut(&Selection::SINGLE))
     }
 
     /// Cut the open episode and free the lane. A buffer that was given a path is flushed.
@@ -226,16 +142,6 @@ impl Writer {
     }
 }
 
-/// Turns a list of rows into columns, and leaves columns as they are.
-fn columns_of<'py>(rows: &Object<'py>) -> PyResult<Object<'py>> {
-    match as_dict(rows)? {
-        Some(columns) => Ok(columns.into_any()),
-        None => in_python(rows.py(), || {
-            rows.py().import("stepring._rows")?.call_method1("columns", (rows,))
-        }),
-    }
-}
-
 /// Writes a lane for each of many environments. Every value has a leading axis of envs.
 ///
 /// Get one from `Buffer.vector_writer`. A call writes to all of its lanes or to none. `envs` is
@@ -243,6 +149,7 @@ fn columns_of<'py>(rows: &Object<'py>) -> PyResult<Object<'py>> {
 #[pyclass(frozen, weakref, module = "stepring")]
 pub(super) struct VectorWriter {
     fleet: Shared<Fleet>,
+    has_warned: AtomicBool,
     timeout: Duration,
     /// The lane of each env.
     #[pyo3(get)]
@@ -254,6 +161,7 @@ impl From<crate::VectorWriter> for VectorWriter {
         Self {
             lanes: writer.lanes(),
             timeout: writer.fleet.crew.timeout(),
+            has_warned: AtomicBool::new(false),
             fleet: Shared::new("writer", writer.fleet),
         }
     }
@@ -275,6 +183,11 @@ impl Chosen {
             envs.shape.len() == 1 && (is_whole || envs.bytes.is_empty()),
             Schema,
             "envs must be a list of indices, or a bool mask"
+        );
+        ensure!(
+            envs.shape[0] <= limits::LANES,
+            Schema,
+            "envs has more entries than there are envs"
         );
         if envs.dtype == DType::Bool {
             return Ok(Self::Mask(envs.bytes.iter().map(|&flag| flag != 0).collect()));
@@ -304,7 +217,7 @@ impl VectorWriter {
 
     /// Write a step of each env. Returns an id for each row, -1 where it became no step.
     ///
-    /// In `same_step` mode, last observations come from `info["final_obs"]`.
+    /// In `same_step` mode, last observations come from `info`. A step without one has no successor.
     #[pyo3(signature = (action, next_obs, reward, terminated, truncated, info=None, *, extras=None, priority=None, envs=None))]
     #[allow(clippy::too_many_arguments)]
     fn step<'py>(
@@ -319,21 +232,32 @@ impl VectorWriter {
         priority: Option<&Object<'py>>,
         envs: Option<&Object<'py>>,
     ) -> Result<Ids<'py>> {
-        static FINAL_OBS: Cached<Py<PyAny>> = Cached::new();
         let (py, loans) = (action.py(), Loans::new());
-        let step =
-            Step { parts: [action, next_obs, reward, terminated, truncated], extras, priority };
+        let step = Step { parts: [action, next_obs, reward, terminated, truncated], priority };
         let mut fleet = self.fleet.lock_within(py, self.timeout)?;
         let chosen = Chosen::new(envs).map_err(|error| fleet.fail(error))?;
+        let mut lacks_info = false;
         let ids = fleet.step(
             chosen.envs(),
-            |input| step.fill(input, &loans),
-            |row, input| {
-                let final_obs = FINAL_OBS.member(py, "stepring._rows", "final_obs")?;
-                let obs = final_obs.call1((info, row))?;
-                put_any(input, &loans, Part::Obs, &obs)
+            |input, steps| {
+                step.fill(input, &loans)?;
+                extras.map_or(Ok(()), |it| put_vector_extras(input, &loans, it, || steps.by_row()))
+            },
+            |row, input| match info.map(|info| final_obs(info, Some(row))).transpose()?.flatten() {
+                Some(last) => put_any(input, &loans, Part::Obs, &last),
+                None => {
+                    lacks_info |= info.is_none();
+                    Ok(())
+                }
             },
         )?;
+        drop(fleet);
+        if lacks_info && !self.has_warned.swap(true, Relaxed) {
+            crate::host::warn(
+                "an episode ended in same_step mode and step was given no info, so its last step \
+                 has no next_obs; pass the env's info on, or {} if it has no final observation",
+            )?;
+        }
         Ok(PyArray1::from_slice(py, &ids))
     }
 
@@ -352,6 +276,33 @@ impl VectorWriter {
             .lock_within(py, self.timeout)?
             .add(chosen.envs(), |input| put_rows(input, &loans, &rows, priority))?;
         Ok(PyArray1::from_slice(py, &ids))
+    }
+
+    /// Like `Writer.extend`, for the lane of one env.
+    #[pyo3(signature = (rows, *, env, priority=None))]
+    fn extend<'py>(
+        &self,
+        rows: &Object<'py>,
+        env: &Object<'py>,
+        priority: Option<&Object<'py>>,
+    ) -> Result<Ids<'py>> {
+        let (py, loans, env, envs) =
+            (rows.py(), Loans::new(), count(env, "env")?, self.lanes.len());
+        ensure!(env < envs, Schema, "env is {env}, and this writer has {envs}; count from 0");
+        let rows = columns_of(rows)?;
+        let crew = &mut self.fleet.lock_within(py, self.timeout)?.crew;
+        let ids = crew.extend_env(env, |input| put_rows(input, &loans, &rows, priority))?;
+        Ok(PyArray1::from_vec(py, ids))
+    }
+
+    /// Whether each env's next row will be a step, and not just a first observation.
+    fn _stepping<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyArray1<bool>>> {
+        Ok(PyArray1::from_slice(py, &self.fleet.lock(py)?.stepping()))
+    }
+
+    /// Cut the open episodes, after a step that could not be given to `step`.
+    fn _cut(&self, py: Python<'_>) -> Result<()> {
+        self.fleet.lock(py).map(|mut fleet| fleet.cut())
     }
 
     /// Cut the open episodes and free the lanes. A buffer that was given a path is flushed.

@@ -77,15 +77,18 @@ impl Field {
             shape.len(),
             limits::AXES
         );
-        ensure!(self.width() > 0, Schema, "{key:?} of shape {shape:?} holds nothing; leave it out");
+        ensure!(self.dtype.size() > 0, Schema, "{key:?} is text of no bytes; give it a width");
         ensure!(
             (1..=limits::STACK).contains(stack),
             Schema,
             "{key:?} has a stack of {stack}; use 1 to {}",
             limits::STACK
         );
+        // An axis of 0 does not lift the limit on the others, whose strides must not overflow.
+        let room =
+            shape.iter().fold(self.dtype.size(), |bytes, &axis| bytes.saturating_mul(axis.max(1)));
         ensure!(
-            self.width().saturating_mul(*stack) <= limits::VALUE_BYTES,
+            room.saturating_mul(*stack) <= limits::VALUE_BYTES,
             Schema,
             "one value of {key:?}, of shape {shape:?}, is past the limit of 1 GiB; split it"
         );

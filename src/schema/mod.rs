@@ -295,6 +295,12 @@ fn leaf(episodic: bool, key: &str, mut field: Field) -> Result<Leaf> {
         "{key:?} is a reward, so it must be a number, not {}",
         field.dtype
     );
+    ensure!(
+        role != Role::Reward || field.width() > 0,
+        Schema,
+        "{key:?} is a reward of shape {:?}, which holds nothing; leave it out",
+        field.shape
+    );
     if field.stack == 1 {
         field.pad = Pad::default();
     }

@@ -6,8 +6,10 @@ use std::time::Duration;
 use super::Autoreset;
 use super::claim::{Claim, Wanted};
 use super::input::{Input, Ports, Rows};
-use super::pen::{State, check_older_frames, lead_rows};
+use super::pen::{Pen, State, check_older_frames, lead_rows};
+use crate::batch::memory;
 use crate::error::{bail, ensure};
+use crate::host::Checkpoints;
 use crate::lane::{Flags, Lanes};
 use crate::segment::Wait;
 use crate::{Error, Result};
@@ -21,6 +23,24 @@ pub(crate) struct Selection<'s> {
 
 impl Selection<'_> {
     pub const SINGLE: Selection<'static> = Selection { rows: Rows::One, pairs: &[(0, 0)] };
+}
+
+/// Which rows of a call will be steps. The others only start episodes, or belong to no chosen env.
+#[derive(Clone, Copy)]
+pub(crate) struct Steps<'s> {
+    envs: &'s Selection<'s>,
+    pens: &'s [Pen],
+}
+
+impl Steps<'_> {
+    pub fn by_row(self) -> Vec<bool> {
+        let rows = if let Rows::Many(rows) = self.envs.rows { rows } else { 1 };
+        let mut is_step = vec![false; rows];
+        for &(env, row) in self.envs.pairs {
+            is_step[row] = self.pens[env].state == State::Open;
+        }
+        is_step
+    }
 }
 
 /// What every kind of writer is made of. `fill` functions put a call's values into an [`Input`].
@@ -53,6 +73,11 @@ impl Crew {
     #[cfg(feature = "hdf5")]
     pub fn appenders(&mut self) -> impl Iterator<Item = &mut crate::lane::Appender> {
         self.claim.pens.iter_mut().map(|pen| &mut pen.appender)
+    }
+
+    #[inline]
+    pub fn steps<'s>(&'s self, envs: &'s Selection<'s>) -> Steps<'s> {
+        Steps { envs, pens: &self.claim.pens }
     }
 
     pub fn close(mut self) -> Result<()> {
@@ -95,14 +120,14 @@ impl Crew {
     }
 
     /// Sets `ids` at the rows that became steps. In [`Autoreset::SameStep`], `fill_final` is given
-    /// the row of each env that ended, and puts its last observation in as `obs`.
+    /// the row of each env that ended, and puts its last observation in as `obs`, if it has one.
     #[inline]
     pub fn step<'a>(
         &mut self,
         envs: &Selection<'_>,
         autoreset: Autoreset,
         ids: &mut [i64],
-        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+        fill: impl FnOnce(&mut Input<'_, 'a>, Steps<'_>) -> Result<()>,
         fill_final: impl FnMut(usize, &mut Input<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
         self.ensure_episodes()?;
@@ -128,28 +153,42 @@ impl Crew {
         envs: &Selection<'_>,
         autoreset: Autoreset,
         ids: &mut [i64],
-        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+        fill: impl FnOnce(&mut Input<'_, 'a>, Steps<'_>) -> Result<()>,
         mut fill_final: impl FnMut(usize, &mut Input<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
-        let mut input = Input::new(&self.ports, envs.rows);
-        fill(&mut input)?;
-        input.require_step()?;
-        let Claim { lanes, locks, pens, timeout } = &mut self.claim;
+        let (mut input, stepping) = (Input::new(&self.ports, envs.rows), self.steps(envs));
+        fill(&mut input, stepping)?;
+        input.require_step(|| stepping.by_row().contains(&true))?;
+        let Claim { lanes, locks, pens, timeout, .. } = &mut self.claim;
         let restarts = |row| autoreset == Autoreset::SameStep && input.flags(row).has(Flags::ENDED);
         let (mut finals, mut steps, mut wait) = (Vec::new(), 0, Wait::new(*timeout));
+        let has_successors = !matches!(envs.rows, Rows::One) || !input.flags(0).has(Flags::NO_NEXT);
+        ensure!(
+            has_successors || input.flags(0).has(Flags::ENDED),
+            Schema,
+            "\"next_obs\" is None, which only the last step of an episode may have; give the observation"
+        );
         for &(env, row) in envs.pairs {
             let (pen, next_obs) = (&mut pens[env], |leaf| input.stored(leaf, row));
             let rows = match pen.state {
                 State::Open if restarts(row) => {
                     let mut last = Input::new(&self.ports, Rows::One);
                     fill_final(row, &mut last)?;
-                    last.require_obs()?;
-                    pen.check_stacks(lanes, |leaf| last.obs(leaf, 0))?;
+                    if !last.is_empty() {
+                        last.require_obs()?;
+                        pen.check_stacks(lanes, |leaf| last.obs(leaf, 0))?;
+                    }
                     finals.push(last);
                     1 + lead_rows(lanes, next_obs)
                 }
                 State::Open => pen.check_stacks(lanes, next_obs).map(|()| 1)?,
                 State::Ended if autoreset == Autoreset::NextStep => lead_rows(lanes, next_obs),
+                // A row with a flag set is no first observation.
+                State::New
+                    if autoreset == Autoreset::NextStep && !input.flags(row).has(Flags::ENDED) =>
+                {
+                    lead_rows(lanes, next_obs)
+                }
                 _ => bail!(
                     Episode,
                     "lane {} has no open episode; reset with the current observation before a \
@@ -165,13 +204,17 @@ impl Crew {
         let mut finals = finals.iter();
         for &(env, row) in envs.pairs {
             let (pen, next_obs) = (&mut pens[env], |leaf| input.stored(leaf, row));
-            if pen.state == State::Ended {
+            if pen.state != State::Open {
                 pen.begin(lanes, next_obs);
             } else if let Some(last) = restarts(row).then(|| finals.next()).flatten() {
-                ids[row] = pen.step(lanes, &input, row, |leaf| last.obs(leaf, 0));
-                pen.begin(lanes, next_obs);
+                let flags = Flags(input.flags(row).0 & !Flags::NO_NEXT.0)
+                    | Flags::NO_NEXT.when(last.is_empty());
+                ids[row] = pen.step(lanes, &input, row, flags, |leaf| last.obs(leaf, 0));
+                if has_successors {
+                    pen.begin(lanes, next_obs);
+                }
             } else {
-                ids[row] = pen.step(lanes, &input, row, next_obs);
+                ids[row] = pen.step(lanes, &input, row, input.flags(row), next_obs);
             }
         }
         Ok(())
@@ -223,8 +266,10 @@ impl Crew {
                 leaf.next_key()
             );
         }
-        let mut ids = vec![-1; rows];
+        let (mut ids, mut checkpoints) = (memory::zeros(rows)?, Checkpoints::new());
+        let row_bytes = row_work(&self.claim.lanes);
         for row in 0..rows {
+            checkpoints.after(row_bytes)?;
             add(&mut self.claim, &input, &[(env, row)], &mut ids).map_err(|error| match error {
                 Error::Timeout(cause) => {
                     Error::Timeout(format!("{cause}. The first {row} of {rows} rows were written"))
@@ -236,16 +281,23 @@ impl Crew {
     }
 }
 
+/// The cost of writing a row, as the bytes that could be copied meanwhile.
+fn row_work(lanes: &Lanes) -> usize {
+    lanes.schema.leaves().iter().map(|leaf| 512 + leaf.width * leaf.field.stack).sum()
+}
+
 /// Checks all that can be told of whole transitions without their lanes.
 fn check_transitions(
     lanes: &Lanes,
     input: &Input<'_, '_>,
     rows: impl Iterator<Item = usize>,
 ) -> Result<()> {
-    input.require_step()?;
+    input.require_step(|| true)?;
     input.require_obs()?;
     if lanes.schema.stack() > 1 {
+        let (row_bytes, mut checkpoints) = (row_work(lanes), Checkpoints::new());
         for row in rows.filter(|&row| !input.flags(row).has(Flags::NO_NEXT)) {
+            checkpoints.after(row_bytes)?;
             check_older_frames(
                 lanes,
                 |leaf| input.stored(leaf, row),
@@ -270,7 +322,7 @@ fn add(
     let mut wait = Wait::new(*timeout);
     for &(env, row) in pairs {
         let (pen, obs) = (&mut pens[env], |leaf| input.obs(leaf, row));
-        if !pen.is_at(lanes, obs) {
+        if !pen.is_at(lanes, obs) || input.origin(row).is_some_and(|it| !pen.may_continue(&it)) {
             pen.appender.reserve(lanes, locks, lead_rows(lanes, obs), &mut wait)?;
             pen.begin(lanes, obs);
         }
@@ -281,7 +333,9 @@ fn add(
     }
     lanes.admit(pairs.len(), locks, &mut wait)?;
     for &(env, row) in pairs {
-        ids[row] = pens[env].step(lanes, input, row, |leaf| input.stored(leaf, row));
+        let pen = &mut pens[env];
+        ids[row] = pen.step(lanes, input, row, input.flags(row), |leaf| input.stored(leaf, row));
+        pen.set_origin(input.origin(row));
     }
     Ok(())
 }

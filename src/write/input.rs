@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::batch::Bytes;
+use super::origin::{Origin, Origins};
+use crate::batch::{Bytes, memory};
 use crate::error::{bail, ensure};
 use crate::lane::{Flags, stored_priority};
 use crate::schema::{Role, is_under};
@@ -101,19 +102,21 @@ impl Ports {
         !self.groups.is_empty() && self.groups.contains(key)
     }
 
-    /// The port of a full key, or none for one that is ignored.
+    /// Whether `key` names a field or a group.
+    pub fn has(&self, key: &str) -> bool {
+        self.by_key.contains_key(key) || self.is_group(key)
+    }
+
+    fn is_extra(&self, port: usize) -> bool {
+        self.schema.leaves().get(port).is_some_and(|leaf| leaf.role == Role::Extra)
+    }
+
+    /// The port of a full key, or none for one that is not stored.
     pub fn find(&self, part: Part, key: &str) -> Result<Option<usize>> {
-        let is_extra = |&port: &usize| {
-            self.schema.leaves().get(port).is_some_and(|leaf| leaf.role == Role::Extra)
-        };
-        let belongs = |port: &usize| part != Part::Extras || is_extra(port);
+        let belongs = |port: &usize| part != Part::Extras || self.is_extra(*port);
         match self.by_key.get(key).copied().filter(belongs) {
             Some(port) => Ok(Some(port)),
-            None if part == Part::Row
-                && ["id", "lane", "episode", "step", "has_next"].contains(&key) =>
-            {
-                Ok(None)
-            }
+            None if part == Part::Row && (Origins::takes(key) || key == "has_next") => Ok(None),
             None => {
                 let wanted = if self.is_group(key) { key } else { part.key() };
                 let known =
@@ -160,6 +163,7 @@ pub(crate) struct Input<'p, 'a> {
     /// None, one for all rows, or one for each.
     priorities: SmallVec<[f32; 2]>,
     has_priorities: bool,
+    origins: Option<Box<Origins<'a>>>,
 }
 
 impl<'p, 'a> Input<'p, 'a> {
@@ -167,7 +171,14 @@ impl<'p, 'a> Input<'p, 'a> {
     pub fn new(ports: &'p Ports, rows: Rows) -> Self {
         let mut cells = SmallVec::new();
         cells.resize_with(ports.ports.len(), || None);
-        Self { ports, rows, cells, priorities: SmallVec::new(), has_priorities: false }
+        Self {
+            ports,
+            rows,
+            cells,
+            priorities: SmallVec::new(),
+            has_priorities: false,
+            origins: None,
+        }
     }
 
     #[inline]
@@ -225,6 +236,8 @@ impl<'p, 'a> Input<'p, 'a> {
             {
                 Ok(*stack)
             }
+            // Empty values are all alike.
+            Some(shape) if field.width() == 0 && shape.contains(&0) => Ok(1),
             // An empty list cannot show the shape of its rows.
             Some([]) if self.rows() == 0 => Ok(1),
             _ => Err(self.wrong_shape(port, given)),
@@ -253,7 +266,49 @@ impl<'p, 'a> Input<'p, 'a> {
         if part == Part::Row && key == "priority" {
             return self.set_priority(&value);
         }
-        self.ports.find(part, key)?.map_or(Ok(()), |port| self.set(port, value))
+        match self.ports.find(part, key)? {
+            Some(port) => self.set(port, value)?,
+            None => self.set_origin(key, value),
+        }
+        Ok(())
+    }
+
+    /// Sets a key that is not stored, but may say where episodes begin.
+    pub fn set_origin(&mut self, key: &str, value: Value<'a>) {
+        if self.ports.schema.has_episodes() {
+            self.origins.get_or_insert_default().set(key, value);
+        }
+    }
+
+    #[inline]
+    pub(super) fn origin(&self, row: usize) -> Option<Origin> {
+        self.origins.as_ref().map(|origins| origins.of(row, self.rows()))
+    }
+
+    /// Stands for the `next_obs` of a lone step, when that is unknown.
+    #[cold]
+    pub fn set_no_successor(&mut self) -> Result<()> {
+        ensure!(
+            matches!(self.rows, Rows::One),
+            Schema,
+            "\"next_obs\" is None; give a row for each env"
+        );
+        for (cell, leaf) in self.cells.iter_mut().zip(self.ports.schema.observations()) {
+            let bytes = Bytes::Owned(memory::zeros(leaf.width)?.into());
+            *cell = Some(Cell { bytes, stride: leaf.width });
+        }
+        self.set(self.ports.terminated + 2, false.into())
+    }
+
+    /// Lets the extras be set again.
+    pub fn forget_extras(&mut self) {
+        let extras = (0..self.ports.obs).filter(|&port| self.ports.is_extra(port));
+        extras.for_each(|port| self.cells[port] = None);
+    }
+
+    /// Whether nothing was set.
+    pub(super) fn is_empty(&self) -> bool {
+        self.cells.iter().all(Option::is_none)
     }
 
     /// Sets a part from a lone value, or from values whose keys are relative to the part's.
@@ -277,7 +332,12 @@ impl<'p, 'a> Input<'p, 'a> {
             value.dtype,
             value.shape
         );
-        self.priorities = value.floats().map(stored_priority).collect::<Result<_>>()?;
+        let (floats, priorities) = (value.floats(), &mut self.priorities);
+        priorities.clear();
+        priorities.try_reserve(floats.len()).map_err(|_| memory::no_memory::<f32>(floats.len()))?;
+        for float in floats {
+            priorities.push(stored_priority(float)?);
+        }
         self.has_priorities = true;
         Ok(())
     }
@@ -287,9 +347,10 @@ impl<'p, 'a> Input<'p, 'a> {
         self.require(self.ports.obs..self.ports.terminated)
     }
 
-    /// Checks that all of a step was given, apart from `obs`.
+    /// Checks that all of a step was given, apart from `obs`. Extras are needed only if some row
+    /// becomes a step: an env that is resetting gives none.
     #[inline(always)]
-    pub(super) fn require_step(&self) -> Result<()> {
+    pub(super) fn require_step(&self, has_steps: impl FnOnce() -> bool) -> Result<()> {
         let given = self.priorities.len();
         ensure!(
             !self.has_priorities || given == 1 || given == self.rows(),
@@ -297,7 +358,14 @@ impl<'p, 'a> Input<'p, 'a> {
             "\"priority\" has {given} values for {} rows; give one, or one for each",
             self.rows()
         );
-        self.require(0..self.ports.obs)?;
+        if let Err(error) = self.require(0..self.ports.obs) {
+            if has_steps() {
+                return Err(error);
+            }
+            self.require(
+                0..(0..self.ports.obs).take_while(|&it| !self.ports.is_extra(it)).count(),
+            )?;
+        }
         self.require(self.ports.terminated..self.cells.len())
     }
 

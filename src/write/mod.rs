@@ -3,11 +3,12 @@
 mod claim;
 mod crew;
 mod input;
+mod origin;
 mod pen;
 mod vector;
 
 pub(crate) use claim::Wanted;
-pub(crate) use crew::{Crew, Selection};
+pub(crate) use crew::{Crew, Selection, Steps};
 pub(crate) use input::{Input, Part, Rows};
 pub(crate) use vector::Fleet;
 pub use vector::{Autoreset, Envs, VectorWriter};
@@ -61,7 +62,8 @@ impl<'a> Step<'a> {
         Self { priority: Some(priority.into()), ..self }
     }
 
-    /// For [`Autoreset::SameStep`]: a row for every env, read where a flag is set.
+    /// For [`Autoreset::SameStep`]: a row for every env, read where a flag is set. Without it,
+    /// the last step of an episode has no successor.
     pub fn final_obs(self, final_obs: impl Into<Record<'a>>) -> Self {
         Self { final_obs: final_obs.into(), ..self }
     }
@@ -105,23 +107,15 @@ impl Writer {
 
     /// Writes a step of the open episode, and returns its id. A failure cuts the episode.
     pub fn step(&mut self, step: Step<'_>) -> Result<i64> {
-        self.step_with(|input| step.fill(input))
-    }
-
-    #[inline]
-    pub(crate) fn step_with<'a>(
-        &mut self,
-        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
-    ) -> Result<i64> {
-        let mut id = [-1];
-        self.crew.step(&Selection::SINGLE, Autoreset::Disabled, &mut id, fill, |_, _| Ok(()))?;
+        let (mut id, envs, mode) = ([-1], &Selection::SINGLE, Autoreset::Disabled);
+        self.crew.step(envs, mode, &mut id, |input, _| step.fill(input), |_, _| Ok(()))?;
         Ok(id[0])
     }
 
     /// Writes a table's row, or a whole transition with `obs` and `next_obs`, and returns its id.
     ///
     /// Where `obs` is not the last `next_obs`, or the episode had ended, a new one starts.
-    /// `priority` and `has_next` are kept; the other keys that `read` adds are ignored.
+    /// So it does where `lane`, `episode` and `step` say so. `priority` and `has_next` are kept.
     pub fn add<'a>(&mut self, row: impl Into<Record<'a>>) -> Result<i64> {
         self.add_with(|input| input.set_part(Part::Row, row.into()))
     }

@@ -1,6 +1,7 @@
 //! Turning one lane's resets and steps into rows.
 
 use super::input::Input;
+use super::origin::Origin;
 use crate::batch::Number;
 use crate::error::ensure;
 use crate::lane::{Appender, Finished, Flags, Lanes, Place};
@@ -15,6 +16,8 @@ impl<'a, F: Fn(usize) -> &'a [u8] + Copy> Observation<'a> for F {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {
+    /// Nothing has happened since the lane was claimed.
+    New,
     Idle,
     Open,
     /// The last step had a flag set, and nothing has happened since.
@@ -29,6 +32,8 @@ pub(super) struct Pen {
     place: Place,
     total_reward: f64,
     finished: u64,
+    /// Of the last row that was added with one.
+    origin: Option<Box<Origin>>,
 }
 
 impl Pen {
@@ -37,12 +42,12 @@ impl Pen {
         let (appender, census) = (Appender::resume(lane), lane.census());
         let count = census.steps_written;
         let (state, place) = if lanes.schema.has_episodes() {
-            (State::Idle, Place { step: 0, lead: 0, episode: census.episodes_begun, count })
+            (State::New, Place { step: 0, lead: 0, episode: census.episodes_begun, count })
         } else {
             (State::Open, Place { step: count, lead: 0, episode: 0, count })
         };
         let finished = lane.finished(census.window.end).last().map_or(0, |it| it.number);
-        Self { appender, state, place, total_reward: 0.0, finished }
+        Self { appender, state, place, total_reward: 0.0, finished, origin: None }
     }
 
     /// Leaves the episode as it stands. A table has none.
@@ -68,7 +73,7 @@ impl Pen {
                 let frames = if leaf.role == Role::Obs { obs(at) } else { &[] };
                 // Only another key's deeper stack can need rows before this key's oldest frame.
                 let padding = frames.get(..leaf.width).filter(|_| leaf.field.pad == Pad::Repeat);
-                let frame = frames.rchunks_exact(leaf.width).nth(back).or(padding);
+                let frame = frames.rchunks_exact(leaf.width.max(1)).nth(back).or(padding);
                 store(&lanes.strips()[at], leaf, slot, frame.unwrap_or_default());
             }
             self.place.lead += 1;
@@ -84,9 +89,10 @@ impl Pen {
         lanes: &Lanes,
         input: &Input<'_, '_>,
         at: usize,
+        flags: Flags,
         next_obs: impl Observation<'a>,
     ) -> i64 {
-        let flags = input.flags(at) | Flags::FIRST.when(self.place.step == 0);
+        let flags = flags | Flags::FIRST.when(self.place.step == 0);
         let (row, slot) = self.appender.advance(lanes);
         let leaves = lanes.schema.leaves().iter().zip(lanes.strips());
         for (position, (leaf, strip)) in leaves.enumerate() {
@@ -124,6 +130,20 @@ impl Pen {
         lanes.geometry.id(self.appender.lane, row)
     }
 
+    /// Whether a row from `origin` may continue the open episode.
+    pub fn may_continue(&self, origin: &Origin) -> bool {
+        origin.may_follow(&self.origin.as_deref().copied().unwrap_or_default())
+    }
+
+    /// Notes where the row that was just added came from.
+    #[inline]
+    pub fn set_origin(&mut self, origin: Option<Origin>) {
+        match origin {
+            Some(origin) => **self.origin.get_or_insert_default() = origin,
+            None => self.origin = None,
+        }
+    }
+
     /// Whether `obs` is where the open episode stands.
     pub fn is_at<'a>(&self, lanes: &Lanes, obs: impl Observation<'a>) -> bool {
         let mut leaves = 0..lanes.schema.observations().len();
@@ -143,7 +163,7 @@ impl Pen {
     fn ends_with(&self, lanes: &Lanes, at: usize, frames: &[u8]) -> bool {
         let (leaf, lane) = (&lanes.schema.leaves()[at], lanes.lane(self.appender.lane));
         let rows = self.place.lead + self.place.step;
-        (1..).zip(frames.rchunks_exact(leaf.width)).all(|(back, frame)| {
+        (1..).zip(frames.rchunks_exact(leaf.width.max(1))).all(|(back, frame)| {
             if back > rows && leaf.field.pad == Pad::Zero {
                 return is_zero(frame);
             }
@@ -173,7 +193,8 @@ pub(super) fn check_older_frames<'a>(
 
 /// The rows that an episode needs before its first step: one, and any frames that padding would not give.
 pub(super) fn lead_rows<'a>(lanes: &Lanes, obs: impl Observation<'a>) -> u64 {
-    let rows = lanes.schema.observations().iter().enumerate().map(|(at, leaf)| {
+    let leaves = lanes.schema.observations().iter().enumerate();
+    let rows = leaves.filter(|(_, leaf)| leaf.width > 0).map(|(at, leaf)| {
         let frames = obs(at).chunks_exact(leaf.width);
         let implied = match leaf.field.pad {
             Pad::Repeat => frames.clone().skip(1).take_while(|it| obs(at).starts_with(it)).count(),
@@ -181,7 +202,7 @@ pub(super) fn lead_rows<'a>(lanes: &Lanes, obs: impl Observation<'a>) -> u64 {
         };
         frames.len() - implied
     });
-    rows.max().unwrap_or(0) as u64
+    rows.max().unwrap_or(1) as u64
 }
 
 fn is_zero(frame: &[u8]) -> bool {

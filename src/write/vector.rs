@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::{Crew, Input, Part, Rows, Selection, Step};
+use super::{Crew, Input, Part, Rows, Selection, Step, Steps};
 use crate::error::{bail, ensure};
 use crate::{Error, Record, Result};
 
@@ -11,7 +11,8 @@ use crate::{Error, Record, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Autoreset {
-    /// The step after an episode's end only gives the next one's first observation.
+    /// The step after an episode's end only gives the next one's first observation. So does an
+    /// env's very first step, if no reset came before it.
     NextStep,
     /// The step that ends an episode gives the next one's first observation, and the last one apart.
     SameStep,
@@ -83,10 +84,20 @@ impl Fleet {
         self.crew.fail(&Selection { rows: Rows::Unknown, pairs: &self.all }, error)
     }
 
+    /// Cuts every episode.
+    pub fn cut(&mut self) {
+        self.crew.cut(&Selection { rows: Rows::Unknown, pairs: &self.all });
+    }
+
+    /// Whether each env's next row will be a step.
+    pub fn stepping(&self) -> Vec<bool> {
+        self.crew.steps(&Selection { rows: Rows::Many(self.all.len()), pairs: &self.all }).by_row()
+    }
+
     pub fn step<'a>(
         &mut self,
         envs: Envs<'_>,
-        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
+        fill: impl FnOnce(&mut Input<'_, 'a>, Steps<'_>) -> Result<()>,
         fill_final: impl FnMut(usize, &mut Input<'_, 'a>) -> Result<()>,
     ) -> Result<Vec<i64>> {
         let (rows, pairs) = match choose(&self.all, envs) {
@@ -135,13 +146,8 @@ impl VectorWriter {
         let finals = step.final_obs.0.clone();
         self.fleet.step(
             envs,
-            |input| step.fill(input),
+            |input, _| step.fill(input),
             |row, input| {
-                ensure!(
-                    !finals.is_empty(),
-                    Schema,
-                    "an episode ended, and the step has no final_obs"
-                );
                 let rows =
                     finals.iter().map(|(key, value)| Ok((*key, value.row(row, "final_obs")?)));
                 input.set_part(Part::Obs, Record(rows.collect::<Result<_>>()?))

@@ -200,3 +200,59 @@ def test_what_does_not_fit_is_refused_at_construction():
         with pytest.raises(sr.SchemaError, match=cause):
             make()
     assert narrow.stats()["lanes"][0]["writer_pid"] is None
+
+
+class Careless(Relay):
+    """Empties the dict of actions, and shows nothing to an agent that has ended."""
+
+    def step(self, actions):
+        obs, *rest, infos = super().step(actions)
+        actions.clear()
+        infos = {agent: info if self.time % 2 else {} for agent, info in infos.items()}
+        return {agent: obs[agent] for agent in self.agents}, *rest, infos
+
+
+def play_ones(env):
+    env.reset()
+    while env.agents:
+        env.step(dict.fromkeys(env.agents, 1))
+
+
+def test_an_agents_last_step_is_kept_without_its_observation():
+    env = Careless(truncates=True)
+    buffer = sr.create(None, agent_schema(env, extras={"t": sr.Field((), "int8")}), 99, 3)
+    env = RecordParallel(env, dict.fromkeys("abc", buffer), defaults={"t": -1})
+    play_ones(env)
+    steps = buffer.read(env.lanes["b"])
+    assert steps.has_next.tolist() == [True, True, True, False]
+    assert (steps.action.tolist(), steps.t.tolist()) == ([1] * 4, [1, -1, 3, -1])
+
+
+def test_a_joint_step_is_kept_without_its_observations():
+    buffer = sr.create(None, joint_schema(Careless(True)), 99)
+    play_ones(RecordParallel(Careless(True), buffer))
+    steps = buffer.read()
+    assert steps.has_next.tolist() == [True, True, True, False]
+    assert steps.action.b.tolist() == [1] * 4 and steps.truncated[-1]
+
+
+class ResetsItself(Relay):
+    def step(self, actions):
+        obs, *rest, infos = super().step(actions)
+        if not self.agents:
+            infos = {agent: {"terminal_observation": obs[agent]} for agent in obs}
+            obs = self.reset()[0]
+        return obs, *rest, infos
+
+
+@pytest.mark.parametrize("jointly", [True, False])
+def test_an_env_that_resets_itself_has_its_final_observations_in_the_infos(jointly):
+    env = ResetsItself(truncates=True)
+    buffer = sr.create(None, (joint_schema if jointly else agent_schema)(env), 99)
+    env = RecordParallel(env, buffer if jointly else {"b": buffer})
+    env.reset()
+    for _ in range(6):
+        env.step(dict.fromkeys(env.agents, 1))
+    steps = buffer.read()
+    assert steps["next_obs/b" if jointly else "next_obs"].tolist() == [1, 2, 3, 4, 1, 2]
+    assert steps.step.tolist() == [0, 1, 2, 3, 0, 1]

@@ -246,19 +246,29 @@ def test_a_long_run_leaks_nothing():
         buffer.update(ids, {"y": buffer.get(ids).y})
         next(sampler.batches(8, prefetch=1)), buffer.read(), buffer.stats()
 
-    def usage(cycles):
-        for _ in range(cycles):
-            cycle(kept)
-            cycle(sr.create("passing", schema, 50))
-            sr.remove("passing")
+    def cycles():
+        cycle(kept)
+        cycle(sr.create("passing", schema, 50))
+        sr.remove("passing")
+
+    def usage(work):
+        for _ in range(60):
+            work()
         gc.collect()
+        # This cache keeps up to 4,096 names of attributes alive, and fills slowly and at random.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         counts = [len(os.listdir(it)) for it in ("/proc/self/fd", os.environ["STEPRING_DIR"])]
         counts += [threading.active_count(), open("/proc/self/maps").read().count("stepring.")]
         resident = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
-        return counts, sys.getallocatedblocks(), resident
+        return *counts, sys.getallocatedblocks(), resident
 
-    before, after = usage(60), usage(300)
-    assert after[0] == before[0] and after[1] - before[1] < 250, (before, after)
-    assert after[2] - before[2] < 1_000_000, (before, after)
+    def growth(work):
+        "A leak shows in every period, and noise in few."
+        return np.median(np.diff([usage(work) for _ in range(6)], axis=0), axis=0)
+
+    *counts, blocks, resident = found = growth(cycles)
+    assert not any(counts) and blocks < 30 and resident < 200_000, found
+    leaked = []
+    assert growth(lambda: leaked.append(object()))[-2] >= 30
     """
     run(code)

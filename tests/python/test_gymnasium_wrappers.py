@@ -94,3 +94,125 @@ def test_what_does_not_fit_is_refused_at_construction():
             wrapper(env, buffer)
     with pytest.raises(sr.SchemaError, match="function"):
         Record(single, fitting(single), extras={"version": 1})
+
+
+class Counter(gym.Env):
+    """Counts on for ever. Its infos have what real ones do, and it spoils the action."""
+
+    observation_space, action_space = gym.spaces.Discrete(10**6), gym.spaces.Box(0, 99, (1,))
+
+    def __init__(self, seed):
+        self.rng, self.count, self.rows = np.random.default_rng(seed), 1000 * seed, []
+
+    def reset(self, *, seed=None, options=None):
+        self.count += 1
+        return self.count, {"at": -1, "won": np.True_} if self.rng.random() < 0.5 else {}
+
+    def step(self, action):
+        self.count += 1
+        ended, odd = bool(self.rng.random() < 0.4), np.bool_(self.count % 2)
+        cost = {"torque": np.full(2, self.count, np.float32), "unwanted": "text"}
+        info = {"at": self.count, "cost": cost, "word": "odd" if odd else "even"}
+        row = {"action": action.copy(), "next_obs": self.count, "at": self.count}
+        row |= {"cost": {"torque": cost["torque"]}, "word": info["word"].encode()}
+        self.rows.append(row | {"won": ended and odd})
+        action *= 0
+        return self.count, 0.0, ended, False, info | ({"won": odd} if ended else {})
+
+
+INFO_FIELDS = {
+    "at": sr.Field((), "int64"),
+    "cost": {"torque": sr.Field(2, "float32")},
+    "word": sr.Field((), "S4"),
+    "won": sr.Field((), "bool"),
+}
+
+
+def assert_has_rows(buffer, lane, env):
+    steps, expected = buffer.read(lane), sr.Batch(env.rows)
+    assert_same({key: steps[key] for key in env.rows[0]}, expected)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_each_step_gets_its_own_action_and_info(mode, count, as_list):
+    inner = [Counter(seed) for seed in range(count)]
+    envs = gym.vector.SyncVectorEnv([lambda env=env: env for env in inner], autoreset_mode=mode)
+    buffer = fitting(envs, count, extras=INFO_FIELDS)
+    envs = gym.wrappers.vector.DictInfoToList(envs) if as_list else envs
+    envs = RecordVector(envs, buffer, defaults={"won": False})
+    envs.reset()
+    for time in range(60):
+        ended = envs.step(np.full((count, 1), time, np.float32))[2]
+        if mode == gym.vector.AutoresetMode.DISABLED and ended.any():
+            envs.reset(options={"reset_mask": ended})
+    for lane, env in zip(envs.lanes, inner, strict=True):
+        assert_has_rows(buffer, lane, env)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_function_for_extras_sees_the_info_of_the_step(mode):
+    envs = gym.vector.SyncVectorEnv([lambda: Counter(1), lambda: Counter(2)], autoreset_mode=mode)
+    buffer = fitting(envs, 2, extras={"twice": sr.Field((), "int64")})
+    envs = RecordVector(envs, buffer, extras=lambda info: {"twice": 2 * info["at"]})
+    envs.reset()
+    for _ in range(60):
+        envs.step(np.ones((2, 1), np.float32))
+    assert np.array_equal(buffer.read().twice, 2 * buffer.read().next_obs)
+
+
+class ResetsItself(gym.Wrapper):
+    """As the autoreset wrapper did before Gymnasium 1.0."""
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated:
+            final = {"final_observation": obs, "final_info": info}
+            obs, info = self.env.reset()
+            info |= final
+        return obs, reward, terminated, truncated, info
+
+
+def test_a_single_env_may_reset_itself_within_a_step():
+    inner = Counter(1)
+    buffer = fitting(inner, extras=INFO_FIELDS)
+    env = Record(ResetsItself(inner), buffer, defaults={"won": False})
+    env.reset()
+    for time in range(30):
+        env.step(np.full(1, time, np.float32))
+    assert_has_rows(buffer, 0, inner)
+    assert np.array_equal(buffer.read().obs + 1, buffer.read().next_obs)
+
+
+def test_no_value_is_made_up_for_an_env_that_gave_none():
+    envs = gym.vector.SyncVectorEnv([lambda: Counter(1), lambda: Counter(2)])
+    buffer = fitting(envs, 2, extras={"won": sr.Field((), "bool")})
+    envs = RecordVector(envs, buffer)
+    envs.reset()
+    with pytest.raises(sr.SchemaError, match=r"'won' is missing.*defaults="):
+        for _ in range(9):
+            envs.step(np.ones((2, 1), np.float32))
+    assert buffer.read().terminated.all()
+    for defaults in {"lost": 0}, {"won": 7}, {"won": [True, False]}:
+        with pytest.raises(sr.SchemaError, match="default"):
+            Record(Counter(0), buffer, defaults=defaults)
+
+
+def test_a_step_that_the_function_for_extras_loses_cuts_the_episode():
+    buffer = fitting(cartpole(), extras={"share": sr.Field((), "float32")})
+    divisors = iter([1, 0, 1])
+    env = Record(cartpole(), buffer, extras=lambda info: {"share": 1 / next(divisors)})
+    env.reset(seed=0)
+    env.step(0)
+    for error in ZeroDivisionError, sr.EpisodeError:
+        with pytest.raises(error):
+            env.step(0)
+    assert len(buffer) == 1
+
+
+def test_a_recording_env_is_made_again_from_its_spec():
+    buffer = fitting(cartpole(), 2)
+    with Record(cartpole(), buffer, lane=0, timeout=0) as first, gym.make(first.spec) as second:
+        expected = play(second, 0, [0, 1])
+    assert_holds(buffer, 1, expected)

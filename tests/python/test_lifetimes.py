@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -67,10 +68,116 @@ for _ in range(40):
         except sr.Error as error:
             assert "fork" in str(error), error
         os._exit(0)
-    assert os.wait()[1] == 0
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    assert status == 0, status
 print(len(next(batches)))
 """
     assert run(BUSY + forks) == ["64"]
+
+
+def test_no_call_imports_a_module_whose_lock_a_fork_could_copy():
+    code = """
+    buffer = sr.create(None, scalar_schema({"word": sr.Field((), "S4")}), 40, lanes=2)
+    before = set(sys.modules)
+    writer = buffer.vector_writer(1, autoreset="same_step")
+    writer.reset([0])
+    writer.step([0], [5], [0], [True], [False], {"final_obs": [1]}, extras={"word": ["ab"]})
+    buffer.writer().extend(list(buffer.read()))
+    next(buffer.sampler(order=sr.Prioritized()).batches(2, prefetch=1)), buffer.stats()
+    print(sorted(set(sys.modules) - before))
+    """
+    assert run(code) == ["[]"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "table(1).sample(type('Count', (), {'__index__': linger})())",
+        "table(1).sample(type('Odd', (), {'__repr__': linger})())",
+        "table().writer().add({'x': type('Lazy', (), {'__array__': linger})()})",
+        "table().writer().extend(iter(linger, None))",
+    ],
+)
+def test_an_interpreter_can_exit_while_a_thread_is_in_code_that_we_called(call):
+    code = f"""
+    entered = threading.Event()
+
+    def linger(*arguments, sleep=time.sleep, **options):
+        entered.set()
+        while True:
+            sleep(0.001)
+
+    class Slow:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.1)
+
+    sys.modules["slow to free"] = Slow()
+    threading.Thread(target=lambda: {call}, daemon=True).start()
+    print(entered.wait(60))
+    """
+    assert run(code) == ["True"]
+
+
+class Gate:
+    """A number that keeps its writer busy until it is opened."""
+
+    def __init__(self):
+        self.entered, self.opened = threading.Event(), threading.Event()
+
+    def __array__(self, dtype=None, copy=None):
+        self.entered.set()
+        self.opened.wait()
+        return np.array(0)
+
+
+def test_a_call_keeps_to_its_timeout_while_another_thread_has_the_writer():
+    writer, gate = table().writer(timeout=0.01), Gate()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(writer.add, {"x": gate})
+        gate.entered.wait()
+        try:
+            with pytest.raises(sr.Timeout, match="another thread"):
+                writer.add({"x": 1})
+        finally:
+            gate.opened.set()
+
+
+def test_a_thread_that_waits_for_a_writer_comes_before_one_that_asks_again():
+    buffer, gate = table(), Gate()
+    writer = buffer.writer()
+
+    def open_once_the_main_thread_waits(main=threading.get_ident()):  # noqa: B008
+        while sys._current_frames()[main].f_code.co_name != "wait_in_line":
+            time.sleep(0.001)
+        time.sleep(0.05)
+        gate.opened.set()
+
+    def wait_in_line():
+        writer.add({"x": 1})
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: [writer.add({"x": x}) for x in (gate, 2)])
+        gate.entered.wait()
+        pool.submit(open_once_the_main_thread_waits)
+        wait_in_line()
+    assert buffer.read().x.tolist() == [0, 1, 2]
+
+
+def test_a_signal_ends_a_long_extend_between_two_rows():
+    code = """
+    buffer, rows = table(), np.arange(5_000_000)
+    def stop(*_):
+        if buffer.steps_written:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            raise KeyboardInterrupt
+    signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+    try:
+        buffer.writer().extend({"x": rows})
+    except KeyboardInterrupt:
+        print(buffer.read().x[-1] + 1 == buffer.steps_written < len(rows))
+    """
+    assert run(code) == ["True"]
 
 
 @pytest.mark.parametrize("ending", ["", "sys.exit()", "if os.fork(): assert os.wait()[1] == 0"])
@@ -227,3 +334,26 @@ def test_ctrl_c_ends_a_wait(wait):
         time.sleep(0.2)
         program.send_signal(signal.SIGINT)
         assert program.communicate(timeout=60)[0] == "interrupted\n"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "table().writer().extend({'x': small})",
+        "table().writer().extend({'x': [1]}, priority=small)",
+        "sr.create(None, bytewise, 9).writer().extend({'x': small})",
+        "sr.discounted_returns(steps, gamma=0.5)",
+    ],
+)
+def test_a_write_or_a_return_that_lacks_memory_is_an_error(call):
+    code = f"""
+    small, bytewise = np.zeros(2**25, "uint8"), sr.Schema.table({{"x": sr.Field((), "uint8")}})
+    steps = dict.fromkeys(["reward", "terminated", "truncated"], small)
+    mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**26,) * 2)
+    try:
+        {call}
+    except sr.NoSpace as error:
+        print("cannot allocate" in str(error))
+    """
+    assert run(code) == ["True"]

@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import FrameStackObservation, TimeAwareObservation
 
 import stepring as sr
-from notation import assert_same, pairs, scalar_schema
+from notation import assert_same, every, filled, pairs, scalar_schema
 
 NO = [False, False, False]
 
@@ -129,12 +129,83 @@ def test_the_final_observation_is_read_where_a_flag_is_set(final):
     ]
 
 
-@pytest.mark.parametrize("info", [None, {}, {"final_obs": np.array([None] * 3)}])
-def test_a_missing_final_observation_is_refused(info):
+@pytest.mark.parametrize(
+    "info",
+    [
+        {"final_observation": np.array([None, 101, None])},
+        {"final_observation": np.array([0, 101, 0]), "_final_observation": [False, True, False]},
+        [{}, {"terminal_observation": 101}, {}],
+        ({}, {"final_obs": 101}, {}),
+    ],
+)
+def test_the_final_observation_has_older_names_and_forms(info):
     buffer, writer = three("same_step")
-    with pytest.raises(sr.SchemaError, match="final_obs"):
-        writer.step([0] * 3, [1, 110, 201], [0] * 3, [False, True, False], NO, info)
-    assert len(buffer) == 0
+    writer.step([0] * 3, [1, 110, 201], [0] * 3, NO, [False, True, False], info)
+    assert by_env(buffer, writer)[1] == [(100, 101)]
+
+
+@pytest.mark.parametrize("stack", [1, 2])
+@pytest.mark.parametrize(
+    "info",
+    [{}, [{}] * 3, {"final_obs": np.array([None] * 3)}, {"final_obs": [7] * 3, "_final_obs": NO}],
+)
+def test_a_step_without_a_final_observation_is_kept_with_no_successor(info, stack):
+    buffer, writer = three("same_step", stack=stack)
+    writer.step(
+        [0] * 3, [10, 110, 201], [1, 2, 3], [True, False, False], [False, True, False], info
+    )
+    writer.step([0] * 3, [11, 111, 202], [4, 5, 6], NO, NO, info)
+    steps = buffer.read()
+    assert steps.has_next.tolist() == [False, True, False, True, True, True]
+    assert steps.obs.reshape(6, -1)[:, -1].tolist() == [0, 10, 100, 110, 200, 201]
+    assert every(buffer).reward.tolist() == [1, 4, 5, 3, 6]
+
+
+def test_a_forgotten_info_is_pointed_out_and_a_short_one_is_refused():
+    buffer, writer = three("same_step")
+    ending = [0] * 3, [1, 110, 201], [0] * 3, NO, [False, True, False]
+    with pytest.warns(UserWarning, match="no info"):
+        writer.step(*ending)
+    with pytest.raises(sr.SchemaError, match="final_obs has no such row"):
+        writer.step(*ending, {"final_obs": [5]})
+    assert len(buffer) == 3
+
+
+def test_a_first_observation_may_come_through_step_unless_it_ends_an_episode():
+    buffer = sr.create(None, scalar_schema(), 90, lanes=3)
+    writer = buffer.vector_writer(3, autoreset="next_step")
+    assert writer.step([0], [100], [0], [False], [False], envs=[1]).tolist() == [-1]
+    ids = writer.step([0, 0], [0, 101], [0, 0], NO[:2], NO[:2], envs=[0, 1])
+    assert (ids >= 0).tolist() == [False, True]
+    with pytest.raises(sr.EpisodeError):
+        writer.step([0], [200], [0], [True], [False], envs=[2])
+    assert by_env(buffer, writer) == [[], [(100, 101)], []]
+
+
+def test_extras_may_have_gymnasiums_masks_and_gaps_where_a_row_is_no_step():
+    extras = {"cost": {"won": sr.Field((), "bool")}}
+    buffer = sr.create(None, scalar_schema(extras), 20, lanes=2)
+    writer = buffer.vector_writer(2, autoreset="next_step")
+
+    def step(won, ends=(False, False)):
+        cost = {"won": np.array(won, object), "_won": np.not_equal(won, None)}
+        writer.step([0, 0], [0, 0], [0, 0], ends, NO[:2], extras={"cost": cost})
+
+    writer.reset([0, 0])
+    step([np.True_, np.False_], [True, False])
+    step([None, np.True_])
+    with pytest.raises(sr.SchemaError, match=r"'cost/won' is missing.*row 1"):
+        step([np.True_, None])
+    assert buffer.read().cost.won.tolist() == [True, False, True]
+
+
+def test_extend_fills_the_lane_of_one_env_and_leaves_its_episode_open():
+    buffer, writer = three("disabled")
+    writer.extend(filled("5 6 7")[0].read(), env=1)
+    writer.step([0] * 3, [1, 8, 201], [0] * 3, NO, NO)
+    assert by_env(buffer, writer)[1] == [(5, 6), (6, 7), (7, 8)]
+    with pytest.raises(sr.SchemaError, match="env is 3"):
+        writer.extend({}, env=3)
 
 
 def test_without_autoreset_an_ended_env_must_be_reset():
