@@ -6,20 +6,17 @@ use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
-use rust_hdf5::format::messages::filter::{FILTER_FLETCHER32, FILTER_SHUFFLE};
-use rust_hdf5::{DatatypeMessage, H5Dataset, H5Type, StorageLayout};
+use rust_hdf5::{DatatypeMessage, H5Dataset, H5Type};
 
-use super::Attr;
-use super::group::File;
+use super::file::File;
+use super::{Attr, Readable, storage};
 use crate::batch::byte_count;
 use crate::{Column, DType, Error, Result, Value, host};
 
-/// No byte of a gzip stream stands for more than 1,032.
-const COMPRESSION_RATIO: u64 = 1100;
-/// A chunk may be this large even if it holds little.
-const SPARSE_CHUNK_BYTES: u64 = 16 << 20;
 /// The most that is kept of a dataset's decompressed chunks between reads.
-const WINDOW_BYTES: usize = 64 << 20;
+const WINDOW_BYTES: usize = 2 << 30;
+/// What the library is asked for at once, if chunks allow. It cannot be interrupted meanwhile.
+const PIECE_BYTES: usize = 32 << 20;
 /// Variable-length strings asked of the library at once. All may be one huge string.
 const STRINGS_AT_ONCE: usize = 256;
 
@@ -31,45 +28,44 @@ pub(crate) enum Kind {
     Text,
     /// Byte arrays of any length.
     Blobs,
-    /// Compounds, references and the like, or no data at all.
+    /// Compounds, as in a NumPy record array.
+    Records,
+    /// References and the like, or no data at all.
     Unsupported,
 }
 
 /// A dataset of a file that is being read. It keeps the file open.
 pub(crate) struct Dataset {
     file: Rc<File>,
-    inner: H5Dataset,
+    inner: Box<H5Dataset>,
     place: String,
     kind: Kind,
     shape: Vec<usize>,
-    /// Rows in a compressed chunk, all of which are decompressed to get one. Else 1.
-    band: usize,
-    verified: OnceCell<()>,
-    /// The first row and the contents of the bands read last.
-    window: RefCell<Option<(usize, Box<Column>)>>,
+    /// The shape of a compressed chunk, all of which is decompressed to get any of it.
+    chunk: Option<Vec<usize>>,
+    verdict: OnceCell<Readable<()>>,
+    /// The first of the rows that were decompressed last, and those rows in pieces side by side.
+    window: RefCell<Option<(usize, Vec<Column>)>>,
+    blobs: OnceCell<Vec<Vec<u8>>>,
 }
 
 impl Dataset {
     pub(super) fn new(file: Rc<File>, inner: H5Dataset, place: String) -> Result<Self> {
-        if file.call(&place, || inner.storage_layout())? == StorageLayout::Virtual {
-            return Err(file.external(&place, "is a virtual dataset, made of external ones"));
-        } else if let [first, ..] = &file.call(&place, || inner.external_files())?[..] {
-            return Err(file.external(&place, &format!("has external storage in {:?}", first.name)));
-        }
-        let (kind, shape, band) = file.call(&place, || {
+        let sizes = |axes: Vec<u64>| axes.into_iter().map(|axis| axis as usize).collect();
+        let (kind, shape, chunk) = file.call(&place, || {
             let kind = match inner.datatype()? {
                 _ if inner.is_null() => Kind::Unsupported,
                 DatatypeMessage::VarLenString { .. } => Kind::Text,
                 DatatypeMessage::VarLenSequence { base } if base.element_size() == 1 => Kind::Blobs,
+                DatatypeMessage::Compound { .. } => Kind::Records,
                 other => super::dtype(&other).map_or(Kind::Unsupported, Kind::Fixed),
             };
-            let filtered = !inner.filters()?.is_empty();
-            let chunk = inner.chunk_dims().filter(|_| filtered);
-            let band = chunk.and_then(|chunk| chunk.first().copied()).unwrap_or(1).max(1);
-            Ok((kind, inner.shape()?.iter().map(|&axis| axis as usize).collect(), band as usize))
+            let is_filtered = !inner.filters()?.is_empty();
+            let chunk = inner.chunk_dims().filter(|chunk| is_filtered && !chunk.contains(&0));
+            Ok((kind, sizes(inner.shape()?), chunk.map(sizes)))
         })?;
-        let (verified, window) = Default::default();
-        Ok(Self { file, inner, place, kind, shape, band, verified, window })
+        let (verdict, window, blobs) = Default::default();
+        Ok(Self { file, inner: inner.into(), place, kind, shape, chunk, verdict, window, blobs })
     }
 
     pub fn kind(&self) -> Kind {
@@ -96,88 +92,107 @@ impl Dataset {
         self.file.attr(&self.place, name, || self.inner.attr_names(), || self.inner.attr(name))
     }
 
-    /// Checks that the file can back the claimed size. Every read does this first.
-    pub fn verify(&self) -> Result<()> {
-        if self.verified.get().is_some() {
-            return Ok(());
+    /// Whether its filters are known and the file can back the size that it claims.
+    pub fn readable(&self) -> Result<&Readable<()>> {
+        if let Some(verdict) = self.verdict.get() {
+            return Ok(verdict);
         }
-        let element = self.inner.element_size() as u64;
-        let size = |shape: &[u64]| shape.iter().fold(element, |n, &axis| n.saturating_mul(axis));
-        let shape: Vec<_> = self.shape.iter().map(|&axis| axis as u64).collect();
-        let (claimed, most) = (size(&shape), self.backing()?);
-        let chunk = self.inner.chunk_dims().filter(|chunk| !chunk.contains(&0));
-        // Compression explains a size beyond the file's only if the chunks are there.
-        let is_written = |chunk: &Vec<u64>| {
-            let last: Vec<_> = shape.iter().zip(chunk).map(|(n, each)| (n - 1) / each).collect();
-            self.call(|inner| inner.read_chunk_raw_at(&last)).is_ok()
-        };
-        if claimed > most
-            || chunk.as_ref().is_some_and(|chunk| size(chunk) > most.max(SPARSE_CHUNK_BYTES))
-            || (claimed > self.file.bytes.max(SPARSE_CHUNK_BYTES) && !chunk.iter().all(is_written))
-        {
-            return Err(self.error(format_args!(
-                "claims the shape {shape:?}, which a file of {} bytes cannot hold; \
-                 it is damaged or was never filled",
-                self.file.bytes
-            )));
-        }
-        self.verified.get_or_init(|| ());
-        Ok(())
+        let verdict = self.call(|inner| storage::judge(inner, self.file.bytes))?;
+        Ok(self.verdict.get_or_init(|| verdict))
     }
 
-    /// The most bytes that its storage could stand for.
-    fn backing(&self) -> Result<u64> {
-        let filters = self.call(H5Dataset::filters)?;
-        let is_plain = filters.iter().all(|it| matches!(it.id, FILTER_SHUFFLE | FILTER_FLETCHER32));
-        Ok(self.file.bytes.saturating_mul(if is_plain { 1 } else { COMPRESSION_RATIO }))
+    /// Fails unless it is [`readable`](Self::readable). Every read does this first.
+    pub fn verify(&self) -> Result<()> {
+        self.readable()?.clone().map_err(|reason| self.file.unreadable(&self.place, &reason))
     }
 
     /// All of it, in native byte order.
     pub fn read_all(&self) -> Result<Column> {
-        self.read_direct(0..self.rows())
+        self.verify()?;
+        let (rows, width) = (self.rows(), self.row_bytes()?);
+        let at_once = (PIECE_BYTES / width).max(1);
+        if rows <= at_once {
+            return self.read_direct(0..rows, None);
+        }
+        let mut column = Column::unfilled(self.dtype()?, &self.shape)?;
+        for (at, piece) in column.bytes_mut().chunks_mut(at_once * width).enumerate() {
+            host::check()?;
+            piece.copy_from_slice(self.read(at * at_once..rows.min((at + 1) * at_once))?.bytes());
+        }
+        Ok(column)
     }
 
     /// The given rows, in native byte order.
     pub fn read(&self, rows: Range<usize>) -> Result<Column> {
-        let row_bytes = byte_count(self.dtype()?, self.row_shape()).unwrap_or(usize::MAX).max(1);
-        if self.band <= rows.len() || rows.end > self.rows() {
-            return self.read_direct(rows);
+        let band = self.chunk.as_ref().and_then(|chunk| chunk.first().copied()).unwrap_or(1);
+        if band <= rows.len() || rows.end > self.rows() || self.shape.contains(&0) {
+            return self.read_direct(rows, None);
         }
         // Tall chunks would be decompressed again for every few rows.
         self.verify()?;
-        let height = self.band.min(WINDOW_BYTES / row_bytes).max(1);
+        let windows = band.saturating_mul(self.row_bytes()?).div_ceil(WINDOW_BYTES);
+        let height = band.div_ceil(windows);
         let mut column = Column::unfilled(self.dtype()?, &self.shape_of(rows.len()))?;
         let mut window = self.window.borrow_mut();
-        let mut row = rows.start;
+        let (mut row, mut unfilled) = (rows.start, column.bytes_mut());
+        let mut append = |bytes: &[u8]| {
+            let (out, rest) = std::mem::take(&mut unfilled).split_at_mut(bytes.len());
+            out.copy_from_slice(bytes);
+            unfilled = rest;
+        };
         while row < rows.end {
             let first = row - row % height;
             window.take_if(|(held, _)| *held != first);
-            let (_, held) = match &mut *window {
+            let (_, pieces) = match &mut *window {
                 Some(window) => window,
-                empty => empty.insert((
-                    first,
-                    self.read_direct(first..self.rows().min(first + height))?.into(),
-                )),
+                empty => {
+                    empty.insert((first, self.pieces(first..self.rows().min(first + height))?))
+                }
             };
             let end = rows.end.min(first + height);
-            let width = held.row_bytes();
-            column.bytes_mut()[(row - rows.start) * width..(end - rows.start) * width]
-                .copy_from_slice(&held.bytes()[(row - first) * width..(end - first) * width]);
+            let within = row - first..end - first;
+            if let [whole] = &pieces[..] {
+                let width = whole.row_bytes();
+                append(&whole.bytes()[within.start * width..within.end * width]);
+            } else {
+                within.for_each(|row| pieces.iter().for_each(|piece| append(piece.row(row))));
+            }
             row = end;
         }
         Ok(column)
     }
 
-    fn read_direct(&self, rows: Range<usize>) -> Result<Column> {
-        let (starts, counts) = self.block(&rows)?;
-        let (dtype, shape) = (self.dtype()?, self.shape_of(rows.len()));
+    /// The given rows, split along the second axis between chunks.
+    fn pieces(&self, rows: Range<usize>) -> Result<Vec<Column>> {
+        let (Some(&length), Some(&[_, chunk, ..])) = (self.shape.get(1), self.chunk.as_deref())
+        else {
+            return Ok(vec![self.read_direct(rows, None)?]);
+        };
+        let count = rows.len().saturating_mul(self.row_bytes()?).div_ceil(PIECE_BYTES);
+        let each = length.div_ceil(count).next_multiple_of(chunk);
+        let piece = |start: usize| {
+            host::check()?;
+            self.read_direct(rows.clone(), Some(start..length.min(start + each)))
+        };
+        (0..length).step_by(each).map(piece).collect()
+    }
+
+    /// Reads `rows`, or only the part of them that is `across` the second axis.
+    fn read_direct(&self, rows: Range<usize>, across: Option<Range<usize>>) -> Result<Column> {
+        let (mut starts, mut counts) = self.block(&rows)?;
+        let (dtype, mut shape) = (self.dtype()?, self.shape_of(rows.len()));
+        if let Some(across) = across {
+            (starts[1], counts[1], shape[1]) =
+                (across.start as u64, across.len() as u64, across.len());
+        }
         if counts.contains(&0) {
             return Column::unfilled(dtype, &shape);
         } else if let DType::Bytes(_) = dtype {
-            let bytes = match counts[..] {
+            let mut bytes = match counts[..] {
                 [] => self.call(H5Dataset::read_raw_bytes)?,
                 _ => self.file.read_raw(&self.place, &starts, &counts)?,
             };
+            storage::pad_with_zeros(&mut bytes, &self.call(H5Dataset::datatype)?);
             return Column::new(Value::from_bytes(dtype, &shape, &bytes)?);
         }
         let mut column = Column::unfilled(dtype, &shape)?;
@@ -211,30 +226,44 @@ impl Dataset {
     pub fn for_each_string(
         &self,
         rows: Range<usize>,
-        mut visit: impl FnMut(&str) -> Result<()>,
+        mut visit: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         for start in rows.clone().step_by(STRINGS_AT_ONCE) {
             host::check()?;
-            let (starts, counts) = self.block(&(start..rows.end.min(start + STRINGS_AT_ONCE)))?;
-            let strings = self.call(|inner| inner.read_strings_slice(&starts, &counts))?;
-            strings.iter().try_for_each(|string| visit(string))?;
+            let rows = start..rows.end.min(start + STRINGS_AT_ONCE);
+            let (starts, counts) = self.block(&rows)?;
+            let decode = |inner: &H5Dataset| inner.read_strings_slice(&starts, &counts);
+            if self.blobs.get().is_none()
+                && let Ok(strings) = self.call(decode)
+            {
+                strings.iter().try_for_each(|string| visit(string.as_bytes()))?;
+                continue;
+            }
+            // h5py labels any bytes as ASCII. The library gives them undecoded only all at once.
+            let each: usize = self.row_shape().iter().product();
+            let strings = self.blobs()?.iter().skip(rows.start * each).take(rows.len() * each);
+            strings.map(Vec::as_slice).try_for_each(&mut visit)?;
         }
         Ok(())
     }
 
-    /// Every element of a [`Kind::Blobs`] dataset.
-    pub fn read_blobs(&self) -> Result<Vec<Vec<u8>>> {
+    /// Every element of a dataset of [`Kind::Blobs`] or [`Kind::Text`].
+    pub fn blobs(&self) -> Result<&[Vec<u8>]> {
         const REFERENCE_BYTES: usize = 16;
+        if let Some(blobs) = self.blobs.get() {
+            return Ok(blobs);
+        }
         let (starts, counts) = self.block(&(0..self.rows()))?;
         // Many references to one large array would multiply it.
         let references = self.file.read_raw(&self.place, &starts, &counts)?;
         let mut seen = HashSet::new();
         let mut targets =
             references.chunks_exact(REFERENCE_BYTES).map(|it| &it[size_of::<u32>()..]);
-        if !targets.all(|target| seen.insert(target)) {
-            return Err(self.error("has rows that were never written, or is damaged"));
+        if !targets.all(|target| target.iter().all(|&byte| byte == 0) || seen.insert(target)) {
+            return Err(self.error("has rows that share their storage; it is damaged"));
         }
-        self.call(H5Dataset::read_vlen_bytes)
+        let blobs = self.call(H5Dataset::read_vlen_bytes)?;
+        Ok(self.blobs.get_or_init(|| blobs))
     }
 
     /// The starts and counts that select `rows`.
@@ -253,6 +282,11 @@ impl Dataset {
             Kind::Fixed(dtype) => Ok(dtype),
             _ => Err(self.error("holds neither plain numbers nor strings of a fixed width")),
         }
+    }
+
+    /// At least 1.
+    fn row_bytes(&self) -> Result<usize> {
+        Ok(byte_count(self.dtype()?, self.row_shape()).unwrap_or(usize::MAX).max(1))
     }
 
     fn row_shape(&self) -> &[usize] {

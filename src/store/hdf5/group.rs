@@ -1,138 +1,34 @@
-//! Opening a file and finding what is in it, without following it to other files.
+//! Finding what is in a file, without following it to other files.
 
-use std::cell::{OnceCell, RefCell};
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::path::Path;
 use std::rc::Rc;
-use std::{fmt, fs, io};
 
-use rust_hdf5::swmr::SwmrFileReader;
-use rust_hdf5::{FileLocking, H5Attribute, H5File, H5Group, LinkClass};
+use rust_hdf5::{H5Dataset, H5Group, LinkClass, StorageLayout};
 
-use super::{Attr, Dataset, Failure, attempt};
-use crate::error::{bail, ensure};
+use super::file::File;
+use super::{Attr, Dataset, Readable};
 use crate::schema::limits;
-use crate::{DType, Error, Result, host};
+use crate::{Error, Result, host};
 
 /// Soft links followed to reach one member.
 const LINK_HOPS: usize = 16;
 /// Members that one [`Group::datasets`] visits. Links can make a small file an endless tree.
 const VISITS: usize = 16 * limits::FIELDS;
 
-/// An open file.
-pub(super) struct File {
-    inner: H5File,
-    /// The only reader that gives strings as raw bytes; opened when first needed.
-    raw: OnceCell<RefCell<SwmrFileReader>>,
-    path: PathBuf,
-    pub bytes: u64,
-}
-
-impl File {
-    fn open(path: &Path) -> Result<Rc<Self>> {
-        let failed = |error| Error::io(format!("cannot open {path:?}"), error);
-        let metadata = fs::metadata(path).map_err(failed)?;
-        ensure!(
-            metadata.is_file(),
-            Format,
-            "{path:?} is not a file; give the path of an HDF5 file"
-        );
-        let inner = match attempt(|| H5File::options().no_locking().open(path)) {
-            Ok(inner) => inner,
-            Err(Failure::System(error)) if !is_bad_offset(&error) => return Err(failed(error)),
-            Err(failure) => bail!(
-                Format,
-                "{path:?} is not an HDF5 file, or is truncated or damaged ({failure}); \
-                 check the path, or copy the file again"
-            ),
-        };
-        Ok(Rc::new(Self { inner, raw: OnceCell::new(), path: path.into(), bytes: metadata.len() }))
-    }
-
-    /// An error about the member at `place`. `problem` continues the sentence.
-    pub fn error(&self, place: &str, problem: impl fmt::Display) -> Error {
-        match place {
-            "/" => Error::Format(format!("{:?} {problem}", self.path)),
-            _ => Error::Format(format!("{:?} in {:?} {problem}", &place[1..], self.path)),
-        }
-    }
-
-    /// Calls the library about the member at `place`.
-    pub fn call<T>(&self, place: &str, call: impl FnOnce() -> rust_hdf5::Result<T>) -> Result<T> {
-        attempt(call).map_err(|failure| match failure {
-            Failure::System(error) if !is_bad_offset(&error) => {
-                Error::io(format!("cannot read {place:?} in {:?}", self.path), error)
-            }
-            _ => self.error(
-                place,
-                format_args!("cannot be read ({failure}); if the file is damaged, copy it again"),
-            ),
-        })
-    }
-
-    /// The stored bytes of a block of the dataset at `place`.
-    pub fn read_raw(&self, place: &str, starts: &[u64], counts: &[u64]) -> Result<Vec<u8>> {
-        self.call(place, || {
-            let reader = match self.raw.get() {
-                Some(reader) => reader,
-                None => {
-                    let opened =
-                        SwmrFileReader::open_with_locking(&self.path, FileLocking::Disabled)?;
-                    self.raw.get_or_init(|| RefCell::new(opened))
-                }
-            };
-            reader.borrow_mut().read_slice_raw(&place[1..], starts, counts)
-        })
-    }
-
-    /// Refuses the member at `place`, which is `what`. A downloaded file could name any of the
-    /// user's own, and have its contents end up in a buffer.
-    pub fn external(&self, place: &str, what: &str) -> Error {
-        let remedy = "no other file is read, so load that one, or copy the data into this one";
-        self.error(place, format_args!("{what}; {remedy}"))
-    }
-
-    pub fn root(self: &Rc<Self>) -> Group {
-        Group { file: self.clone(), inner: Rc::new(self.inner.root_group()), place: "/".into() }
-    }
-
-    /// The attribute `name` of the member at `place`, if it is one number or string.
-    pub fn attr(
-        &self,
-        place: &str,
-        name: &str,
-        names: impl FnOnce() -> rust_hdf5::Result<Vec<String>>,
-        open: impl FnOnce() -> rust_hdf5::Result<H5Attribute>,
-    ) -> Result<Option<Attr>> {
-        self.call(place, || {
-            if !names()?.iter().any(|own| own == name) {
-                return Ok(None);
-            }
-            let attr = open()?;
-            if attr.is_null()? || attr.shape()?.iter().any(|&axis| axis != 1) {
-                return Ok(None);
-            }
-            let datatype = attr.datatype()?;
-            let is_text = matches!(datatype, rust_hdf5::DatatypeMessage::VarLenString { .. });
-            Ok(match super::dtype(&datatype) {
-                None if !is_text => None,
-                None | Some(DType::Bytes(_)) => attr.read_strings_lossy()?.pop().map(Attr::Text),
-                Some(DType::Bool) => attr.read_raw()?.pop().map(|byte| Attr::Bool(byte != 0)),
-                Some(dtype) if dtype.is_float() => attr.read_numeric_as()?.pop().map(Attr::Float),
-                Some(_) => attr.read_numeric_as()?.pop().map(Attr::Int),
-            })
-        })
-    }
-}
-
-/// Whether the system refused an address from the file, which is the file's fault.
-fn is_bad_offset(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOVERFLOW))
+/// What was passed on the way to a member.
+#[derive(Default)]
+struct Trail {
+    hops: usize,
+    is_in_virtual: bool,
 }
 
 /// What a name in a group stands for.
 pub(crate) enum Member {
     Group(Group),
     Dataset(Dataset),
+    /// Something that is not read, for this reason.
+    Unreadable(String),
 }
 
 /// A group of a file that is being read. It keeps the file open.
@@ -147,7 +43,11 @@ pub(crate) struct Group {
 impl Group {
     /// The root group of the file at `path`.
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(File::open(path)?.root())
+        Ok(Self::root(&Rc::new(File::open(path)?)))
+    }
+
+    fn root(file: &Rc<File>) -> Self {
+        Self { file: file.clone(), inner: Rc::new(file.inner.root_group()), place: "/".into() }
     }
 
     /// The size of the file that holds it.
@@ -165,9 +65,14 @@ impl Group {
         self.file.call(&self.place, || self.inner.link_names())
     }
 
+    /// The names of its members, unless one cannot be given, as one that is not UTF-8 cannot.
+    pub fn try_names(&self) -> Result<Readable<Vec<String>>> {
+        self.file.try_call(&self.place, || self.inner.link_names())
+    }
+
     /// The member at `path`, which may have several parts.
     pub fn get(&self, path: &str) -> Result<Option<Member>> {
-        self.walk(path, &mut 0)
+        self.walk(path, &mut Trail::default())
     }
 
     pub fn has(&self, path: &str) -> Result<bool> {
@@ -177,6 +82,7 @@ impl Group {
     pub fn group(&self, path: &str) -> Result<Group> {
         match self.get(path)? {
             Some(Member::Group(group)) => Ok(group),
+            Some(Member::Unreadable(why)) => Err(self.file.unreadable(&self.place_of(path), &why)),
             _ => Err(self.error(format_args!("lacks the group {path:?}"))),
         }
     }
@@ -184,18 +90,28 @@ impl Group {
     pub fn dataset(&self, path: &str) -> Result<Dataset> {
         match self.get(path)? {
             Some(Member::Dataset(dataset)) => Ok(dataset),
+            Some(Member::Unreadable(why)) => Err(self.file.unreadable(&self.place_of(path), &why)),
             _ => Err(self.error(format_args!("lacks the dataset {path:?}"))),
         }
     }
 
-    /// Every dataset below this group, with its path from here.
-    pub fn datasets(&self) -> Result<Vec<(String, Dataset)>> {
+    /// Every member below this group that is no group itself, with its path from here.
+    pub fn datasets(&self) -> Result<Vec<(String, Readable<Dataset>)>> {
         let mut found = Vec::new();
         let mut visits = 0;
         let mut pending = vec![(String::new(), self.clone(), 0)];
         while let Some((prefix, group, depth)) = pending.pop() {
             host::check()?;
-            let names = group.names()?;
+            let names = match group.try_names()? {
+                Ok(names) => names,
+                Err(reason) if depth == 0 => {
+                    return Err(self.file.unreadable(&self.place, &reason));
+                }
+                Err(reason) => {
+                    found.push((prefix.trim_end_matches('/').into(), Err(reason)));
+                    continue;
+                }
+            };
             visits += names.len();
             // Formats put a group or two of their own above the user's keys.
             if depth > limits::NESTING + 2 {
@@ -210,7 +126,8 @@ impl Group {
                 let path = format!("{prefix}{name}");
                 match group.get(&name)? {
                     Some(Member::Group(group)) => pending.push((path + "/", group, depth + 1)),
-                    Some(Member::Dataset(dataset)) => found.push((path, dataset)),
+                    Some(Member::Dataset(dataset)) => found.push((path, Ok(dataset))),
+                    Some(Member::Unreadable(reason)) => found.push((path, Err(reason))),
                     None => {}
                 }
             }
@@ -224,6 +141,17 @@ impl Group {
         self.file.attr(&self.place, name, || self.inner.attr_names(), || self.inner.attr(name))
     }
 
+    /// The attributes that are one number, and whose names are `wanted`.
+    pub fn numbers(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, f64)>> {
+        let mut numbers = Vec::new();
+        let names = self.file.try_call(&self.place, || self.inner.attr_names())?;
+        for name in names.unwrap_or_default().into_iter().filter(|name| wanted(name)) {
+            let number = self.attr(&name)?.and_then(|attr| attr.number());
+            numbers.extend(number.map(|number| (name, number)));
+        }
+        Ok(numbers)
+    }
+
     /// An attribute that is a count or a flag.
     pub fn count(&self, name: &str) -> Result<Option<u64>> {
         match self.attr(name)? {
@@ -235,49 +163,109 @@ impl Group {
     }
 
     /// Follows links one at a time, as the library would follow them anywhere.
-    fn walk(&self, path: &str, hops: &mut usize) -> Result<Option<Member>> {
-        let mut at =
-            Member::Group(if path.starts_with('/') { self.file.root() } else { self.clone() });
+    fn walk(&self, path: &str, trail: &mut Trail) -> Result<Option<Member>> {
+        let mut at = Member::Group(if path.starts_with('/') {
+            Self::root(&self.file)
+        } else {
+            self.clone()
+        });
         for name in path.split('/').filter(|name| !matches!(*name, "" | ".")) {
-            let Member::Group(group) = at else { return Ok(None) };
-            let Some(member) = group.step(name, hops)? else { return Ok(None) };
+            let group = match at {
+                Member::Group(group) => group,
+                Member::Dataset(_) => return Ok(None),
+                Member::Unreadable(_) => break,
+            };
+            let Some(member) = group.step(name, trail)? else { return Ok(None) };
             at = member;
         }
         Ok(Some(at))
     }
 
-    fn step(&self, name: &str, hops: &mut usize) -> Result<Option<Member>> {
-        let file = &self.file;
-        let place = format!("{}/{name}", self.place.trim_end_matches('/'));
-        let link = file.call(&place, || unless_missing(self.inner.link_class(name)))?;
-        if !matches!(link, None | Some(LinkClass::Hard)) {
-            *hops += 1;
-            if *hops > LINK_HOPS {
-                return Err(file.error(&place, "is a link that leads in a circle; remove it"));
-            }
-        }
-        match link {
-            None | Some(LinkClass::UserDefined { .. }) => Ok(None),
-            Some(LinkClass::Soft { path }) => self.walk(&path, hops),
-            Some(LinkClass::External { file: name, .. }) => {
-                Err(file.external(&place, &format!("is an external link to {name:?}")))
-            }
-            Some(LinkClass::Hard) => {
-                if let Some(inner) = file.call(&place, || unless_missing(self.inner.group(name)))? {
-                    return Ok(Some(Member::Group(Self {
-                        file: file.clone(),
-                        inner: inner.into(),
-                        place,
-                    })));
-                }
-                let inner =
-                    file.call(&place, || unless_missing(file.inner.dataset(&place[1..])))?;
-                inner
-                    .map(|inner| Dataset::new(file.clone(), inner, place).map(Member::Dataset))
-                    .transpose()
-            }
-        }
+    fn place_of(&self, name: &str) -> String {
+        format!("{}/{name}", self.place.trim_end_matches('/'))
     }
+
+    fn step(&self, name: &str, trail: &mut Trail) -> Result<Option<Member>> {
+        let (file, place) = (&self.file, self.place_of(name));
+        let Some(link) = file.call(&place, || unless_missing(self.inner.link_class(name)))? else {
+            return Ok(None);
+        };
+        Ok(Some(match link {
+            LinkClass::Hard => self.open_member(name, place, trail)?,
+            LinkClass::Soft { path } => {
+                trail.hops += 1;
+                if trail.hops > LINK_HOPS {
+                    return Err(file.error(&place, "is a link that leads in a circle; remove it"));
+                }
+                let broken = || format!("a link to {path:?}, which is not in the file");
+                self.walk(&path, trail)?.unwrap_or_else(|| Member::Unreadable(broken()))
+            }
+            LinkClass::External { file: name, .. } => {
+                Member::Unreadable(external("an external link to", &name))
+            }
+            LinkClass::UserDefined { .. } => {
+                Member::Unreadable("a link of a kind that only its writer knows".into())
+            }
+        }))
+    }
+
+    fn open_member(&self, name: &str, place: String, trail: &Trail) -> Result<Member> {
+        let file = self.file.clone();
+        if let Some(inner) = file.call(&place, || unless_missing(self.inner.group(name)))? {
+            return Ok(Member::Group(Self { file, inner: inner.into(), place }));
+        }
+        let inner =
+            match file.try_call(&place, || unless_missing(file.inner.dataset(&place[1..])))? {
+                Ok(Some(inner)) => inner,
+                Ok(None) => return Ok(Member::Unreadable("neither a dataset nor a group".into())),
+                Err(reason) => return Ok(Member::Unreadable(reason)),
+            };
+        Ok(match self.outside_storage(&inner, &place, trail)? {
+            Some(reason) => Member::Unreadable(reason),
+            None => Member::Dataset(Dataset::new(file, inner, place)?),
+        })
+    }
+
+    /// Why the values of the dataset at `place` are not all in this file, if they are not.
+    fn outside_storage(
+        &self,
+        inner: &H5Dataset,
+        place: &str,
+        trail: &Trail,
+    ) -> Result<Option<String>> {
+        let file = &self.file;
+        if let [first, ..] = &file.call(place, || inner.external_files())?[..] {
+            return Ok(Some(external("a dataset with external storage in", &first.name)));
+        } else if file.call(place, || inner.storage_layout())? != StorageLayout::Virtual {
+            return Ok(None);
+        }
+        let mappings = file.call(place, || inner.virtual_mappings())?;
+        if let Some(other) = mappings.iter().find(|it| it.source_file_name != ".") {
+            return Ok(Some(external("a virtual dataset with parts in", &other.source_file_name)));
+        }
+        for name in mappings.iter().map(|it| &it.source_dset_name) {
+            host::check()?;
+            // A `%` makes the library look for other names, which may be links to other files.
+            // Parts must be plain datasets, or checking them could take any time.
+            let mut below = Trail { hops: 0, is_in_virtual: true };
+            let is_here = !trail.is_in_virtual
+                && !name.contains('%')
+                && matches!(Self::root(file).walk(name, &mut below)?, Some(Member::Dataset(_)));
+            if !is_here {
+                return Ok(Some(format!(
+                    "a virtual dataset whose part {name:?} is no plain dataset of this file"
+                )));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// A downloaded file could name any of the user's own, and have its contents end up in a buffer.
+fn external(what: &str, name: &str) -> String {
+    format!(
+        "{what} {name:?}; no other file is read, so load that one, or copy the data into this one"
+    )
 }
 
 fn unless_missing<T>(found: rust_hdf5::Result<T>) -> rust_hdf5::Result<Option<T>> {

@@ -4,17 +4,21 @@
 //! through [`Output`]. Neither takes the library's file lock, which forks would inherit.
 
 mod dataset;
+mod file;
 mod group;
-mod output;
+pub(crate) mod output;
+mod storage;
 #[cfg(test)]
 mod tests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, io};
 
+use rust_hdf5::format::FormatError;
 use rust_hdf5::{DatatypeMessage, Hdf5Error};
 
 pub(crate) use dataset::{Dataset, Kind};
+pub(crate) use file::Readable;
 pub(crate) use group::{Group, Member};
 pub(crate) use output::{Layout, Output, RowWriter, SliceWriter};
 
@@ -49,9 +53,23 @@ attr_from! {
     &str => Text(String::from),
 }
 
+impl Attr {
+    /// Its value, unless it is text.
+    pub fn number(&self) -> Option<f64> {
+        match *self {
+            Self::Bool(flag) => Some(flag.into()),
+            Self::Int(number) => Some(number as f64),
+            Self::Float(number) => Some(number),
+            Self::Text(_) => None,
+        }
+    }
+}
+
 /// Why a call of the library failed.
 enum Failure {
     System(io::Error),
+    /// The file uses a part of HDF5 that the library lacks.
+    Unsupported(String),
     Other(String),
 }
 
@@ -60,7 +78,9 @@ impl fmt::Display for Failure {
         match self {
             Self::System(error) => error.fmt(f),
             // The library quotes names from the file.
-            Self::Other(message) => f.write_str(&message.replace(char::is_control, "\u{fffd}")),
+            Self::Other(message) | Self::Unsupported(message) => {
+                f.write_str(&message.replace(char::is_control, "\u{fffd}"))
+            }
         }
     }
 }
@@ -69,9 +89,16 @@ impl fmt::Display for Failure {
 fn attempt<T>(call: impl FnOnce() -> rust_hdf5::Result<T>) -> Result<T, Failure> {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(value)) => Ok(value),
-        Ok(Err(error)) => Err(match os_error(&error) {
-            Some(code) => Failure::System(io::Error::from_raw_os_error(code)),
-            None => Failure::Other(error.to_string()),
+        Ok(Err(error)) => Err(match (os_error(&error), error) {
+            (Some(code), _) => Failure::System(io::Error::from_raw_os_error(code)),
+            (
+                _,
+                Hdf5Error::Unsupported(what)
+                | Hdf5Error::Format(FormatError::UnsupportedFeature(what)),
+            ) => Failure::Unsupported(format!(
+                "it uses a part of HDF5 that is not supported ({what})"
+            )),
+            (_, other) => Failure::Other(other.to_string()),
         }),
         Err(_) => Err(Failure::Other("the HDF5 library gave up".into())),
     }

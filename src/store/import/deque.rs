@@ -1,11 +1,16 @@
 //! What DI-engine's `DequeBuffer.save_data` writes: one pickle of all records, inside a hickle file.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::slice;
 
-use super::input::{Gathering, Values};
-use super::rings::{Ring, Rings};
-use super::spelling::{self, Keys};
+use super::assign::assign;
+use super::input::{Gathering, Named, with_pickle};
+use super::lanes::{self, Lane};
+use super::reading::Reading;
+use super::spelling;
 use super::table::Table;
+use super::{doubts, marks};
 use crate::schema::limits;
 use crate::store::hdf5::{Dataset, Group};
 use crate::store::pickle::Item;
@@ -15,6 +20,8 @@ use crate::{Result, Value, host};
 const FORMAT: &str = "ding-deque";
 /// Entries of a record's `meta` that only its buffer can use, or that become the lane.
 const BOOKKEEPING: [&str; 3] = ["meta/env", "meta/priority_idx", "meta/priority_IS"];
+/// The members of its file. Only `data/data0` has records; the next two are indexes of them.
+const MEMBERS: [&str; 5] = ["hickle_types_table", "data", "data/data0", "data/data1", "data/data2"];
 /// What a value costs to visit, counted as bytes of its column.
 const VISIT_BYTES: usize = 16;
 
@@ -22,9 +29,13 @@ pub(super) fn is_its(root: &Group) -> Result<bool> {
     Ok(root.attr("HICKLE_VERSION")?.is_some() && root.has("data/data0")?)
 }
 
-pub(super) fn open(root: &Group, keys: &Keys) -> Result<Box<dyn Source>> {
+pub(super) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn Source>> {
     let dataset = root.dataset("data/data0")?;
-    super::with_pickle(root, &dataset, |deque, most_bytes| {
+    let mut others = root.names()?;
+    others.extend(root.group("data")?.names()?.iter().map(|name| format!("data/{name}")));
+    others.retain(|name| !MEMBERS.contains(&&**name));
+    let left_out = others.iter().map(|name| format!("{name:?} (not part of the deque)")).collect();
+    with_pickle(root, &dataset, |deque, most_bytes| {
         if !matches!(deque.call(), Some(("deque", _))) {
             return Err(dataset.error("is not the deque of a DI-engine buffer"));
         }
@@ -34,18 +45,34 @@ pub(super) fn open(root: &Group, keys: &Keys) -> Result<Box<dyn Source>> {
             by_env.entry(env.map(env_order)).or_default().push(record);
         }
         if by_env.is_empty() {
-            return Ok(super::empty(FORMAT, 1));
+            return Ok(lanes::empty(FORMAT, 1, left_out));
         } else if by_env.len() > limits::LANES {
             return Err(dataset.error(format_args!("has more than {} environments", limits::LANES)));
         }
-        let (mut records, mut lanes) = (Vec::new(), Vec::new());
+        let (mut records, mut envs) = (Vec::new(), Vec::new());
         for own in by_env.into_values() {
-            lanes.push(Ring::straight(records.len()..records.len() + own.len()));
+            envs.push(records.len()..records.len() + own.len());
             records.extend(own);
         }
         let columns = Walk { dataset: &dataset, budget: most_bytes }.columns(&records)?;
-        let table = Table::new(root, spelling::assign(root, columns, keys)?, false)?;
-        Rings::open(FORMAT, root, table, lanes, 1)
+        let found = assign(root, columns, reading, spelling::part_of)?;
+        let table = Table::new(root, found, false, reading)?;
+        let has_flags = table.inputs.iter().any(|input| input.part.is_end_flag());
+        let lane = |rows: Range<usize>| {
+            let (mut lane, all) = (Lane::default(), slice::from_ref(&rows));
+            let mut marks = marks::from_flags(&table, all, true)?;
+            let is_stated = marks::cut_at_markers(&table, rows.clone(), &mut marks)?;
+            // With its usual flag, a lane that never sets it is one open episode.
+            if !has_flags {
+                doubts::refuse_unknown_flags(&table, rows.clone(), &marks, true, reading)?;
+                if !is_stated {
+                    doubts::refuse_unmarked(&table, &marks, reading)?;
+                }
+            }
+            lane.push((0, &table), all, marks, &[], reading).map(|()| lane)
+        };
+        let lanes = envs.into_iter().map(lane).collect::<Result<_>>()?;
+        lanes::of_one_table(FORMAT, table, lanes, 1, left_out)
     })
 }
 
@@ -66,7 +93,7 @@ struct Walk<'d> {
 type Visit<'v, 'a> = dyn FnMut(&str, Option<Value<'a>>) -> Result<()> + 'v;
 
 impl Walk<'_> {
-    fn columns(mut self, records: &[Item<'_, '_>]) -> Result<Vec<(String, Values)>> {
+    fn columns(mut self, records: &[Item<'_, '_>]) -> Result<Vec<Named>> {
         let (rows, budget, dataset) = (records.len(), self.budget, self.dataset);
         let mut columns = BTreeMap::<String, Gathering>::new();
         for &record in records {

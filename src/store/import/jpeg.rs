@@ -2,13 +2,12 @@
 //!
 //! The decoder is a port of libjpeg-turbo, so the pixels are those that Minari gets from Pillow.
 
-use std::cell::OnceCell;
+use std::borrow::Cow;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use libjpeg_turbo_rs::{PixelFormat, decompress_to, probe};
 
-use super::input::Values;
 use crate::store::hdf5::{Dataset, Kind};
 use crate::{Column, DType, Error, Result};
 
@@ -18,29 +17,28 @@ const SIGNATURE: &[u8] = b"\xff\xd8\xff\xe0\x00\x10JFIF\0";
 const EXPANSION: usize = 1024;
 
 pub(super) struct Frames {
+    /// It has plain rows if the files happen to be equally long.
     dataset: Dataset,
-    /// The files, if they differ in length. Else they are the rows of a plain dataset.
-    blobs: OnceCell<Vec<Vec<u8>>>,
     /// Height, width, and 3 if in colour.
     shape: Vec<usize>,
 }
 
 impl Frames {
     /// The frames in `dataset` if it holds JPEG files, else the dataset as it is.
-    pub fn detect(dataset: Dataset) -> Result<Values> {
+    pub fn detect(dataset: Dataset) -> Result<Result<Self, Dataset>> {
         if !matches!(
             (dataset.kind(), dataset.shape()),
             (Kind::Blobs, [(1..)]) | (Kind::Fixed(DType::U8), [(1..), _])
         ) {
-            return Ok(Values::Stored(dataset));
+            return Ok(Err(dataset));
         }
-        let mut frames = Self { dataset, blobs: OnceCell::new(), shape: Vec::new() };
+        let mut frames = Self { dataset, shape: Vec::new() };
         let first = frames.file(0)?;
         if !first.starts_with(SIGNATURE) {
-            return Ok(Values::Stored(frames.dataset));
+            return Ok(Err(frames.dataset));
         }
         frames.shape = shape_of(&first).ok_or_else(|| frames.damaged(0))?;
-        Ok(Values::Jpeg(frames))
+        Ok(Ok(frames))
     }
 
     pub fn rows(&self) -> usize {
@@ -64,13 +62,11 @@ impl Frames {
         Ok(frames)
     }
 
-    fn file(&self, row: usize) -> Result<Vec<u8>> {
+    fn file(&self, row: usize) -> Result<Cow<'_, [u8]>> {
         if self.dataset.kind() != Kind::Blobs {
-            return Ok(self.dataset.read(row..row + 1)?.bytes().to_vec());
-        } else if self.blobs.get().is_none() {
-            let _ = self.blobs.set(self.dataset.read_blobs()?);
+            return Ok(self.dataset.read(row..row + 1)?.bytes().to_vec().into());
         }
-        self.blobs.get().and_then(|blobs| blobs.get(row)).cloned().ok_or_else(|| self.damaged(row))
+        self.dataset.blobs()?.get(row).map(Cow::from).ok_or_else(|| self.damaged(row))
     }
 
     fn damaged(&self, row: usize) -> Error {

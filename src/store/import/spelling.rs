@@ -1,16 +1,60 @@
-//! What people call their columns, and the user's word where that is not enough.
+//! What people call their columns. Lists of spellings hold names in the form of [`plain`].
 
-use std::collections::BTreeSet;
+/// What a column means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Part {
+    Obs,
+    NextObs,
+    Action,
+    Reward,
+    Terminated,
+    Truncated,
+    /// The episode ended, for either reason.
+    Done,
+    /// The opposite of `Done` or, beside it, of `Terminated`.
+    NotDone,
+    /// Every end, in a file whose other flags mark only some.
+    EpisodeDone,
+    HasNext,
+    Priority,
+    Extra,
+}
 
-use super::input::Values;
-use super::table::{Found, Part};
-use crate::Result;
-use crate::schema::{is_under, top_key};
-use crate::store::hdf5::Group;
+impl Part {
+    /// Its key in a batch, or in `keys`.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Obs => "obs",
+            Self::NextObs => "next_obs",
+            Self::Action => "action",
+            Self::Reward => "reward",
+            Self::Terminated => "terminated",
+            Self::Truncated => "truncated",
+            Self::Done => "done",
+            Self::NotDone => "not_done",
+            Self::EpisodeDone => "episode_done",
+            Self::HasNext => "has_next",
+            Self::Priority => "priority",
+            Self::Extra => "",
+        }
+    }
 
-/// Names in the form of [`plain`].
-const SPELLINGS: [(Part, &str); 9] = [
-    (Part::Obs, "ob observation state o s obs1 obst"),
+    /// Whether it may be a group of columns, each of any shape.
+    pub fn is_nested(self) -> bool {
+        matches!(self, Self::Obs | Self::NextObs | Self::Action | Self::Reward | Self::Extra)
+    }
+
+    /// Whether it tells where episodes end.
+    pub fn is_end_flag(self) -> bool {
+        !self.is_nested() && !matches!(self, Self::HasNext | Self::Priority)
+    }
+}
+
+/// The parts that every step has.
+pub(super) const REQUIRED: [Part; 3] = [Part::Obs, Part::Action, Part::Reward];
+
+pub(super) const SPELLINGS: [(Part, &str); 11] = [
+    (Part::Obs, "ob observation state o s obs0 obs1 obst"),
     (
         Part::NextObs,
         "nextob obsnext nextobservation observationnext observationsnext nextstate statenext \
@@ -18,22 +62,47 @@ const SPELLINGS: [(Part, &str); 9] = [
     ),
     (Part::Action, "action act ac a"),
     (Part::Reward, "reward rew r"),
-    (Part::Terminated, "terminated terminal termination terminate isterminal isterminated"),
-    (Part::Truncated, "truncated truncation truncate timeout istruncated"),
-    (Part::Done, "done d isdone episodeterminal"),
+    (
+        Part::Terminated,
+        "terminated terminal termination terminate isterminal isterminated term terminal1 \
+         terminals1",
+    ),
+    (
+        Part::Truncated,
+        "truncated truncation truncate timeout istruncated trunc timelimit timedout istimeout",
+    ),
+    (Part::Done, "done d isdone"),
+    (Part::NotDone, "notdone notterminal nonterminal notterminated"),
+    (Part::EpisodeDone, "episodedone episodeterminal donesfloat"),
     (Part::HasNext, "hasnext"),
     (Part::Priority, "priority prioritie"),
 ];
 
 /// Extras that number the episodes.
-pub(super) const EPISODE: &str = "episode episodeid episodeindex episodeidx trajid trajectoryid";
-/// Extras that are set on an episode's first step.
+pub(super) const EPISODE: &str = "episode episodeid episodeindex episodeidx episodenum \
+    episodenumber epid epidx trajid trajidx trajindex trajectoryid trajectoryindex";
+/// Extras that number the environments.
+pub(super) const ENVIRONMENT: &str = "envid envidx envindex";
+/// Extras that count the steps of an episode.
+pub(super) const STEP: &str = "step timestep stepid stepidx stepindex episodestep frameindex";
+/// Extras that are set on an episode's first row, or that list those rows.
 pub(super) const IS_FIRST: &str = "isfirst episodestart";
-/// Extras that tell a truncation among the steps that are `done`.
-pub(super) const TIME_LIMIT: &str = "infotimelimittruncated timelimittruncated";
-
-/// Our keys, each with the name of a dataset or group in the file.
-pub(crate) type Keys = [(String, String)];
+/// Extras that are set on an episode's last step, or that list the rows after those.
+pub(super) const EPISODE_END: &str = "episodeend isend endofepisode";
+/// RLDS's flag of an episode's last row.
+pub(super) const IS_LAST: &str = "islast";
+/// dm_env's kind of row: 0 first, 1 middle, 2 last.
+pub(super) const STEP_TYPE: &str = "steptype";
+/// Lists of the episodes' lengths.
+pub(super) const LENGTHS: &str =
+    "episodelength episodelen eplength eplen trajlength trajlen trajectorylength pathlength";
+/// Numbers that say how many rows of a preallocated file were filled.
+pub(super) const FILLED: &str = "size count length numstep nstep numtransition totalstep";
+/// Numbers that say which row of a ring is written next.
+pub(super) const WRITE_POSITION: &str = "ptr pointer po idx index";
+/// Groups that describe the steps, whatever their members are called.
+pub(super) const DESCRIPTIONS: &str =
+    "meta metadata stat statistic normalization normalizer spec space config";
 
 /// A name without case, punctuation or a plural's `s`.
 fn plain(name: &str) -> String {
@@ -50,123 +119,64 @@ pub(super) fn is_one_of(name: &str, spellings: &str) -> bool {
     spellings.split(' ').any(|spelling| spelling == name)
 }
 
+/// The part of a path after its last `/`.
+pub(super) fn leaf(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
 /// The part that a column of this name usually plays.
 pub(super) fn part_of(name: &str) -> Part {
     // Only punctuation tells these from the observation.
     if matches!(name, "s_" | "s'" | "obs_" | "state_" | "states_" | "observation_") {
         return Part::NextObs;
     }
-    let spelled = SPELLINGS.iter().find(|(_, spellings)| is_one_of(name, spellings));
+    let name = plain(name);
+    let spelled = SPELLINGS.iter().find(|(_, all)| all.split(' ').any(|one| one == name));
     spelled.map_or(Part::Extra, |&(part, _)| part)
+}
+
+/// Whether an extra of this key is an environment's report of a time limit.
+pub(super) fn is_time_limit(key: &str) -> bool {
+    let info = key.strip_prefix("info/");
+    is_one_of(info.unwrap_or(key), "timelimittruncated")
+        || info.is_some_and(|name| part_of(name) == Part::Truncated)
+}
+
+/// What a name that has no known spelling suggests about a flag.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Hint {
+    Start,
+    TimeLimit,
+    End,
+}
+
+pub(super) fn hint(name: &str) -> Option<Hint> {
+    let (name, mut words) = (leaf(name), vec![String::new()]);
+    for (before, letter) in [' '].into_iter().chain(name.chars()).zip(name.chars()) {
+        if !letter.is_alphabetic() || (before.is_lowercase() && letter.is_uppercase()) {
+            words.push(String::new());
+        }
+        words.last_mut()?.extend(letter.to_lowercase().filter(|it| it.is_alphabetic()));
+    }
+    words.retain(|word| !word.is_empty());
+    let starts_a_word =
+        |stems: &str| stems.split(' ').any(|stem| words.iter().any(|word| word.starts_with(stem)));
+    let last = words.last()?;
+    if ["trunc", "timeout", "timedout", "timelimit"].iter().any(|it| plain(name).contains(it)) {
+        Some(Hint::TimeLimit)
+    } else if is_one_of(last, "first start begin") {
+        Some(Hint::Start)
+    } else if starts_a_word("done termin absorb finish continu alive dead reset gameover")
+        || is_one_of(last, "term end ended last final over cont discount")
+        || is_one_of(name, "mask")
+    {
+        Some(Hint::End)
+    } else {
+        None
+    }
 }
 
 /// Whether a flat file's dataset of this name loads as an extra under the same name.
 pub(crate) fn is_plain_extra(name: &str) -> bool {
     part_of(name) == Part::Extra && !matches!(name, "infos" | "metadata")
-}
-
-/// A dataset or group of the file, and what it becomes.
-struct Claim {
-    path: String,
-    part: Part,
-    below: String,
-}
-
-/// Gives each of the named `columns` of `origin` its part: by `keys`, else by its name.
-pub(super) fn assign(
-    origin: &Group,
-    columns: Vec<(String, Values)>,
-    keys: &Keys,
-) -> Result<Vec<Found>> {
-    let names: Vec<_> = columns.iter().map(|(name, _)| name.as_str()).collect();
-    let mut claims = Vec::new();
-    for (ours, theirs) in keys {
-        let path = theirs.trim_matches('/').to_owned();
-        if !names.iter().any(|name| is_under(name, &path)) {
-            let listed = listing(&names);
-            return Err(
-                origin.error(format_args!("lacks {theirs:?}, named in keys=; it has {listed}"))
-            );
-        }
-        let (top, rest) = ours.split_once('/').unwrap_or((ours, ""));
-        let part = part_of(top);
-        claims.push(Claim {
-            path,
-            part,
-            below: if part == Part::Extra { ours } else { rest }.into(),
-        });
-    }
-    // Scalars describe the file, whatever they are called.
-    let free: BTreeSet<_> = (columns.iter())
-        .filter(|(_, values)| !matches!(values, Values::Stored(it) if it.shape().is_empty()))
-        .filter(|(name, _)| !claims.iter().any(|claim| is_under(name, &claim.path)))
-        .map(|(name, _)| top_key(name))
-        .collect();
-    let spelled =
-        |part| free.iter().copied().filter(|top| part_of(top) == part).collect::<Vec<_>>();
-    claim_successors(&mut claims, &names);
-    // Successors of the observations that the user passed over are not the chosen ones'.
-    let is_displaced =
-        claims.iter().any(|it| it.part == Part::Obs) && !spelled(Part::Obs).is_empty();
-    for (part, _) in SPELLINGS {
-        if claims.iter().any(|claim| claim.part == part) || (part == Part::NextObs && is_displaced)
-        {
-            continue;
-        }
-        let key = part.key();
-        match spelled(part)[..] {
-            [only] => claims.push(Claim { path: only.into(), part, below: String::new() }),
-            [first, second, ..] => {
-                return Err(origin.error(format_args!(
-                    "has both {first:?} and {second:?}, and either could be {key:?}; \
-                     choose with keys={{{key:?}: {first:?}}}"
-                )));
-            }
-            [] if matches!(part, Part::Obs | Part::Action) => {
-                return Err(origin.error(format_args!(
-                    "is in no known format and has nothing that looks like {key:?}; if it is among \
-                     {}, name it with keys={{{key:?}: ...}}",
-                    listing(&names)
-                )));
-            }
-            [] => {}
-        }
-    }
-    Ok(columns.into_iter().map(|(name, values)| place(&claims, name, values)).collect())
-}
-
-/// Where the user named only the observations, finds `next_NAME` or `NAME_next` for each.
-fn claim_successors(claims: &mut Vec<Claim>, names: &[&str]) {
-    let successor = |obs: &Claim| {
-        let (folder, leaf) = obs.path.split_at(obs.path.rfind('/').map_or(0, |slash| slash + 1));
-        let paths = [
-            format!("{folder}next_{leaf}"),
-            format!("next_{}", obs.path),
-            format!("{}_next", obs.path),
-        ];
-        let path = paths.into_iter().find(|path| names.iter().any(|name| is_under(name, path)))?;
-        Some(Claim { path, part: Part::NextObs, below: obs.below.clone() })
-    };
-    if claims.iter().all(|claim| claim.part != Part::NextObs) {
-        let observations = claims.iter().filter(|claim| claim.part == Part::Obs);
-        let successors: Option<Vec<_>> = observations.map(successor).collect();
-        claims.extend(successors.into_iter().flatten());
-    }
-}
-
-fn place(claims: &[Claim], name: String, values: Values) -> Found {
-    let claim = claims.iter().filter(|it| is_under(&name, &it.path)).max_by_key(|it| it.path.len());
-    let (part, below) = match (claim, name.strip_prefix("infos/")) {
-        (Some(claim), _) => (claim.part, format!("{}{}", claim.below, &name[claim.path.len()..])),
-        (None, Some(info)) => (Part::Extra, format!("info/{info}")),
-        (None, None) => (Part::Extra, name.clone()),
-    };
-    Found { part, below: below.trim_start_matches('/').into(), name, values }
-}
-
-/// The first few names, for a message.
-fn listing(names: &[&str]) -> String {
-    const SHOWN: usize = 20;
-    let more = if names.len() > SHOWN { " and more" } else { "" };
-    format!("{:?}{more}", &names[..names.len().min(SHOWN)])
 }

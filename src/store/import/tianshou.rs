@@ -1,9 +1,15 @@
 //! What Tianshou's `save_hdf5` writes, from 0.3 to 2.x.
 
-use super::input::{Gathering, Values};
-use super::rings::{Ring, Rings};
-use super::table::{Found, Part, Table};
-use crate::schema::limits;
+use std::ops::Range;
+
+use super::assign::{Found, assign};
+use super::input::{Gathering, Values, stored, with_pickle};
+use super::lanes::{self, Lane};
+use super::marks;
+use super::reading::Reading;
+use super::spelling::Part;
+use super::table::Table;
+use crate::schema::{limits, top_key};
 use crate::store::hdf5::{Attr, Dataset, Group, Member};
 use crate::store::source::Source;
 use crate::{Column, DType, Result, Value};
@@ -12,66 +18,117 @@ use crate::{Column, DType, Result, Value};
 /// Tianshou saves it again, this tells which of the two has moved on.
 pub(crate) const EXPORTED_SIZE: &str = "_exported_size";
 
+/// The fields of its classes that hold nothing of a step, or only a second copy.
+const BOOKKEEPING: [&str; 15] = [
+    "_meta",
+    "options",
+    "last_index",
+    "_indices",
+    "_offset",
+    "_extend_offset",
+    "_lengths",
+    "buffers",
+    "main_buffer",
+    "cached_buffers",
+    "_random_state",
+    "_avail_index",
+    "_original_meta",
+    "_altered_indices",
+    "weight",
+];
+
+/// Those that are numbers, in any version.
+const SETTINGS: &str = "maxsize _maxsize _size _index _insertion_idx stack_num _stack buffer_num \
+    cached_buffer_num _save_obs_next _save_s_ _save_only_last_obs _last_obs _sample_avail _avail \
+    _ep_rew _ep_return _ep_len _ep_idx _ep_start_idx _alpha _beta _max_prio _min_prio _weight_norm \
+    _PrioritizedReplayBuffer__eps horizon future_p _exported_size";
+
+/// The slots of a lane's steps from the oldest on: up to the end of its ring, and from the start.
+type Ring = [Range<usize>; 2];
+
 pub(super) fn is_its(root: &Group) -> Result<bool> {
     Ok(root.has("_meta")? && count(root, ["maxsize", "_maxsize"])?.is_some())
 }
 
-pub(super) fn open(root: &Group) -> Result<Box<dyn Source>> {
+pub(super) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn Source>> {
     let capacity = count(root, ["maxsize", "_maxsize"])?.unwrap_or(0);
-    let lanes = lanes(root, capacity)?;
+    let rings = rings(root, capacity)?;
     let meta = root.group("_meta")?;
-    let datasets = meta.datasets()?;
-    if datasets.is_empty() && lanes.iter().all(|lane| lane.slots.is_empty()) {
-        return Ok(super::empty("tianshou", lanes.len()));
+    let (mut columns, mut left_out) = (stored(&meta)?, others(root)?);
+    if columns.is_empty() && rings.iter().flatten().all(Range::is_empty) {
+        return Ok(lanes::empty("tianshou", rings.len(), left_out));
     }
-    let mut found = Vec::new();
-    for (name, dataset) in datasets {
-        let (top, rest) = name.split_once('/').unwrap_or((&name, ""));
-        let part = match top {
-            "obs" => Part::Obs,
-            "obs_next" => Part::NextObs,
-            "act" => Part::Action,
-            "rew" => Part::Reward,
-            "terminated" => Part::Terminated,
-            "truncated" => Part::Truncated,
-            "done" => Part::Done,
-            _ => Part::Extra,
-        };
-        let below = if part == Part::Extra { &name } else { rest }.into();
-        let values = match dataset.attr("__data_type__")? {
+    for (name, values) in &mut columns {
+        let Values::Stored(dataset) = values else { continue };
+        match dataset.attr("__data_type__")? {
             Some(Attr::Text(tag)) if tag != "ndarray" && tag != "Tensor" => {
-                objects(root, &dataset, capacity, &lanes)?
+                *values = objects(root, dataset, capacity, &rings)?;
             }
-            _ if part != Part::Extra && dataset.rows() != capacity => {
+            _ if part_of(top_key(name)) != Part::Extra && dataset.rows() != capacity => {
                 let rows = dataset.rows();
                 return Err(
                     dataset.error(format_args!("has {rows} rows, and the capacity is {capacity}"))
                 );
             }
-            _ => Values::Stored(dataset),
-        };
-        found.push(Found { part, below, name, values });
+            _ => {}
+        }
     }
-    if root.has("weight")? {
+    let mut found = assign(&meta, columns, reading, part_of)?;
+    if root.has("weight")?
+        && !reading.denies(Part::Priority)
+        && found.iter().all(|it| it.part != Part::Priority)
+    {
         let (part, below, name) = (Part::Priority, String::new(), "weight".into());
-        found.push(Found { part, below, name, values: priorities(root, capacity)? });
+        match priorities(root, capacity)? {
+            Some(values) => found.push(Found { part, below, name, values, is_chosen: false }),
+            None => {
+                left_out.push("\"weight\" (it holds no priorities without a positive alpha)".into())
+            }
+        }
     }
-    let mut table = Table::new(&meta, found, false)?;
-    if root.has("compute_reward_fn")? {
-        table.left_out.push("\"compute_reward_fn\" (a Python function)".into());
+    let table = Table::new(&meta, found, false, reading)?;
+    if table.rows != capacity {
+        return Err(
+            meta.error(format_args!("has {} rows, and the capacity is {capacity}", table.rows))
+        );
     }
+    let lane = |ring: &Ring| {
+        let (mut lane, marks) = (Lane::default(), marks::from_flags(&table, ring, false)?);
+        lane.push((0, &table), ring, marks, &[], reading).map(|()| lane)
+    };
+    let lanes = rings.iter().map(lane).collect::<Result<_>>()?;
     let stack = count(root, ["stack_num", "_stack"])?.unwrap_or(1);
-    Rings::open("tianshou", root, table, lanes, stack)
+    lanes::of_one_table("tianshou", table, lanes, stack, left_out)
+}
+
+fn part_of(name: &str) -> Part {
+    match name {
+        "obs" => Part::Obs,
+        "obs_next" => Part::NextObs,
+        "act" => Part::Action,
+        "rew" => Part::Reward,
+        "terminated" => Part::Terminated,
+        "truncated" => Part::Truncated,
+        "done" => Part::Done,
+        _ => Part::Extra,
+    }
+}
+
+/// Names the fields that a subclass or a user added to the buffer. Tianshou's own numbers are
+/// members too once it has loaded a file and saved it again, and all their names are known.
+fn others(root: &Group) -> Result<Vec<String>> {
+    let is_own =
+        |name: &str| BOOKKEEPING.contains(&name) || SETTINGS.split(' ').any(|it| it == name);
+    let names = root.names()?.into_iter().filter(|name| !is_own(name));
+    Ok(names.map(|name| format!("{name:?} (a field of the buffer, and of no step)")).collect())
 }
 
 /// A field that is one number: an attribute, or a pickle if it was a NumPy scalar. All of them are
 /// that once Tianshou has loaded a file and saved it again.
 fn number(root: &Group, name: &str) -> Result<Option<f64>> {
-    match (root.attr(name)?, root.get(name)?) {
-        (Some(Attr::Bool(flag)), _) => Ok(Some(flag.into())),
-        (Some(Attr::Int(number)), _) => Ok(Some(number as f64)),
-        (Some(Attr::Float(number)), _) => Ok(Some(number)),
-        (_, Some(Member::Dataset(dataset))) => super::with_pickle(root, &dataset, |pickle, _| {
+    match (root.attr(name)?.and_then(|attr| attr.number()), root.get(name)?) {
+        (Some(number), _) => Ok(Some(number)),
+        (_, Some(Member::Dataset(dataset))) => with_pickle(root, &dataset, |pickle, _| {
             let scalar = pickle.value().filter(|it| it.shape.is_empty() && it.dtype.is_number());
             Ok(scalar.and_then(|scalar| scalar.floats().next()))
         }),
@@ -93,13 +150,14 @@ fn count<const N: usize>(root: &Group, names: [&str; N]) -> Result<Option<usize>
     Ok(None)
 }
 
-fn lanes(root: &Group, capacity: usize) -> Result<Vec<Ring>> {
+fn rings(root: &Group, capacity: usize) -> Result<Vec<Ring>> {
     // A lane is `size` rows from `offset`, and `head` the next slot to write.
     let ring = |offset: usize, end: usize, size: usize, head: Option<usize>| {
         let head = head.filter(|&head| head <= size || size == 0);
         let slots = offset..offset.saturating_add(size);
         let head = head.filter(|_| slots.end <= end && end <= capacity)?;
-        Some(Ring { slots, oldest: head.checked_rem(size).unwrap_or(0) })
+        let oldest = offset + head.checked_rem(size).unwrap_or(0);
+        Some([oldest..slots.end, offset..oldest])
     };
     if !root.has("_offset")? {
         let head = count(root, ["_insertion_idx", "_index"])?;
@@ -139,14 +197,14 @@ fn per_lane(root: &Group, name: &str) -> Result<Vec<usize>> {
 }
 
 /// A column of Python objects. Strings are stored so as long as one slot is still unwritten.
-fn objects(root: &Group, dataset: &Dataset, capacity: usize, lanes: &[Ring]) -> Result<Values> {
-    super::with_pickle(root, dataset, |pickle, most_bytes| {
+fn objects(root: &Group, dataset: &Dataset, capacity: usize, rings: &[Ring]) -> Result<Values> {
+    with_pickle(root, dataset, |pickle, most_bytes| {
         let mut gathering = Gathering::default();
         let objects: Vec<_> = pickle.objects().into_iter().flatten().collect();
         if objects.len() != capacity {
             return Ok(gathering.finish());
         }
-        let slots = lanes.iter().flat_map(|lane| lane.slots.clone());
+        let slots = rings.iter().flatten().cloned().flatten();
         let present = slots.clone().filter(|&slot| !objects[slot].is_none());
         let mut bytes = 0;
         for slot in present.clone() {
@@ -168,13 +226,13 @@ fn objects(root: &Group, dataset: &Dataset, capacity: usize, lanes: &[Ring]) -> 
 }
 
 /// Each slot's priority before the exponent, from the leaves of the pickled sum tree.
-fn priorities(root: &Group, capacity: usize) -> Result<Values> {
+fn priorities(root: &Group, capacity: usize) -> Result<Option<Values>> {
     let dataset = root.dataset("weight")?;
     let exponent = match number(root, "_alpha")? {
         Some(alpha) if alpha > 0.0 => alpha.recip(),
-        _ => return Ok(Values::Unusable("without a positive alpha the tree holds no priorities")),
+        _ => return Ok(None),
     };
-    super::with_pickle(root, &dataset, |pickle, _| {
+    with_pickle(root, &dataset, |pickle, _| {
         let heap = pickle.get("_value").and_then(|heap| heap.value());
         let heap: Value<'_> = heap
             .filter(|heap| heap.floats().len() / 2 >= capacity)
@@ -183,6 +241,6 @@ fn priorities(root: &Group, capacity: usize) -> Result<Values> {
         // A class without priorities leaves the slots that it fills at 0.
         let priority = |leaf: f64| if leaf == 0.0 { 1.0 } else { leaf.powf(exponent) };
         let priorities: Vec<_> = leaves.map(priority).collect();
-        Ok(Values::Held(Column::new(&priorities)?))
+        Ok(Some(Values::Held(Column::new(&priorities)?)))
     })
 }
