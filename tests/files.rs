@@ -14,12 +14,17 @@ fn lanes_file() -> PathBuf {
     sample("tianshou210_vector_uneven.hdf5")
 }
 
-fn assert_same_steps(a: &Buffer, b: &Buffer) -> Result<()> {
-    let (a, b) = (a.read()?, b.read()?);
+/// The bytes of each step. Other lanes hold the same steps in another order.
+fn sorted_steps(buffer: &Buffer) -> Result<Vec<Vec<u8>>> {
+    let batch = buffer.read()?;
+    let mut steps = vec![Vec::new(); batch.len()];
     for key in ["obs", "next_obs", "terminated"] {
-        assert_eq!(a.column(key)?, b.column(key)?, "{key}");
+        let bytes = batch.column(key)?.bytes();
+        let rows = bytes.chunks(bytes.len() / batch.len());
+        steps.iter_mut().zip(rows).for_each(|(step, row)| step.extend(row));
     }
-    Ok(())
+    steps.sort();
+    Ok(steps)
 }
 
 #[test]
@@ -51,7 +56,7 @@ fn every_export_can_be_appended_to_a_buffer_of_other_lanes() -> Result<()> {
         buffer.export(&path, name.parse()?)?;
         let other = Buffer::options(buffer.schema(), 90).lanes(3).create(Location::Temporary)?;
         other.load(&path)?;
-        assert_same_steps(&buffer, &other)?;
+        assert_eq!(sorted_steps(&buffer)?, sorted_steps(&other)?, "{name}");
     }
     Ok(())
 }
