@@ -35,7 +35,6 @@ pub(crate) fn replace_file<T>(path: &Path, write: impl FnOnce(&Path) -> Result<T
 }
 
 /// Like [`replace_file`], but fails with [`Error::AlreadyExists`] rather than replace anything.
-#[allow(dead_code)]
 pub(crate) fn create_file<T>(path: &Path, write: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
     if path.exists() {
         return Err(cannot_write(path, ErrorKind::AlreadyExists.into()));
@@ -66,7 +65,6 @@ pub(crate) fn replace_folder<T>(path: &Path, write: impl FnOnce(&Path) -> Result
 }
 
 /// Makes `folder` and those above it, unless they are there, so that they outlast a power cut.
-#[allow(dead_code)]
 pub(crate) fn make_folder(folder: &Path) -> Result<()> {
     let failed = |error| Error::io(format!("cannot make the folder {folder:?}"), error);
     let place = follow_links(folder).map_err(failed)?;
@@ -77,7 +75,6 @@ pub(crate) fn make_folder(folder: &Path) -> Result<()> {
 }
 
 /// Fails as writing a file in `folder` would, and leaves nothing there.
-#[allow(dead_code)]
 pub(crate) fn check_writable(folder: &Path) -> Result<()> {
     Draft::beside(&folder.join("stepring")).map(drop).map_err(|error| cannot_write(folder, error))
 }

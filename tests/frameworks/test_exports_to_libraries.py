@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import minari
+import minari.namespace
 import numpy as np
 import pytest
 import tianshou.data as ts
@@ -15,7 +16,7 @@ from tianshou.utils.net.common import Net
 
 import stepring as sr
 
-pytestmark = pytest.mark.filterwarnings('ignore:.*(never written|without "task")')
+pytestmark = pytest.mark.filterwarnings("ignore:.*never written")
 CLASSES = [
     (ts.ReplayBuffer, 1),
     (ts.PrioritizedReplayBuffer, 1),
@@ -59,7 +60,7 @@ def assert_same_steps(theirs, ours):
 @pytest.mark.parametrize(("kind", "lanes"), CLASSES)
 def test_tianshou_reads_steps_lanes_and_priorities(tmp_path, kind, lanes):
     buffer = collected(cartpole(), lanes)
-    buffer.export(tmp_path / "out.h5", "tianshou")
+    buffer.export(tmp_path / "out.h5", "tianshou", without=["task"])
     theirs, ours = kind.load_hdf5(tmp_path / "out.h5"), buffer.read()
     assert_same_steps(theirs, ours)
     slots = theirs.sample_indices(0)
@@ -75,7 +76,7 @@ def test_tianshou_reads_steps_lanes_and_priorities(tmp_path, kind, lanes):
 
 @pytest.mark.parametrize(("kind", "lanes"), CLASSES)
 def test_tianshou_goes_on_collecting_and_training(tmp_path, kind, lanes):
-    collected(cartpole(), lanes).export(tmp_path / "out.h5", "tianshou")
+    collected(cartpole(), lanes).export(tmp_path / "out.h5", "tianshou", without=["task"])
     theirs = kind.load_hdf5(tmp_path / "out.h5")
     torch.manual_seed(0)
     net = Net(state_shape=4, action_shape=2, hidden_sizes=[8])
@@ -111,9 +112,9 @@ def test_tianshou_goes_on_collecting_and_training(tmp_path, kind, lanes):
 def test_tianshou_shows_our_stacks(tmp_path):
     env = gym.wrappers.FrameStackObservation(cartpole(), 3)
     buffer = collected(env, steps=40, stack=3)
-    buffer.export(tmp_path / "stacks.h5", "tianshou")
+    buffer.export(tmp_path / "stacks.h5", "tianshou", without=["task"])
     assert_same_steps(ts.ReplayBuffer.load_hdf5(tmp_path / "stacks.h5"), buffer.read())
-    buffer.export(tmp_path / "frames.h5", "tianshou-frames")
+    buffer.export(tmp_path / "frames.h5", "tianshou-frames", without=["task"])
     theirs = ts.ReplayBuffer.load_hdf5(tmp_path / "frames.h5")
     assert theirs.obs.shape == (60, 4)
     np.testing.assert_array_equal(theirs[:].obs, buffer.read().obs)
@@ -165,3 +166,26 @@ def test_minari_reads_episodes_and_spaces(tmp_path, monkeypatch, make):
         np.testing.assert_array_equal(episode.infos["logp"][1:], steps.logp)
     assert dataset.filter_episodes(lambda episode: episode.id > 0).total_steps < len(buffer)
     assert "ours-v3" in minari.list_local_datasets()
+    # Before 0.5.4, Minari takes every image for a JPEG.
+    assert dataset.minari_version == ("0.5.4" if make is with_dict_observations else "0.5.0")
+
+
+def test_minari_lists_whatever_is_exported_among_its_datasets(tmp_path, monkeypatch):
+    datasets, buffer = tmp_path / "datasets", collected(cartpole())
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(datasets))
+    minari.namespace.create_namespace("lab/poles")
+    for folder in (tmp_path / "disk", datasets / "x", datasets / "two words"):
+        folder.mkdir()
+    (datasets / "linked").symlink_to(tmp_path / "disk")
+    (tmp_path / "shortcut").symlink_to(datasets / "lab")
+    for path in ("datasets/lab/poles/a-v0", "datasets/linked/b-v1", "shortcut/c-v2"):
+        buffer.export(tmp_path / path, "minari")
+    for name in ("walk", "walk.old-v0", "x/walk-v0", "two words/walk-v0"):
+        with pytest.raises(sr.SchemaError, match="Minari"):
+            buffer.export(datasets / name, "minari")
+    monkeypatch.delenv("MINARI_DATASETS_PATH")
+    buffer.export(datasets / "lab/poles/d-v3", "minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(datasets))
+    ids = {"lab/poles/a-v0", "linked/b-v1", "lab/c-v2", "lab/poles/d-v3"}
+    assert set(minari.list_local_datasets()) == ids
+    assert {minari.load_dataset(name).id for name in ids} == ids

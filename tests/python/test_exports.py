@@ -1,6 +1,7 @@
 """Exports, read with h5py and loaded back. tests/frameworks opens them with their libraries."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -99,24 +100,126 @@ def test_minari_has_one_more_observation_than_steps(path):
     assert (metadata["total_steps"], metadata["dataset_id"]) == (2, "exported-v0")
 
 
-@pytest.mark.parametrize("format", ["ding", "minari"])
-def test_a_step_without_its_successor_is_left_out_unless_terminated(path, tmp_path, format):
-    steps = transitions([4, 3, 5])
-    columns = {key: values for key, values in steps.items() if key != "next_obs"}
-    with pytest.warns(UserWarning, match="1 step"):
-        sr.load(write(tmp_path / "in.h5", columns)).export(path, format)
-    batch = sr.load(path).read()
-    np.testing.assert_array_equal(batch.obs, np.delete(steps["obs"], 6, axis=0))
-    np.testing.assert_array_equal((batch.next_obs - batch.obs)[~batch.terminated], 1)
-    assert batch.step[6] == 0
+def with_some_successors_unknown(tmp_path):
+    """Episodes that end terminated, truncated and open without a last observation, and one with."""
+    columns = transitions([4, 3, 5])
+    del columns["next_obs"]
+    columns["terminated"][-1] = False
+    buffer = sr.create(None, SCHEMA, 100)
+    buffer.load(write(tmp_path / "in.h5", columns))
+    with buffer.writer() as writer:
+        writer.extend(transitions([2]))
+    return buffer
+
+
+@pytest.mark.parametrize("format", ["d4rl", "ding"])
+def test_a_step_without_its_successor_is_kept_and_marked(path, tmp_path, format):
+    buffer = with_some_successors_unknown(tmp_path)
+    buffer.export(path, format)
+    back = sr.load(path)
+    assert_holds(back, steps_of(buffer, ("obs", "next_obs", "has_next", "terminated", "step")))
+    # No learner may bootstrap from the zeros that stand for a successor.
+    assert np.flatnonzero(back.read().truncated).tolist() == [6, 11]
+
+
+@pytest.mark.parametrize("format", ["tianshou", "minari"])
+def test_a_format_that_cannot_mark_an_unknown_successor_refuses_it(path, tmp_path, format):
+    with pytest.raises(sr.SchemaError, match="last observation"):
+        with_some_successors_unknown(tmp_path).export(path, format)
+    assert os.listdir(tmp_path) == ["in.h5"]
+
+
+@pytest.mark.parametrize("format", ["tianshou", "d4rl"])
+def test_last_observations_are_left_out_when_asked(path, tmp_path, format):
+    buffer = with_some_successors_unknown(tmp_path)
+    buffer.export(path, format, without=["next_obs"])
+    back = sr.load(path)
+    assert_holds(back, steps_of(buffer, ("obs", "action", "reward", "terminated", "step")))
+    assert np.flatnonzero(~back.read().has_next).tolist() == [3, 6, 11, 13]
+
+
+def test_a_file_without_successors_or_flags_loads_back(path):
+    steps = transitions([3])
+    steps["terminated"][:] = False
+    filled(steps).export(path, "d4rl", without=["next_obs"])
+    assert sr.load(path).read().has_next.tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("format", ["tianshou", "ding"])
-def test_text_that_would_stop_a_learner_is_left_out(path, format):
+def test_text_that_would_stop_a_learner_is_refused_until_it_is_left_out(path, format):
     schema = sr.Schema(SCHEMA.obs, SCHEMA.action, extras={"task": sr.Field((), "S4")})
-    with pytest.warns(UserWarning, match="task"):
-        filled(transitions() | {"task": [b"push"] * 12}, schema).export(path, format)
-    assert not sr.load(path).schema.extras
+    buffer = filled(transitions() | {"task": [b"push"] * 12}, schema)
+    with pytest.raises(sr.SchemaError, match=r'without=\["task"\]'):
+        buffer.export(path, format)
+    for key in ("tusk", "obs"):
+        with pytest.raises(sr.SchemaError, match=f'"{key}" cannot be left out'):
+            buffer.export(path, format, without=["task", key])
+    assert not path.exists()
+    buffer.export(path, format, without=["task"])
+    assert len(back := sr.load(path)) == 12 and not back.schema.extras
+
+
+def test_extras_whose_names_mean_something_else_are_kept_apart_or_refused(path):
+    steps, number = transitions(), sr.Field((), "float32")
+    extras = {"state": number, "info": {"state": number}}
+    rows = steps | {"state": steps["reward"], "info": {"state": -steps["reward"]}}
+    buffer = filled(rows, sr.Schema(SCHEMA.obs, SCHEMA.action, extras=extras))
+    for format, place in [("d4rl", "infos/state"), ("ding", "info.state")]:
+        with pytest.raises(sr.SchemaError, match=f"both .* at .{place}"):
+            buffer.export(path, format)
+        buffer.export(path, format, without=["info"])
+        with h5py.File(path) as file:
+            np.testing.assert_array_equal(file[place], steps["reward"])
+
+
+def test_single_frames_are_refused_where_tianshou_would_stack_them_otherwise(path):
+    buffer = sr.create(None, sr.Schema(sr.Field((), "int64", stack=2), SCHEMA.action), 10)
+    with buffer.writer() as writer:
+        writer.reset([1, 2])
+        writer.step(0, [2, 3], 0.0, True, False)
+    with pytest.raises(sr.SchemaError, match="different frames"):
+        buffer.export(path, "tianshou-frames")
+
+
+@pytest.mark.parametrize("format", ["tianshou", "d4rl", "minari"])
+def test_a_field_without_values(path, format):
+    schema = sr.Schema({"x": SCHEMA.obs, "none": sr.Field((0,), "float32")}, SCHEMA.action)
+    steps = transitions()
+    steps |= {key: {"x": steps[key], "none": np.zeros((12, 0))} for key in ("obs", "next_obs")}
+    filled(steps, schema).export(path, format)
+    assert_holds(sr.load(path), steps)
+
+
+def test_minaris_file_has_what_h5py_expects_of_many_episodes_and_members(path):
+    steps, names = transitions([2] * 700), [f"é{number}" for number in range(12)]
+    extras = {name: sr.Field((), "float16") for name in names}
+    rows = steps | {name: np.full(1400, at) for at, name in enumerate(names)}
+    filled(rows, sr.Schema(SCHEMA.obs, SCHEMA.action, extras=extras), 2100).export(path, "minari")
+    with h5py.File(path / "data/main_data.hdf5", "a") as file:
+        file["episode_700/rewards"] = [1.0]
+        file["episode_3"].attrs["seed"] = 5
+    with h5py.File(path / "data/main_data.hdf5") as file:
+        assert len(file) == 701
+        assert dict(file["episode_3"].attrs) == {"id": 3, "total_steps": 2, "seed": 5}
+        rewards = np.concatenate([file[f"episode_{number}/rewards"] for number in range(700)])
+        np.testing.assert_array_equal(rewards, steps["reward"])
+        infos = file["episode_699/infos"]
+        assert [infos[name][:].tolist() for name in names] == [[0, at, at] for at in range(12)]
+
+
+def test_a_minari_export_keeps_little_for_each_episode(path):
+    episodes = 20_000
+    sr.create("many", SCHEMA, 2 * episodes).writer().extend(transitions([1] * episodes))
+    code = """if True:
+        import sys, stepring as sr
+        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+        buffer = sr.attach("many")
+        buffer.read()
+        before = peak()
+        buffer.export(sys.argv[1], "minari")
+        print(peak() - before)
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", code, path])) < 1500 * episodes
 
 
 def test_what_a_format_cannot_hold_is_refused(path, tmp_path):

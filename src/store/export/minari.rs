@@ -1,38 +1,44 @@
 //! Minari's dataset: a group for each episode, and a JSON file that describes the spaces.
 
+mod id;
+
 use std::collections::BTreeSet;
+use std::fs;
 use std::ops::Range;
 use std::path::Path;
-use std::{fs, iter};
 
 use serde_json::json;
 
-use super::sink::Sink;
-use super::steps::{Run, Steps};
+use super::steps::{LastObservations, Run, Steps};
 use super::{info_key, refuse_nested};
 use crate::error::{bail, ensure};
 use crate::schema::{Leaf, Role, is_under};
 use crate::store::atomic::{self, cannot_write};
-use crate::store::hdf5::Output;
+use crate::store::hdf5::output::{Address, Appender};
 use crate::{DType, Field, Result, Schema};
 
 const FILES: [&str; 2] = ["main_data.hdf5", "metadata.json"];
-/// The oldest version that reads what is written here.
-const VERSION: &str = "0.5.0";
 
 /// Writes the dataset folder `path`. Of one that exists, only Minari's own `data` is replaced.
 pub(super) fn export(steps: &mut Steps<'_>, path: &Path) -> Result<()> {
     refuse_nested(steps.schema(), "minari", &["reward"])?;
+    ensure!(
+        steps.last_observations() == LastObservations::All,
+        Schema,
+        "Minari needs the last observation of every episode, and some are unknown (`has_next` is \
+         false) or were asked to be left out; export to d4rl, which does without them"
+    );
     let text = |leaf: &&Leaf| leaf.role < Role::Reward && !leaf.field.dtype.is_number();
     if let Some(Leaf { key, .. }) = steps.schema().leaves().iter().find(text) {
         bail!(Schema, "no Minari space holds the bytes of {key:?}; export to d4rl");
     }
+    let id = id::of(path)?;
     let data = path.join("data");
     if !path.exists() {
         return atomic::replace_folder(path, |folder| {
             let folder = folder.join("data");
             fs::create_dir(&folder).map_err(|error| cannot_write(path, error))?;
-            write(steps, &folder, path)
+            write(steps, &folder, path, &id)
         });
     }
     let is_minaris = |entries: fs::ReadDir| {
@@ -43,46 +49,33 @@ pub(super) fn export(steps: &mut Steps<'_>, path: &Path) -> Result<()> {
         AlreadyExists,
         "{path:?} exists and is not a Minari dataset's folder; choose another path"
     );
-    atomic::replace_folder(&data, |folder| write(steps, folder, path))
+    atomic::replace_folder(&data, |folder| write(steps, folder, path, &id))
 }
 
-fn write(steps: &mut Steps<'_>, folder: &Path, path: &Path) -> Result<()> {
-    let output = Output::create(&folder.join(FILES[0]), path)?;
-    let schema = steps.schema().clone();
-    let mut dataset = Dataset::new(&output, &schema);
+fn write(steps: &mut Steps<'_>, folder: &Path, path: &Path, id: &str) -> Result<()> {
+    let mut dataset = Dataset::new(Appender::create(&folder.join(FILES[0]), path)?, steps);
     for lane in steps.lanes_in_use() {
         steps.each(lane, |mut run| {
             run.truncate_cuts(true)?;
             dataset.append(&run)
         })?;
     }
+    // The oldest version that reads the dataset. Those before 0.5.4 take every image for a JPEG.
+    let version = if dataset.members.iter().any(Member::is_image) { "0.5.4" } else { "0.5.0" };
     let mut metadata = json!({
-        "total_episodes": dataset.episodes,
+        "total_episodes": dataset.episodes.len(),
         "total_steps": dataset.steps,
         "data_format": "hdf5",
         "jpeg_encoding": false,
-        "dataset_id": dataset_id(path),
-        "minari_version": VERSION,
+        "dataset_id": id,
+        "minari_version": version,
         "observation_space": dataset.space("obs"),
         "action_space": dataset.space("action"),
     });
-    output.close()?;
+    let bytes = dataset.file.close(&dataset.episodes)?;
     // In MB. Minari's command line fails without it.
-    let bytes = fs::metadata(folder.join(FILES[0])).map_or(0, |metadata| metadata.len());
     metadata["dataset_size"] = json!((bytes as f64 / 1e5).round() / 10.0);
     fs::write(folder.join(FILES[1]), metadata.to_string()).map_err(|it| cannot_write(path, it))
-}
-
-/// The folder's name in the form `name-v0`, the only one that Minari parses.
-fn dataset_id(path: &Path) -> String {
-    let name = path.file_name().map_or("dataset".into(), |name| name.to_string_lossy());
-    let name = name.replace(|it: char| !it.is_alphanumeric() && it != '-', "_");
-    let version = name.rsplit_once("-v").filter(|(stem, _)| !stem.is_empty());
-    if version.is_some_and(|(_, number)| number.parse::<u32>().is_ok()) {
-        name
-    } else {
-        name + "-v0"
-    }
 }
 
 /// A column of ours, and where it goes in each episode's group.
@@ -93,79 +86,77 @@ struct Member {
     role: Role,
     /// The least and the greatest value so far, of what becomes a Discrete space.
     bounds: Option<(i64, i64)>,
+    /// Where its next row goes in the file.
+    cursor: u64,
 }
 
-struct Dataset<'o> {
-    output: &'o Output,
-    schema: &'o Schema,
+struct Dataset<'s> {
+    file: Appender,
+    schema: &'s Schema,
     members: Vec<Member>,
-    /// The datasets of the episode that is being written, one for each member, and its steps.
-    open: Option<(Vec<Sink<'o>>, usize)>,
-    episodes: usize,
+    /// The name and the group of each episode that has begun.
+    episodes: Vec<(String, Address)>,
+    is_mid_episode: bool,
     steps: usize,
 }
 
-impl<'o> Dataset<'o> {
-    fn new(output: &'o Output, schema: &'o Schema) -> Self {
-        let fields = schema.leaves().iter().map(|Leaf { key, role, field, .. }| {
+impl<'s> Dataset<'s> {
+    fn new(file: Appender, steps: &Steps<'s>) -> Self {
+        let schema = steps.schema();
+        let fields = steps.leaves().map(|Leaf { key, role, field, .. }| {
             let place = match role {
                 Role::Obs => place_in_space(schema, key, "observations"),
                 Role::Action => place_in_space(schema, key, "actions"),
                 Role::Reward => "rewards".into(),
                 Role::Extra => format!("infos/{}", info_key(schema, key)),
             };
-            let is_scalar = field.stacked_shape().is_empty();
-            let is_discrete = *role < Role::Reward && field.dtype == DType::I64 && is_scalar;
-            let bounds = is_discrete.then_some((0, 0));
-            Member { key: key.to_string(), place, field: field.clone(), role: *role, bounds }
+            Member::new(key, place, field.clone(), *role)
         });
-        let flags = [("terminated", "terminations"), ("truncated", "truncations")];
-        let flags = flags.map(|(key, place)| {
-            let field = Field::scalar(DType::Bool);
-            Member { key: key.into(), place: place.into(), field, role: Role::Reward, bounds: None }
-        });
+        let flags =
+            [("terminated", "terminations"), ("truncated", "truncations")].map(|(key, place)| {
+                Member::new(key, place.into(), Field::scalar(DType::Bool), Role::Reward)
+            });
         let members = fields.chain(flags).collect();
-        Self { output, schema, members, open: None, episodes: 0, steps: 0 }
+        Self { file, schema, members, episodes: Vec::new(), is_mid_episode: false, steps: 0 }
     }
 
     fn append(&mut self, run: &Run) -> Result<()> {
         let mut start = 0;
-        for ends in run.ends.split_inclusive(|&is_end| is_end) {
-            self.append_part(run, start..start + ends.len())?;
-            start += ends.len();
+        for following in run.following.split_inclusive(|&more| more == 0) {
+            if !self.is_mid_episode {
+                self.begin_episode(following[0] + 1)?;
+            }
+            let rows = start..start + following.len();
+            (start, self.is_mid_episode) = (rows.end, following.last() != Some(&0));
+            for member in &mut self.members {
+                member.copy(run, &member.key.clone(), rows.clone(), &self.file)?;
+                if member.role == Role::Obs && !self.is_mid_episode {
+                    let key = format!("next_{}", member.key);
+                    member.copy(run, &key, rows.end - 1..rows.end, &self.file)?;
+                }
+            }
+            crate::host::check()?;
         }
         Ok(())
     }
 
-    /// Appends steps of one episode.
-    fn append_part(&mut self, run: &Run, rows: Range<usize>) -> Result<()> {
-        let group = format!("episode_{}", self.episodes);
-        let (mut sinks, before) = self.open.take().unwrap_or_else(|| {
-            let sink =
-                |it: &Member| Sink::new(self.output, format!("{group}/{}", it.place), &it.field);
-            (self.members.iter().map(sink).collect(), 0)
-        });
-        let is_end = run.ends[rows.end - 1];
-        for (member, sink) in iter::zip(&mut self.members, &mut sinks) {
-            // Infos begin with the reset's, which a buffer does not keep.
-            if member.role == Role::Extra && before == 0 {
-                sink.append_zeros(1)?;
-            }
-            member.copy(run, &member.key.clone(), rows.clone(), sink)?;
-            if member.role == Role::Obs && is_end {
-                member.copy(run, &format!("next_{}", member.key), rows.end - 1..rows.end, sink)?;
-            }
+    /// Makes an episode's group, with room for its rows.
+    fn begin_episode(&mut self, steps: usize) -> Result<()> {
+        let mut datasets = Vec::new();
+        for Member { place, field, role, cursor, .. } in &mut self.members {
+            // Observations and infos begin with the reset's.
+            let rows = steps + usize::from(matches!(role, Role::Obs | Role::Extra));
+            let shape = [&[rows], &field.stacked_shape()[..]].concat();
+            let (dataset, values) = self.file.dataset(field.dtype, &shape)?;
+            // A buffer does not keep the reset's info, so that row stays zero.
+            *cursor = values + if *role == Role::Extra { field.width() as u64 } else { 0 };
+            datasets.push((place.as_str(), dataset));
         }
-        let steps = before + rows.len();
-        if !is_end {
-            self.open = Some((sinks, steps));
-            return Ok(());
-        }
-        sinks.into_iter().try_for_each(Sink::finish)?;
-        self.output.set(&group, "id", self.episodes)?;
-        self.output.set(&group, "total_steps", steps)?;
-        (self.episodes, self.steps) = (self.episodes + 1, self.steps + steps);
-        crate::host::check()
+        let id = self.episodes.len();
+        let group = self.file.group(&datasets, &[("id", id), ("total_steps", steps)])?;
+        self.episodes.push((format!("episode_{id}"), group));
+        self.steps += steps;
+        Ok(())
     }
 
     /// The space of `key` as Minari's JSON, in which infinities are bare words.
@@ -187,13 +178,20 @@ impl<'o> Dataset<'o> {
 }
 
 impl Member {
-    fn copy(
-        &mut self,
-        run: &Run,
-        key: &str,
-        rows: Range<usize>,
-        sink: &mut Sink<'_>,
-    ) -> Result<()> {
+    fn new(key: &str, place: String, field: Field, role: Role) -> Self {
+        let is_scalar = field.stacked_shape().is_empty();
+        let is_discrete = role < Role::Reward && field.dtype == DType::I64 && is_scalar;
+        let bounds = is_discrete.then_some((0, 0));
+        Self { key: key.into(), place, field, role, bounds, cursor: 0 }
+    }
+
+    fn is_image(&self) -> bool {
+        self.role < Role::Reward
+            && self.field.dtype == DType::U8
+            && matches!(self.field.stacked_shape()[..], [h, w] | [h, w, _] if h.min(w) >= 32)
+    }
+
+    fn copy(&mut self, run: &Run, key: &str, rows: Range<usize>, file: &Appender) -> Result<()> {
         let column = run.steps.column(key)?;
         if let Some((least, greatest)) = &mut self.bounds {
             for &value in &column.as_slice::<i64>()?[rows.clone()] {
@@ -201,7 +199,10 @@ impl Member {
             }
         }
         let width = column.row_bytes();
-        sink.append_bytes(&column.bytes()[rows.start * width..rows.end * width])
+        let bytes = &column.bytes()[rows.start * width..rows.end * width];
+        file.write(self.cursor, bytes)?;
+        self.cursor += bytes.len() as u64;
+        Ok(())
     }
 
     /// A schema has no bounds, so a Box spans its type.

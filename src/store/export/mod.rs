@@ -1,4 +1,7 @@
 //! Writing a buffer's steps in other libraries' formats, a few MB at a time.
+//!
+//! [`Steps`] reads the lanes, and each format's module lays the steps out. A format that has no
+//! place for something that the buffer holds refuses it, and the draft is then thrown away.
 
 mod flat;
 mod minari;
@@ -15,8 +18,8 @@ use self::steps::Steps;
 use super::atomic;
 use super::hdf5::Output;
 use crate::error::{bail, ensure};
-use crate::schema::{Role, is_under, top_key};
-use crate::{Buffer, Error, Result, Schema, host};
+use crate::schema::{Leaf, Role, is_under, top_key};
+use crate::{Buffer, Error, Result, Schema};
 
 /// A format that [`Buffer::export`] writes. It parses from its name in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,41 +56,53 @@ impl FromStr for ExportFormat {
 }
 
 impl Buffer {
-    /// Writes every step held to `path` in another library's format. `path` is replaced
-    /// atomically, and a failure leaves it as it was. Collectors may go on meanwhile.
+    /// Writes every step held to `path` in another library's format, or refuses what the format
+    /// cannot hold. `path` is replaced atomically, and a failure leaves it as it was. Collectors
+    /// may go on meanwhile.
     pub fn export(&self, path: impl AsRef<Path>, format: ExportFormat) -> Result<()> {
+        self.export_without(path, format, &[] as &[&str])
+    }
+
+    /// Like [`Self::export`], but leaves out the extras under the keys in `without` and, if that
+    /// has `next_obs`, the last observation of each episode.
+    pub fn export_without(
+        &self,
+        path: impl AsRef<Path>,
+        format: ExportFormat,
+        without: &[impl AsRef<str>],
+    ) -> Result<()> {
         let path = path.as_ref();
         ensure!(
             self.schema().has_episodes(),
             Schema,
             "these formats hold episodes, and the buffer is a table; save it, which h5py can read"
         );
-        ensure!(
-            !self.lanes.is_at(path),
-            AlreadyExists,
-            "{path:?} is the buffer itself; choose another path"
-        );
-        let mut steps = Steps::new(self, format!("exporting {path:?}"));
-        let mut file = |write: &dyn Fn(&mut Steps<'_>, &Output) -> Result<()>| {
-            atomic::replace_file(path, |temporary| {
-                let output = Output::create(temporary, path)?;
-                write(&mut steps, &output)?;
-                output.close()
-            })
-        };
-        match format {
-            ExportFormat::Tianshou => file(&|steps, to| tianshou::export(steps, to, false)),
-            ExportFormat::TianshouFrames => file(&|steps, to| tianshou::export(steps, to, true)),
-            ExportFormat::D4rl => file(&flat::d4rl),
-            ExportFormat::Ding => file(&flat::ding),
-            ExportFormat::Minari => minari::export(&mut steps, path),
-        }?;
-        match &steps.finish()[..] {
-            [] => Ok(()),
-            left_out => {
-                host::warn(&format!("{path:?} was written without {}", left_out.join(", ")))
+        let mut without: Vec<_> = without.iter().map(AsRef::as_ref).collect();
+        without.extend((format == ExportFormat::TianshouFrames).then_some("next_obs"));
+        let mut steps = Steps::new(self, &without, format!("exporting {path:?}"))?;
+        loop {
+            match write(&mut steps, path, format) {
+                Err(_) if steps.start_over() => {}
+                written => return written,
             }
         }
+    }
+}
+
+fn write(steps: &mut Steps<'_>, path: &Path, format: ExportFormat) -> Result<()> {
+    let mut file = |write: &dyn Fn(&mut Steps<'_>, &Output) -> Result<()>| {
+        atomic::replace_file(path, |draft| {
+            let output = Output::create(draft, path)?;
+            write(steps, &output)?;
+            output.close()
+        })
+    };
+    match format {
+        ExportFormat::Tianshou => file(&|steps, to| tianshou::export(steps, to, false)),
+        ExportFormat::TianshouFrames => file(&|steps, to| tianshou::export(steps, to, true)),
+        ExportFormat::D4rl => file(&flat::d4rl),
+        ExportFormat::Ding => file(&flat::ding),
+        ExportFormat::Minari => minari::export(steps, path),
     }
 }
 
@@ -104,6 +119,23 @@ fn info_key<'k>(schema: &Schema, key: &'k str) -> &'k str {
         extras.any(|leaf| is_under(&leaf.key, top))
     };
     key.strip_prefix("info/").filter(|inner| !is_taken(inner)).unwrap_or(key)
+}
+
+/// The option that leaves `key` out, as Python and the command line spell it.
+fn without(key: &str) -> String {
+    format!("without=[{key:?}] (--without {key})")
+}
+
+fn refuse_text_extras(steps: &Steps<'_>, library: &str) -> Result<()> {
+    match steps.leaves().find(|leaf| leaf.role == Role::Extra && !leaf.field.dtype.is_number()) {
+        Some(Leaf { key, .. }) => bail!(
+            Schema,
+            "{library} cannot train beside text such as {key:?}; export to d4rl or minari, or \
+             leave it out with {}",
+            without(key)
+        ),
+        None => Ok(()),
+    }
 }
 
 fn refuse_nested(schema: &Schema, format: &str, keys: &[&str]) -> Result<()> {

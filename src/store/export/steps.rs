@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use crate::error::ensure;
 use crate::lane::{Flags, Lane, Pins, Window};
+use crate::schema::{Leaf, Role, is_under};
 use crate::store::transfer::{Progress, steps_at_once};
-use crate::{Batch, Buffer, Column, Result, Schema, sample};
+use crate::{Batch, Buffer, Column, Result, Schema, host, sample};
 
 /// How long a hung disk may stop a collector.
 const MAX_STALL: Duration = Duration::from_secs(10);
 
-/// Which of the steps that end an episode have their `next_obs`.
+/// Which episodes have their last observation: the `next_obs` of their last step.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Successors {
+pub(super) enum LastObservations {
     All,
     Some,
     None,
@@ -20,44 +21,78 @@ enum Successors {
 
 pub(super) struct Steps<'b> {
     buffer: &'b Buffer,
-    successors: Successors,
-    /// Whether the file has no `next_obs`, so that no step can lack it there.
-    omits_successors: bool,
+    /// The keys that the user asked to leave out.
+    without: &'b [&'b str],
+    /// What the format lays its file out for.
+    last_observations: LastObservations,
+    /// Whether a collector has since written an episode that does not fit that layout.
+    is_outdated: bool,
+    task: String,
     progress: Progress,
-    skipped: usize,
-    /// What the buffer has and the file will not.
-    pub left_out: Vec<String>,
 }
 
 /// Consecutive steps of one lane, as `read` shows them.
 pub(super) struct Run {
     pub steps: Batch,
-    /// For each step, whether it is the last of its episode in the file.
-    pub ends: Vec<bool>,
+    /// For each step, how many more of its episode the file will have.
+    pub following: Vec<usize>,
     is_newest: bool,
 }
 
 impl<'b> Steps<'b> {
-    pub fn new(buffer: &'b Buffer, task: String) -> Self {
-        let (mut known, mut unknown) = (false, false);
-        for lane in buffer.lanes.iter() {
-            let (own_known, own_unknown) = lane.read(|window| {
-                let steps = (window.first..window.end).map(|row| (row, flags(lane, window, row)));
-                let steps = steps.filter(|(_, flags)| flags.has(Flags::STEP));
-                let ends = steps.filter(|&(row, it)| is_end(lane, window, row, it));
-                let lacking = ends.map(|(_, flags)| flags.has(Flags::NO_NEXT));
-                lacking.fold((false, false), |seen, lacks| (seen.0 | !lacks, seen.1 | lacks))
-            });
-            (known, unknown) = (known | own_known, unknown | own_unknown);
+    pub fn new(buffer: &'b Buffer, without: &'b [&'b str], task: String) -> Result<Self> {
+        for key in without.iter().filter(|&&key| key != "next_obs") {
+            let is_extra = |leaf: &Leaf| leaf.role == Role::Extra && is_under(&leaf.key, key);
+            ensure!(
+                buffer.schema().leaves().iter().any(is_extra),
+                Schema,
+                "{key:?} cannot be left out of an export; name an extra of the buffer, or next_obs"
+            );
         }
-        let successors = match (known, unknown) {
-            (_, false) => Successors::All,
-            (true, true) => Successors::Some,
-            (false, true) => Successors::None,
-        };
-        let progress = Progress::new(task, buffer.schema(), buffer.len());
-        let left_out = Vec::new();
-        Self { buffer, successors, omits_successors: false, progress, skipped: 0, left_out }
+        let progress = Progress::new(task.clone(), buffer.schema(), buffer.len());
+        let last_observations = LastObservations::None;
+        let mut steps =
+            Self { buffer, without, last_observations, is_outdated: false, task, progress };
+        if !steps.drops_last_observations() {
+            steps.last_observations = steps.survey()?;
+        }
+        Ok(steps)
+    }
+
+    fn survey(&self) -> Result<LastObservations> {
+        let (mut known, mut unknown) = (false, false);
+        for lane in self.buffer.lanes.iter() {
+            let look = |window: &Window, rows: &[u64]| {
+                for &row in rows.iter().filter(|&&row| is_end(lane, window, row)) {
+                    let is_unknown = flags(lane, window, row).has(Flags::NO_NEXT);
+                    (known, unknown) = (known | !is_unknown, unknown | is_unknown);
+                }
+                Ok(())
+            };
+            scan(self.buffer, lane, 1 << 16, look, |()| host::check())?;
+        }
+        Ok(match (known, unknown) {
+            (_, false) => LastObservations::All,
+            (true, true) => LastObservations::Some,
+            (false, true) => LastObservations::None,
+        })
+    }
+
+    /// Whether the export failed because its layout was outdated. If so, the next try gets one
+    /// that suits every episode, so this is true once at most.
+    pub fn start_over(&mut self) -> bool {
+        if self.is_outdated {
+            self.last_observations = LastObservations::Some;
+            self.progress = Progress::new(self.task.clone(), self.schema(), self.buffer.len());
+        }
+        std::mem::take(&mut self.is_outdated)
+    }
+
+    /// The fields that go into the file.
+    pub fn leaves(&self) -> impl Iterator<Item = &'b Leaf> + use<'b> {
+        let without = self.without;
+        let is_wanted = move |leaf: &&Leaf| !without.iter().any(|key| is_under(&leaf.key, key));
+        self.schema().leaves().iter().filter(is_wanted)
     }
 
     pub fn schema(&self) -> &'b Schema {
@@ -77,71 +112,74 @@ impl<'b> Steps<'b> {
         lanes.map(|lane| lane.index).collect()
     }
 
-    /// Whether the file will have zeros where a terminated step's successor is unknown.
-    pub fn has_zero_successors(&self) -> bool {
-        self.successors != Successors::All && !self.omits_successors
+    pub fn last_observations(&self) -> LastObservations {
+        self.last_observations
     }
 
-    /// Says that the file has no `next_obs`.
-    pub fn omit_successors(&mut self) {
-        self.omits_successors = true;
+    /// Whether the user asked for a file without `next_obs`.
+    pub fn drops_last_observations(&self) -> bool {
+        self.without.contains(&"next_obs")
     }
 
-    /// The same if the observations tell all that is known. Returns whether they are omitted.
-    pub fn omit_successors_if_lossless(&mut self) -> bool {
-        self.omits_successors |= self.successors == Successors::None;
-        self.omits_successors
-    }
-
-    /// Visits the steps that `lane` holds now, oldest first, while its writer keeps off the rest.
+    /// Visits the steps that `lane` holds now, oldest first.
     pub fn each(&mut self, lane: usize, mut visit: impl FnMut(Run) -> Result<()>) -> Result<()> {
         let lanes = &self.buffer.lanes;
         let (lane, outputs) = (lanes.lane(lane), sample::of_read(self.schema()));
-        let mut pins = Pins::revocable(lanes, MAX_STALL)?;
-        let window = lane.window();
-        pins.need(lane.index, window.start);
-        pins.narrow();
-        let is_kept = |row| {
-            let flags = flags(lane, &window, row);
-            flags.has(Flags::STEP) && (self.omits_successors || !flags.lacks_successor())
-        };
-        let newest = (window.first..window.end).rfind(|&row| is_kept(row));
-        let at_once = steps_at_once(self.schema());
-        for start in (window.first..window.end).step_by(at_once) {
-            let rows = start..window.end.min(start + at_once as u64);
-            let steps = rows.clone().filter(|&row| flags(lane, &window, row).has(Flags::STEP));
-            let (count, kept): (_, Vec<_>) =
-                (steps.count(), rows.filter(|&it| is_kept(it)).collect());
-            let ends = kept.iter().map(|&row| {
-                is_end(lane, &window, row, flags(lane, &window, row)) || !is_kept(row + 1)
+        // The row after the last step of the episode that is being read.
+        let mut episode_end = 0;
+        let copy = |window: &Window, rows: &[u64]| {
+            let following = rows.iter().map(|&row| {
+                if row >= episode_end {
+                    let last = (row..window.end).find(|&row| is_end(lane, window, row));
+                    episode_end = last.unwrap_or(row) + 1;
+                }
+                (episode_end - row - 1) as usize
             });
-            let (ends, is_newest) = (ends.collect(), kept.last() == newest.as_ref());
-            let steps = sample::read_rows(lanes, lane.index, window, &kept, &outputs)?;
-            ensure!(
-                pins.held(),
-                Timeout,
-                "the export kept a collector waiting for {MAX_STALL:?}, and was given up; \
-                 write to a faster disk, or pause the collectors"
-            );
-            let needed = (start + at_once as u64).min(window.end).saturating_sub(lanes.depth());
-            pins.raise(lane.index, Some(needed.max(window.start)));
-            self.skipped += count - kept.len();
-            if !kept.is_empty() {
-                visit(Run { steps, ends, is_newest })?;
-            }
-            self.progress.advance(count)?;
-        }
-        Ok(())
+            let following = following.collect();
+            let is_step = |row| flags(lane, window, row).has(Flags::STEP);
+            let is_newest = !(rows[rows.len() - 1] + 1..window.end).any(is_step);
+            let steps = sample::read_rows(lanes, lane.index, *window, rows, &outputs)?;
+            Ok(Run { steps, following, is_newest })
+        };
+        scan(self.buffer, lane, steps_at_once(self.schema()), copy, |run| {
+            self.is_outdated =
+                !self.drops_last_observations() && !run.fits(self.last_observations)?;
+            ensure!(!self.is_outdated, Schema, "the buffer's episodes changed during the export");
+            let count = run.steps.len();
+            visit(run)?;
+            self.progress.advance(count)
+        })
     }
+}
 
-    /// All that was left out.
-    pub fn finish(mut self) -> Vec<String> {
-        if self.skipped > 0 {
-            let steps = if self.skipped == 1 { "step" } else { "steps" };
-            self.left_out.push(format!("{} {steps} whose next_obs is unknown", self.skipped));
-        }
-        self.left_out
+/// Has `copy` read the rows of the steps that `lane` holds now, `at_once` at a time, while its
+/// writer keeps off those that are yet to come. Each result goes to `take` if it is whole.
+fn scan<T>(
+    buffer: &Buffer,
+    lane: Lane<'_>,
+    at_once: usize,
+    mut copy: impl FnMut(&Window, &[u64]) -> Result<T>,
+    mut take: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    let mut pins = Pins::revocable(&buffer.lanes, MAX_STALL)?;
+    let window = lane.window();
+    pins.need(lane.index, window.start);
+    pins.narrow();
+    for start in (window.first..window.end).step_by(at_once) {
+        let end = window.end.min(start + at_once as u64);
+        let is_step = |&row: &u64| flags(lane, &window, row).has(Flags::STEP);
+        let rows: Vec<_> = (start..end).filter(is_step).collect();
+        let copied = (!rows.is_empty()).then(|| copy(&window, &rows)).transpose()?;
+        ensure!(
+            pins.held(),
+            Timeout,
+            "the export kept a collector waiting for {MAX_STALL:?}, and was given up; \
+             write to a faster disk, or pause the collectors"
+        );
+        pins.raise(lane.index, Some(end.saturating_sub(buffer.lanes.depth()).max(window.start)));
+        copied.map_or(Ok(()), &mut take)?;
     }
+    Ok(())
 }
 
 fn flags(lane: Lane<'_>, window: &Window, row: u64) -> Flags {
@@ -149,17 +187,42 @@ fn flags(lane: Lane<'_>, window: &Window, row: u64) -> Flags {
 }
 
 /// Whether no step of its episode follows the one in `row`, so far.
-fn is_end(lane: Lane<'_>, window: &Window, row: u64, flags: Flags) -> bool {
-    row + 1 == window.end || lane.is_final(window, row, flags)
+fn is_end(lane: Lane<'_>, window: &Window, row: u64) -> bool {
+    row + 1 == window.end || lane.is_final(window, row, flags(lane, window, row))
 }
 
 impl Run {
+    fn flags(&self, key: &str) -> Result<&[bool]> {
+        self.steps.column(key)?.as_slice()
+    }
+
+    fn fits(&self, layout: LastObservations) -> Result<bool> {
+        let ends = self.following.iter().zip(self.flags("has_next")?).filter(|it| *it.0 == 0);
+        let mut are_known = ends.map(|(_, &is_known)| is_known);
+        Ok(match layout {
+            LastObservations::All => are_known.all(|is_known| is_known),
+            LastObservations::Some => true,
+            LastObservations::None => !are_known.any(|is_known| is_known),
+        })
+    }
+
     /// Marks as truncated every end without a flag: that of the lane's newest step if asked to.
     pub fn truncate_cuts(&mut self, newest_too: bool) -> Result<()> {
-        let terminated = self.steps.column("terminated")?.as_slice::<bool>()?.to_vec();
+        let mut cuts: Vec<_> = self.following.iter().map(|&more| more == 0).collect();
+        cuts.truncate(cuts.len() - usize::from(self.is_newest && !newest_too));
+        self.truncate(&cuts)
+    }
+
+    /// Marks as truncated every step that has neither a successor nor a flag.
+    pub fn truncate_unknown_successors(&mut self) -> Result<()> {
+        self.truncate(&self.flags("has_next")?.iter().map(|known| !known).collect::<Vec<_>>())
+    }
+
+    fn truncate(&mut self, chosen: &[bool]) -> Result<()> {
+        let terminated = self.flags("terminated")?.to_vec();
         let truncated = self.steps.column_mut("truncated")?.as_slice_mut::<bool>()?;
-        for at in 0..self.ends.len() - usize::from(self.is_newest && !newest_too) {
-            truncated[at] |= self.ends[at] && !terminated[at];
+        for (at, &is_chosen) in chosen.iter().enumerate() {
+            truncated[at] |= is_chosen && !terminated[at];
         }
         Ok(())
     }

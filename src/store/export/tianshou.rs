@@ -5,9 +5,9 @@
 
 use super::pickler::Pickler;
 use super::sink::{Sink, Sinks};
-use super::steps::{Run, Steps};
+use super::steps::{LastObservations, Run, Steps};
 use super::sum_tree::SumTree;
-use super::{below, info_key, refuse_nested};
+use super::{below, info_key, refuse_nested, refuse_text_extras, without};
 use crate::error::ensure;
 use crate::schema::{Role, is_under};
 use crate::store::hdf5::{Attr, Output};
@@ -25,10 +25,16 @@ pub(super) fn export(steps: &mut Steps<'_>, output: &Output, as_frames: bool) ->
     refuse_nested(steps.schema(), "tianshou", &["reward"])?;
     let schema = steps.schema().clone();
     let stack = if as_frames { common_stack(&schema)? } else { 1 };
-    if as_frames {
-        steps.omit_successors();
-    }
-    let has_successors = !steps.omit_successors_if_lossless();
+    // Its next `add` would put None in a column of text, and its trainer stops at any None.
+    refuse_text_extras(steps, "Tianshou")?;
+    ensure!(
+        steps.last_observations() != LastObservations::Some,
+        Schema,
+        "only some episodes have their last observation, and a tianshou file has all or none; \
+         export to d4rl, or leave all out with {}",
+        without("next_obs")
+    );
+    let has_successors = steps.last_observations() == LastObservations::All;
     let (lanes, capacity) = (steps.lanes(), steps.lane_capacity());
     let mut columns = columns(output, steps, as_frames, has_successors)?;
     let mut tree = SumTree::new(output, "weight", lanes * capacity)?;
@@ -94,10 +100,16 @@ fn keep_newest_frames(run: &mut Run, schema: &Schema) -> Result<()> {
         let stacks = run.steps.column(&leaf.key)?;
         let shape = [&[stacks.rows()], &leaf.field.shape[..]].concat();
         let mut frames = Column::unfilled(leaf.field.dtype, &shape)?;
-        for row in 0..stacks.rows() {
-            frames
-                .row_mut(row)
-                .copy_from_slice(&stacks.row(row)[stacks.row_bytes() - leaf.width..]);
+        for (row, step) in Value::from(run.steps.column("step")?).floats().enumerate() {
+            let (older, newest) = stacks.row(row).split_at(stacks.row_bytes() - leaf.width);
+            ensure!(
+                step > 0.0 || older.chunks(leaf.width.max(1)).all(|frame| frame == newest),
+                Schema,
+                "an episode begins with several different frames of {:?}, and Tianshou would \
+                 repeat the newest; export to \"tianshou\"",
+                leaf.key
+            );
+            frames.row_mut(row).copy_from_slice(newest);
         }
         run.steps.insert(&leaf.key, frames)?;
     }
@@ -106,7 +118,7 @@ fn keep_newest_frames(run: &mut Run, schema: &Schema) -> Result<()> {
 
 fn columns<'o>(
     output: &'o Output,
-    steps: &mut Steps<'_>,
+    steps: &Steps<'_>,
     as_frames: bool,
     has_successors: bool,
 ) -> Result<Sinks<'o>> {
@@ -114,31 +126,27 @@ fn columns<'o>(
     output.set("_meta", TAG, "Batch")?;
     let mut sinks = Sinks::default();
     let mut add = |key: &str, place: &str, field: &Field| {
-        sinks.add(key, Sink::new(output, format!("_meta/{place}"), field).with(TAG, "ndarray"));
+        sinks.add(key, Sink::new(output, format!("_meta/{place}"), field).with(TAG, "ndarray"))
     };
-    for leaf in schema.leaves() {
+    for leaf in steps.leaves() {
         let (key, mut field) = (&*leaf.key, leaf.field.clone());
         if as_frames {
             field.stack = 1;
         }
         match leaf.role {
             Role::Obs if has_successors => {
-                add(key, key, &field);
-                add(&leaf.next_key(), &format!("obs_next{}", below(key)), &field);
+                add(key, key, &field)?;
+                add(&leaf.next_key(), &format!("obs_next{}", below(key)), &field)
             }
             Role::Obs => add(key, key, &field),
             Role::Action => add(key, &format!("act{}", below(key)), &field),
             Role::Reward => add(key, "rew", &Field::new(field.shape, DType::F64)),
-            // Its next `add` would put None there, and its trainer stops at any None.
-            Role::Extra if !field.dtype.is_number() => {
-                steps.left_out.push(format!("{key:?} (text, which Tianshou cannot train beside)"));
-            }
             Role::Extra if is_under(key, "policy") && key != "policy" => add(key, key, &field),
             Role::Extra => add(key, &format!("info/{}", info_key(schema, key)), &field),
-        }
+        }?;
     }
     for flag in ["terminated", "truncated", "done"] {
-        add(flag, flag, &Field::scalar(DType::Bool));
+        add(flag, flag, &Field::scalar(DType::Bool))?;
     }
     Ok(sinks)
 }

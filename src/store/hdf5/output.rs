@@ -1,5 +1,7 @@
 //! Writing a new file.
 
+mod appender;
+
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -8,6 +10,7 @@ use std::rc::Rc;
 use rust_hdf5::format::messages::filter::{FILTER_FLETCHER32, FLAG_MANDATORY};
 use rust_hdf5::{DatatypeMessage, Filter, FilterPipeline, H5Dataset, H5File, HBool, VarLenUnicode};
 
+pub(crate) use self::appender::{Address, Appender};
 use super::{Attr, Failure, attempt, datatype};
 use crate::batch::byte_count;
 use crate::error::ensure;
@@ -108,7 +111,9 @@ impl Output {
             let shape: Vec<_> = value.shape.iter().map(|&axis| axis as u64).collect();
             let builder = file.new_dataset::<u8>().datatype(datatype(value.dtype));
             let dataset = builder.shape(shape).create(place)?;
-            dataset.write_raw_bytes(&value.bytes)?;
+            if !value.bytes.is_empty() {
+                dataset.write_raw_bytes(&value.bytes)?;
+            }
             annotate(&dataset, attrs)
         })
     }
