@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
+use super::quantity::{bytes, count, duration, interval};
 use crate::{
     AttachOptions, Buffer, Compression, ExportFormat, LoadOptions, Location, Result, SaveOptions,
 };
@@ -52,7 +53,7 @@ pub(super) enum Command {
         #[arg(short, long)]
         force: bool,
     },
-    /// Remove your named buffers that no process has open
+    /// Remove your named buffers that no process has open, but not those that `load` made
     Gc {
         /// Only say which those are
         #[arg(short = 'n', long)]
@@ -75,8 +76,15 @@ pub(super) struct Target {
 
 impl Target {
     pub fn attach(&self) -> Result<Buffer> {
-        let options = AttachOptions::new().timeout(self.timeout.unwrap_or_default());
-        options.any_owner(self.any_owner).attach(self.name.clone())
+        self.options().attach(self.name.clone())
+    }
+
+    pub fn observe(&self) -> Result<Buffer> {
+        self.options().observing(true).attach(self.name.clone())
+    }
+
+    fn options(&self) -> AttachOptions {
+        AttachOptions::new().timeout(self.timeout.unwrap_or_default()).any_owner(self.any_owner)
     }
 }
 
@@ -98,14 +106,15 @@ pub(super) struct Saving {
     /// gzip, or gzip:1 to gzip:9
     #[arg(long, value_name = "KIND")]
     compression: Option<Compression>,
-    /// Give a file up rather than stop a collector for longer
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
-    max_stall: Duration,
+    /// Give a file up rather than stop a collector for longer [default: 10s; for record, never]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    max_stall: Option<Duration>,
 }
 
 impl Saving {
     pub fn options(&self) -> SaveOptions {
-        SaveOptions::new().compression(self.compression).max_stall(self.max_stall)
+        let options = SaveOptions::new().compression(self.compression);
+        self.max_stall.map_or(options, |max_stall| options.max_stall(max_stall))
     }
 }
 
@@ -119,10 +128,10 @@ pub(super) struct Snapshot {
     #[arg(long, value_name = "TIME", value_parser = interval, conflicts_with = "every_steps")]
     pub every: Option<Duration>,
     /// Go on, with one after each N steps written
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count::<NonZeroU64>)]
     pub every_steps: Option<NonZeroU64>,
     /// Remove all but the newest K
-    #[arg(long, value_name = "K", default_value = "3")]
+    #[arg(long, value_name = "K", value_parser = count::<NonZeroUsize>, default_value = "3")]
     pub keep: NonZeroUsize,
     #[command(flatten)]
     pub saving: Saving,
@@ -138,7 +147,7 @@ pub(super) struct Record {
     #[arg(long, value_name = "TIME", value_parser = interval, default_value = "1m")]
     pub every: Duration,
     /// Write what is new once it is this large
-    #[arg(long, value_name = "BYTES", default_value = "268435456")]
+    #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "256MiB")]
     pub file_bytes: NonZeroU64,
     /// Write what is new now, and end
     #[arg(long)]
@@ -154,13 +163,18 @@ pub(super) struct Input {
     /// Say which dataset of a flat file is one of our keys, as in obs=sensors/joints
     #[arg(long = "key", value_name = "OURS=THEIRS", value_parser = pair)]
     keys: Vec<(String, String)>,
+    /// End an episode after so many steps, in a file that does not mark its time limits
+    #[arg(long, value_name = "N", value_parser = count::<NonZeroUsize>)]
+    episode_length: Option<NonZeroUsize>,
 }
 
 impl Input {
     pub fn options(&self) -> LoadOptions {
-        self.keys
-            .iter()
-            .fold(LoadOptions::new(), |options, (ours, theirs)| options.key(ours, theirs))
+        let mut options = LoadOptions::new();
+        if let Some(steps) = self.episode_length {
+            options = options.episode_length(steps.get());
+        }
+        self.keys.iter().fold(options, |options, (ours, theirs)| options.key(ours, theirs))
     }
 }
 
@@ -171,13 +185,13 @@ pub(super) struct Load {
     /// The buffer
     #[arg(value_parser = location())]
     pub name: Location,
-    /// Rows over all lanes; if they are too few, the newest steps are kept
-    #[arg(long, value_name = "ROWS")]
+    /// Steps over all lanes; if the file has more, the newest are kept
+    #[arg(long, value_name = "N", value_parser = count::<NonZeroUsize>)]
     pub capacity: Option<NonZeroUsize>,
     /// Spread the episodes over so many lanes
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count::<NonZeroUsize>)]
     pub lanes: Option<NonZeroUsize>,
-    /// If the buffer exists with this schema, leave it as it is
+    /// If the buffer was loaded from this file before, leave it as it is
     #[arg(long)]
     pub exist_ok: bool,
     /// Add the steps to a buffer that exists
@@ -194,6 +208,9 @@ pub(super) struct Export {
     /// tianshou, tianshou-frames, d4rl, ding or minari
     #[arg(long, value_name = "F")]
     pub format: ExportFormat,
+    /// Leave out an extra, or with next_obs the last observation of each episode
+    #[arg(long, value_name = "KEY")]
+    pub without: Vec<String>,
 }
 
 fn location() -> impl TypedValueParser<Value = Location> {
@@ -202,17 +219,6 @@ fn location() -> impl TypedValueParser<Value = Location> {
         None if word.as_encoded_bytes().contains(&b'/') => Ok(Location::File(word.into())),
         None => Err("a name must be UTF-8"),
     })
-}
-
-/// `90s`, `5m`, `1h30m`, or a bare number of seconds.
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let bare = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    bare.or_else(|| humantime::parse_duration(text).ok())
-        .ok_or("give a time such as 500ms, 30s, 5m or 1h")
-}
-
-fn interval(text: &str) -> Result<Duration, &'static str> {
-    Some(duration(text)?).filter(|it| !it.is_zero()).ok_or("give a time longer than 0")
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {

@@ -7,7 +7,7 @@ use super::args::Target;
 use super::console::Console;
 use super::text::{self, count, counted, figure, optional, safe, table};
 use crate::segment::location::remove_if_unused;
-use crate::{Buffer, Error, Host, Location, Result, Stats, list_buffers, remove};
+use crate::{AttachOptions, Buffer, Error, Host, Location, Result, Stats, list_buffers, remove};
 
 #[derive(Serialize)]
 struct Listed {
@@ -19,11 +19,16 @@ struct Listed {
     error: Option<String>,
 }
 
+/// Attaches only to look, which never waits for a file-backed buffer to be flushed.
+pub(super) fn observe(location: impl Into<Location>) -> Result<Buffer> {
+    AttachOptions::new().observing(true).attach(location)
+}
+
 pub(super) fn ls(console: &Console) -> Result<()> {
     let mut listed = Vec::new();
     for name in list_buffers()? {
         console.check()?;
-        match Buffer::attach(&name).and_then(|buffer| buffer.stats()) {
+        match observe(&name).and_then(|buffer| buffer.stats()) {
             Ok(stats) => listed.push(Listed { name, stats: Some(stats), error: None }),
             Err(Error::NotFound(_)) => {}
             Err(error) => {
@@ -53,7 +58,7 @@ pub(super) fn ls(console: &Console) -> Result<()> {
 }
 
 pub(super) fn stat(target: &Target, console: &Console) -> Result<()> {
-    let buffer = target.attach()?;
+    let buffer = target.observe()?;
     let stats = buffer.stats()?;
     let lanes = stats.lanes.iter().enumerate().map(|(at, lane)| {
         [

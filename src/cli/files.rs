@@ -64,7 +64,9 @@ pub(super) fn load(args: &Load, console: &Console) -> Result<()> {
         options.append(file, &buffer)?;
         buffer
     } else {
-        options.load(file, args.name.clone())?
+        let buffer = options.load(file, args.name.clone())?;
+        buffer.keep();
+        buffer
     };
     let (name, steps, lanes) = (text::name(&args.name), buffer.len(), buffer.lanes());
     let value =
@@ -76,7 +78,7 @@ pub(super) fn load(args: &Load, console: &Console) -> Result<()> {
 }
 
 pub(super) fn export(args: &Export, console: &Console) -> Result<()> {
-    args.target.attach()?.export(&args.file, args.format)?;
+    args.target.attach()?.export_without(&args.file, args.format, &args.without)?;
     console.report(&json!({ "path": args.file.to_string_lossy() }), || shown(&args.file))
 }
 

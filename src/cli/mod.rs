@@ -4,6 +4,7 @@ mod args;
 mod buffers;
 mod console;
 mod files;
+mod quantity;
 mod text;
 mod top;
 

@@ -3,17 +3,26 @@
 use std::fmt::Display;
 
 use indicatif::{DecimalBytes, HumanCount};
+use ratatui::text::Span;
 
 use crate::schema::describe;
 use crate::{Location, Schema};
 
 /// Text from a user or a file, with nothing in it that a terminal would obey.
 pub(super) fn safe(text: &str) -> String {
-    let shown = |it: char| match it {
-        '"' | '\'' | '\\' => it.into(),
-        _ => it.escape_debug().to_string(),
+    // Rust's escaping goes further than that: these are harmless, and some scripts need them.
+    let is_harmless = |it| {
+        matches!(
+            it,
+            '"' | '\'' | '\\' | '\u{a0}' | '\u{200c}' | '\u{200d}' | '\u{202f}' | '\u{3000}'
+        )
     };
-    text.chars().map(shown).collect()
+    let shown = |piece: &str| {
+        // Escaping a whole string, unlike a character, keeps the marks that combine with a letter.
+        let (rest, harmless) = piece.split_at(piece.trim_end_matches(is_harmless).len());
+        format!("{}{harmless}", rest.escape_debug())
+    };
+    text.split_inclusive(is_harmless).map(shown).collect()
 }
 
 /// A buffer's name or path, as it is typed.
@@ -59,11 +68,13 @@ pub(super) fn table<const N: usize>(
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0);
+    let columns = |cell: &str| Span::raw(cell).width();
+    let width = |at: usize| rows.iter().map(|row| columns(&row[at])).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths).enumerate().map(|(at, (cell, width))| {
-            if left.contains(&at) { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
+            let padding = " ".repeat(width - columns(cell));
+            if left.contains(&at) { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
         });
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };

@@ -94,6 +94,31 @@ def test_a_buffer_goes_through_files_and_back(tmp_path):
     assert pairs(sr.attach("small").read()) == [(10, 11)]
 
 
+def test_gc_spares_a_buffer_that_was_loaded_for_a_run_to_come(tmp_path):
+    filled("0 1 2T")[0].save(tmp_path / "one.h5")
+    run("load", tmp_path / "one.h5", "run", "--capacity", "1.5k")
+    assert report("gc")["kept"] == ["run"]
+    assert sr.attach("run").capacity >= 1500
+
+
+def test_episode_length_ends_the_episodes_of_a_file_without_flags(tmp_path):
+    with h5py.File(tmp_path / "flat.h5", "w") as file:
+        file["observations"] = file["actions"] = file["rewards"] = np.arange(6.0)
+    assert report("inspect", tmp_path / "flat.h5", "--episode-length", "2")["episodes"] == 3
+    run("load", tmp_path / "flat.h5", "flat", "--episode-length", "3")
+    assert sr.attach("flat").read().step.tolist() == [0, 1, 2, 0, 1, 2]
+
+
+def test_ls_shows_names_as_they_are_typed_and_lines_them_up():
+    # Each with the columns that it takes on a terminal.
+    widths = {"cafe\u0301": 4, "試験": 4, "a\u200cb": 2, "plain": 5}
+    for name in widths:
+        stamped(name).close()
+    lines = run("ls").stdout.splitlines()[1:]
+    rests = {name: line.removeprefix(name) for name, line in zip(sorted(widths), lines, strict=True)}
+    assert len({" " * widths[name] + rest for name, rest in rests.items()}) == 1
+
+
 def test_keys_name_the_columns_of_a_flat_file(tmp_path):
     with h5py.File(tmp_path / "flat.h5", "w") as file:
         file["joints"] = file["torque"] = file["rewards"] = np.float32([0, 1, 2])
@@ -160,6 +185,8 @@ def test_long_work_shows_a_bar_and_stops_on_ctrl_c(tmp_path):
         "snapshot run folder --every soon",
         "snapshot run folder --every 1s --every-steps 5",
         "snapshot run folder --keep 0",
+        "snapshot run folder --every 5M",
+        "load file run --capacity 1.5",
         "snapshot run folder --compression zip",
         "export run file --format csv",
         "load file run --key obs",

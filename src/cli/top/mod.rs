@@ -12,8 +12,9 @@ use ratatui::DefaultTerminal;
 use self::screen::Screen;
 use self::watch::Watch;
 use super::args::Top;
+use super::buffers::observe;
 use super::console::Console;
-use crate::{Buffer, Error, Host, Result};
+use crate::{Error, Host, Result};
 
 /// A signal is noticed within this time.
 const SLICE: Duration = Duration::from_millis(50);
@@ -21,7 +22,7 @@ const SLICE: Duration = Duration::from_millis(50);
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) fn run(args: &Top, console: &Console) -> Result<()> {
-    args.names.iter().try_for_each(|name| Buffer::attach(name.clone()).map(drop))?;
+    args.names.iter().try_for_each(|name| observe(name.clone()).map(drop))?;
     let mut watch = Watch::new(args.names.clone());
     watch.look()?;
     if args.once || console.json || !io::stdout().is_terminal() {

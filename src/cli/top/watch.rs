@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use crate::cli::buffers::observe;
 use crate::cli::text;
 use crate::{Buffer, Error, LaneStats, Location, Result, Stats, list_buffers};
 
@@ -154,9 +155,7 @@ impl Watch {
             self.buffers.drain(..).map(|it| (it.name.clone(), it)).collect();
         for location in locations {
             let name = text::name(&location);
-            match Buffer::attach(location)
-                .and_then(|it| View::of(&it, before.remove(&name), seconds))
-            {
+            match observe(location).and_then(|it| View::of(&it, before.remove(&name), seconds)) {
                 Ok(view) => self.buffers.push(view),
                 Err(Error::NotFound(_)) if self.chosen.is_empty() => {}
                 Err(error) => self.buffers.push(View::unseen(name, Some(error.to_string()))),
