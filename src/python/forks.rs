@@ -2,13 +2,14 @@
 //!
 //! A `PyOnceLock` is held while its thread waits for the GIL, and so is the lock of a module that is
 //! being imported. A child forked at that moment waits for ever at its first use of either. So our
-//! own values are kept in [`Cached`], and those of PyO3 and NumPy are all made on import.
+//! own values are kept in [`Cached`], and those of our libraries are all made on import.
 
 use std::sync::OnceLock;
 
-use numpy::{PyArray1, PyArrayMethods, PyUntypedArray};
+use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray};
 use pyo3::prelude::*;
 use pyo3::types::{PyMapping, PySequence};
+use rust_hdf5::format::messages::filter::{FilterPipeline, apply_filters};
 
 use super::array;
 use super::exit::protect_thread;
@@ -47,7 +48,7 @@ impl Cached<Py<PyAny>> {
     }
 }
 
-/// Uses, once, each part of PyO3 and NumPy that initialises itself on first use.
+/// Uses, once, each part of PyO3, NumPy and the HDF5 library that initialises itself on first use.
 pub(super) fn initialise_libraries(py: Python<'_>) -> PyResult<()> {
     crate::segment::Generation::now();
     let column = Column::zeros(DType::I64, &[1])?;
@@ -58,8 +59,12 @@ pub(super) fn initialise_libraries(py: Python<'_>) -> PyResult<()> {
     let class = array.get_type();
     let _ = (class.name(), class.qualname(), class.fully_qualified_name());
     std::path::Path::new("").into_pyobject(py)?.extract::<std::path::PathBuf>()?;
+    array::descr(py, DType::Bytes(1))?.itemsize();
+    numpy::dtype::<bool>(py).typeobj().call0()?.extract::<bool>()?;
     // A conversion that fails has values of its own to make.
-    let _ = array.extract::<bool>().map_err(|error| error.to_string());
+    let _ = wrap_pyfunction!(super::check_schema, py)?.call1((0,));
     let _ = class.extract::<f64>().map_err(|error| error.to_string());
+    // The shuffle filter looks at the processor once.
+    let _ = apply_filters(&FilterPipeline::shuffle(4), &[0; 1024]);
     Ok(())
 }

@@ -12,7 +12,8 @@ use crate::{Error, Result};
 #[pyfunction]
 pub(super) fn replace_file(py: Python<'_>, path: PathBuf, write: Py<PyAny>) -> Result<()> {
     let write = |draft: &Path| {
-        let written = Python::try_attach(|py| in_python(py, || write.call1(py, (draft,)).map(drop)));
+        let written =
+            Python::try_attach(|py| in_python(py, || write.call1(py, (draft,)).map(drop)));
         Ok(written.ok_or(Error::Interrupted)??)
     };
     py.detach(|| atomic::replace_file(&path, write))

@@ -75,6 +75,32 @@ print(len(next(batches)))
     assert run(BUSY + forks) == ["64"]
 
 
+def test_a_child_may_be_forked_while_another_thread_makes_its_first_calls():
+    code = """
+    import warnings
+    warnings.filterwarnings("ignore", ".*fork.*")
+    fields = {"x": sr.Field((), "int64", mutable=True), "word": sr.Field((), "S2")}
+    buffer, children = sr.create(None, sr.Schema.table(fields), 900, lanes=30), []
+
+    def calls():
+        buffer.writer().extend([{"x": 1, "word": "a"}])
+        batch = buffer.sampler(order=sr.Uniform(replace=np.True_)).sample(1)
+        buffer.update(batch.id, {"x": batch.x})
+
+    sys.setswitchinterval(1e-5)
+    first = threading.Thread(target=calls)
+    first.start()
+    while first.is_alive() and len(children) < 25:
+        children.append(os.fork())
+        if children[-1] == 0:
+            signal.alarm(60)
+            calls()
+            os._exit(0)
+    print([status for child in children if (status := os.waitpid(child, 0)[1])])
+    """
+    assert run(code) == ["[]"]
+
+
 def test_no_call_imports_a_module_whose_lock_a_fork_could_copy():
     code = """
     buffer = sr.create(None, scalar_schema({"word": sr.Field((), "S4")}), 40, lanes=2)
