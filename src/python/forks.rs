@@ -65,6 +65,6 @@ pub(super) fn initialise_libraries(py: Python<'_>) -> PyResult<()> {
     let _ = wrap_pyfunction!(super::check_schema, py)?.call1((0,));
     let _ = class.extract::<f64>().map_err(|error| error.to_string());
     // The shuffle filter looks at the processor once.
-    let _ = apply_filters(&FilterPipeline::shuffle(4), &[0; 1024]);
+    let _ = apply_filters(&FilterPipeline::shuffle(), &[0; 1024]);
     Ok(())
 }
