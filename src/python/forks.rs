@@ -64,7 +64,9 @@ pub(super) fn initialise_libraries(py: Python<'_>) -> PyResult<()> {
     // A conversion that fails has values of its own to make.
     let _ = wrap_pyfunction!(super::check_schema, py)?.call1((0,));
     let _ = class.extract::<f64>().map_err(|error| error.to_string());
-    // The shuffle filter looks at the processor once.
-    let _ = apply_filters(&FilterPipeline::shuffle(), &[0; 1024]);
+    // The shuffle filter looks at the processor once. Its one parameter is the size of an element.
+    let mut shuffle = FilterPipeline::shuffle();
+    shuffle.filters[0].cd_values = vec![4];
+    let _ = apply_filters(&shuffle, &[0; 1024]);
     Ok(())
 }
