@@ -1,7 +1,7 @@
 """A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
 
 # The native module calls these. A child that is forked during a later import would wait for ever.
-from . import _progress, _rows  # noqa: F401
+from . import _infos, _progress  # noqa: F401
 from ._batch import Batch
 from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__

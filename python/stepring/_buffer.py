@@ -221,12 +221,15 @@ class Buffer:
         """
         _core.append(self._native, os.path.expanduser(path), keys, episode_length)
 
-    def export(self, path: Name, format: str) -> None:
+    def export(self, path: Name, format: str, *, without: Iterable[str] = ()) -> None:
         """Write every step held for another library, and replace `path` atomically.
 
-        `format` is "tianshou", "tianshou-frames", "d4rl", "ding" or "minari" (a folder).
+        `format` is "tianshou", "tianshou-frames", "d4rl", "ding" or "minari" (a folder). What it
+        cannot hold is refused, unless `without` names it: extras, or "next_obs" for the last
+        observation of each episode.
         """
-        _core.export(self._native, os.path.expanduser(path), format)
+        keys = [without] if isinstance(without, str) else list(map(str, without))
+        _core.export(self._native, os.path.expanduser(path), format, keys)
 
     def close(self) -> None:
         """Let go of the buffer, and flush it if it is on a disk.

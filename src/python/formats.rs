@@ -47,9 +47,10 @@ pub(super) fn export(
     buffer: &Buffer,
     #[pyo3(from_py_with = argument)] path: PathBuf,
     format: &str,
+    without: Vec<String>,
 ) -> Result<()> {
     let format = format.parse()?;
-    long_work(py, || buffer.0.export(path, format))
+    long_work(py, || buffer.0.export_without(path, format, &without))
 }
 
 fn reading(keys: &Object<'_>, episode_length: &Object<'_>) -> Result<LoadOptions> {

@@ -210,7 +210,7 @@ impl Geometry {
             least * lanes
         );
         let row_bytes: usize = schema.leaves().iter().map(|leaf| leaf.width).sum();
-        let spare = (lane_capacity / 128).max((64 * SMALL_ROW / row_bytes).clamp(8, 64));
+        let spare = (lane_capacity / 128).max((64 * SMALL_ROW / row_bytes.max(1)).clamp(8, 64));
         let mut lane_slots = lane_capacity + spare.max(2 * least);
         if lanes > 1 && row_bytes <= SMALL_ROW && lane_slots >= 1024 {
             // Far from any power of two, so that a vector step does not hit one cache set.

@@ -62,7 +62,7 @@ unsafe impl Sync for Strip<'_> {}
 
 impl<'a> Strip<'a> {
     pub(super) fn new(memory: &'a [AtomicU8], width: usize, stride: usize, slots: usize) -> Self {
-        assert!(0 < width && width <= stride && (slots - 1) * stride + width <= memory.len());
+        assert!(width <= stride && (slots - 1) * stride + width <= memory.len());
         let start = memory.as_ptr().cast_mut().cast();
         Self { start, width, stride, slots, reach: width, memory: PhantomData }
     }
@@ -104,7 +104,7 @@ impl<'a> Strip<'a> {
     /// Stores whole values from `slot` on.
     pub fn write(&self, slot: u32, values: &[u8]) {
         (slot..)
-            .zip(values.chunks_exact(self.width))
+            .zip(values.chunks_exact(self.width.max(1)))
             .for_each(|(slot, value)| self.set(slot, value));
     }
 

@@ -16,6 +16,14 @@ use crate::sample::setters;
 use crate::schema::limits;
 use crate::{Buffer, CreateOptions, Location, Result, Schema};
 
+/// Kinds of data set that are not read, each with a file that tells it.
+const UNREAD_FOLDERS: [(&str, &str); 4] = [
+    (".zgroup", "a zarr store"),
+    ("zarr.json", "a zarr store"),
+    ("meta/info.json", "a LeRobot data set"),
+    ("data/metadata.json", "a Minari data set in Arrow or Parquet"),
+];
+
 /// The one file that `path` stands for. None for a folder of snapshots or of a recording.
 fn sole_file(path: &Path) -> Option<PathBuf> {
     let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
@@ -48,11 +56,17 @@ pub(super) fn open(path: &Path, reading: &Reading) -> Result<Box<dyn Source>> {
         None if path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) => {
             bail!(NotFound, "the folder {path:?} is empty; save a snapshot there first")
         }
-        None => bail!(
-            Format,
-            "the folder {path:?} holds no snapshot, no recording and no Minari dataset in HDF5; \
-             give the path of a file in it"
-        ),
+        None => match UNREAD_FOLDERS.iter().find(|(file, _)| path.join(file).is_file()) {
+            Some((_, kind)) => bail!(
+                Format,
+                "the folder {path:?} is {kind}, which is not read; save its arrays in a file with h5py"
+            ),
+            None => bail!(
+                Format,
+                "the folder {path:?} holds no snapshot, no recording and no Minari dataset in HDF5; \
+                 give the path of a file in it"
+            ),
+        },
     }
 }
 

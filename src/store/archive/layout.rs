@@ -140,7 +140,7 @@ pub(super) fn tracks(schema: &Schema) -> Vec<Track> {
 
 /// How many rows of `width` bytes to move at once.
 pub(super) fn rows_at_once(width: usize) -> usize {
-    ((4 << 20) / width).max(1)
+    ((4 << 20) / width.max(1)).max(1)
 }
 
 /// The bytes of a row over all datasets.

@@ -56,7 +56,7 @@ fn restore(part: &Part, lanes: &Lanes) -> Result<()> {
 fn store(lane: Lane<'_>, at: usize, row: u64, values: &[u8]) {
     let (leaf, strip) = (&lane.segment.schema.leaves()[at], lane.segment.strip(at));
     if leaf.field.mutable {
-        for (row, value) in (row..).zip(values.chunks_exact(leaf.width)) {
+        for (row, value) in (row..).zip(values.chunks_exact(leaf.width.max(1))) {
             strip.write(2 * lane.slot(row), value);
         }
     } else {

@@ -14,6 +14,8 @@ use crate::{Result, host};
 const PARTIAL_BYTES: usize = 16 << 20;
 
 enum Target {
+    /// A field of size zero, whose dataset is complete once it is made.
+    Empty,
     Whole(SliceWriter),
     /// For the types that the library cannot write by slices.
     Chunked(RowWriter),
@@ -46,7 +48,9 @@ impl<'a> Sink<'a> {
         let targets = tracks.iter().map(|track| {
             let (name, row) = (&track.name, (track.dtype, &track.row_shape[..]));
             let chunks = |layout| output.rows(name, row, Some(rows), layout);
-            Ok(if gzip.is_some() {
+            Ok(if track.width == 0 {
+                output.slices(name, row, rows).map(|_| Target::Empty)?
+            } else if gzip.is_some() {
                 let start = spooled;
                 spooled += (rows * track.width) as u64;
                 Target::Spooled(chunks(Layout { gzip, ..Layout::default() })?, start)
@@ -66,6 +70,7 @@ impl<'a> Sink<'a> {
     /// Takes rows of a track from `row` on. `bytes` are aligned for its type.
     pub fn put(&mut self, track: usize, row: usize, bytes: &[u8]) -> Result<()> {
         match &mut self.targets[track] {
+            Target::Empty => Ok(()),
             Target::Whole(writer) => writer.write(row, bytes),
             Target::Chunked(writer) => writer.write(row, bytes),
             &mut Target::Spooled(_, start) => {
@@ -81,7 +86,7 @@ impl<'a> Sink<'a> {
         let mut bytes = Vec::new();
         for (target, track) in std::mem::take(&mut self.targets).into_iter().zip(self.tracks) {
             match target {
-                Target::Whole(_) => {}
+                Target::Empty | Target::Whole(_) => {}
                 Target::Chunked(writer) => writer.finish()?,
                 Target::Spooled(mut writer, start) => {
                     // A chunk at a time, so that a slow level still stops at once when asked to.

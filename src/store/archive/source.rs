@@ -262,7 +262,7 @@ fn transitions(part: &Part, lane: usize, rows: &[usize]) -> Result<Batch> {
             for (at, &row) in rows.iter().enumerate() {
                 let has_frames = back == 1 || !flags[row].has(Flags::NO_NEXT);
                 let mut frame = has_frames.then_some(row.saturating_sub(back));
-                for out in stacks.row_mut(at).rchunks_exact_mut(leaf.width) {
+                for out in stacks.row_mut(at).rchunks_exact_mut(leaf.width.max(1)) {
                     let Some(own) = frame else { break };
                     out.copy_from_slice(stored.row(own));
                     frame = match own == 0 || flags[own].has(Flags::HEAD) {
