@@ -170,3 +170,13 @@ def test_rows_that_were_never_filled_are_no_steps(path):
 def test_layouts_that_are_not_read_are_refused_as_what_they_are(path, columns, cause):
     with pytest.raises(sr.FormatError, match=cause):
         sr.load(write(path, columns))
+
+
+def test_columns_whose_rows_are_empty(path):
+    assert sr.load(write(path, STEPS | {"qpos": np.zeros((12, 0))})).read().qpos.shape == (
+        12,
+        0,
+    )
+    write(path, dict.fromkeys(["obs", "action"], np.zeros((10**9, 0))))
+    with pytest.raises(sr.FormatError, match="rows are empty"):
+        sr.load(path, keys={"reward": None})
