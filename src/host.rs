@@ -26,6 +26,12 @@ pub trait Host: Send + Sync {
         let _ = (task, done, total);
     }
 
+    /// Whether nothing of the program can run while this thread waits. If so, the host first frees
+    /// what is unreachable, since that may end the wait.
+    fn is_only_thread(&self) -> bool {
+        false
+    }
+
     /// Sleeps for one short slice of a wait.
     fn sleep(&self, slice: Duration) {
         std::thread::sleep(slice);

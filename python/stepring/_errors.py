@@ -1,5 +1,6 @@
 """The exceptions. The native module finds them here by name."""
 
+import gc
 import sys
 import warnings
 
@@ -66,6 +67,14 @@ class SystemFailure(Error, OSError):
 
 class Denied(SystemFailure, PermissionError):
     """The file belongs to somebody else."""
+
+
+def is_only_thread() -> bool:
+    """Whether no other Python thread could end a wait. If so, collect garbage, which might."""
+    if len(sys._current_frames()) > 1:
+        return False
+    gc.collect()
+    return True
 
 
 def warn(message: str) -> None:

@@ -36,6 +36,15 @@ impl Host for Interpreter {
         Ok(Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()))?)
     }
 
+    fn is_only_thread(&self) -> bool {
+        let ask = |py: Python<'_>| {
+            in_python(py, || {
+                py.import("stepring._errors")?.call_method0("is_only_thread")?.extract()
+            })
+        };
+        matches!(Python::try_attach(ask), Some(Ok(true)))
+    }
+
     fn sleep(&self, slice: Duration) {
         let sleep = || std::thread::sleep(slice);
         Python::try_attach(|py| py.detach(sleep)).unwrap_or_else(sleep);

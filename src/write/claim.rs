@@ -1,13 +1,14 @@
 //! Owning lanes.
 
-use std::sync::Arc;
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::pen::Pen;
 use crate::error::ensure;
 use crate::lane::{Lanes, Owners};
-use crate::segment::{FOREVER, Job, Locks, Token, Wait, os};
-use crate::{Error, Result};
+use crate::segment::{FOREVER, Generation, Job, Locks, Token, Wait, os};
+use crate::{Error, Result, host};
 
 /// Which lanes to claim.
 #[derive(Clone, Copy)]
@@ -17,12 +18,38 @@ pub(crate) enum Wanted {
     Any(usize),
 }
 
+/// The lanes of a live claim, as the thread that made it remembers them.
+struct Held {
+    buffer: u64,
+    generation: Generation,
+    lanes: Vec<usize>,
+}
+
+thread_local!(static HELD: RefCell<Vec<Weak<Held>>> = const { RefCell::new(Vec::new()) });
+
+impl Wanted {
+    /// Whether this thread's own writers leave too few lanes.
+    fn is_blocked_by_this_thread(self, lanes: &Lanes) -> bool {
+        HELD.with_borrow(|claims| {
+            let mut own = (claims.iter().filter_map(Weak::upgrade))
+                .filter(|held| held.buffer == lanes.identity && held.generation.is_current());
+            match self {
+                Self::Lane(lane) => own.any(|held| held.lanes.contains(&lane)),
+                Self::Any(count) => {
+                    count + own.map(|held| held.lanes.len()).sum::<usize>() > lanes.geometry.lanes
+                }
+            }
+        })
+    }
+}
+
 /// Lanes with their writers' state. Dropping it cuts their episodes and frees them.
 pub(super) struct Claim {
     pub lanes: Arc<Lanes>,
     pub locks: Locks,
     pub pens: Vec<Pen>,
     pub timeout: Duration,
+    _held: Arc<Held>,
 }
 
 impl Claim {
@@ -66,14 +93,34 @@ impl Claim {
                 }
             };
             taken.clear();
+            // Asking the host may free writers that were only garbage.
+            let is_blocked = || wanted.is_blocked_by_this_thread(lanes);
+            ensure!(
+                !(timeout == FOREVER
+                    && is_blocked()
+                    && host::current().is_only_thread()
+                    && is_blocked()),
+                Timeout,
+                "{obstacle}, and a wait could never end, since this thread's own writers are in the \
+                 way; close one, or create the buffer with more lanes"
+            );
             wait.pause(Error::NoFreeLane(format!(
                 "{obstacle}; close a writer, or create the buffer with more lanes"
             )))?;
         }
         taken.sort_unstable();
         lanes.warm();
-        let pens = taken.into_iter().map(|lane| Pen::resume(lanes, lane)).collect();
-        Ok(Self { lanes: lanes.clone(), locks, pens, timeout })
+        let pens = taken.iter().map(|&lane| Pen::resume(lanes, lane)).collect();
+        let held =
+            Arc::new(Held { buffer: lanes.identity, generation: Generation::now(), lanes: taken });
+        HELD.with_borrow_mut(|claims| {
+            // Only when the list is full, so that many writers cost no more for each.
+            if claims.len() == claims.capacity() {
+                claims.retain(|held| held.strong_count() > 0);
+            }
+            claims.push(Arc::downgrade(&held));
+        });
+        Ok(Self { lanes: lanes.clone(), locks, pens, timeout, _held: held })
     }
 
     #[inline]

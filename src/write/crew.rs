@@ -107,7 +107,7 @@ impl Crew {
         let mut input = Input::new(&self.ports, envs.rows);
         fill(&mut input)?;
         input.require_obs()?;
-        let Claim { lanes, locks, pens, timeout } = &mut self.claim;
+        let Claim { lanes, locks, pens, timeout, .. } = &mut self.claim;
         let mut wait = Wait::new(*timeout);
         for &(env, row) in envs.pairs {
             let rows = lead_rows(lanes, |leaf| input.obs(leaf, row));
@@ -318,7 +318,7 @@ fn add(
     pairs: &[(usize, usize)],
     ids: &mut [i64],
 ) -> Result<()> {
-    let Claim { lanes, locks, pens, timeout } = claim;
+    let Claim { lanes, locks, pens, timeout, .. } = claim;
     let mut wait = Wait::new(*timeout);
     for &(env, row) in pairs {
         let (pen, obs) = (&mut pens[env], |leaf| input.obs(leaf, row));

@@ -189,6 +189,26 @@ def test_a_thread_that_waits_for_a_writer_comes_before_one_that_asks_again():
     assert buffer.read().x.tolist() == [0, 1, 2]
 
 
+def test_a_wait_for_a_lane_that_only_this_thread_could_free_is_refused():
+    code = """
+    buffer = table()
+    writer = buffer.writer()
+    for lane in None, 0:
+        try:
+            buffer.writer(lane)
+        except sr.Timeout as error:
+            print("own writers" in str(error))
+    closing = threading.Timer(0.05, writer.close)
+    closing.start()
+    garbage = [buffer.writer()]
+    garbage.append(garbage)
+    del garbage
+    closing.join()
+    print(buffer.writer().lane)
+    """
+    assert run(code) == ["True", "True", "0"]
+
+
 def test_a_signal_ends_a_long_extend_between_two_rows():
     code = """
     buffer, rows = table(), np.arange(5_000_000)
