@@ -47,6 +47,13 @@ def test_the_example_checks_what_it_got():
     assert "segments left: 0" in run_isolated(ROOT / "examples/ray_cluster.py", timeout=180)
 
 
+def test_shard_numbers_go_round_and_pass_over_those_in_use():
+    from stepring.ray._ids import LAST_SHARD, next_shard
+
+    assert (next_shard(0, set()), next_shard(5, {1})) == (1, 6)
+    assert next_shard(LAST_SHARD - 1, {LAST_SHARD, 1, 2, 4}) == 3
+
+
 def test_without_a_cluster_none_is_started(monkeypatch):
     import ray
 

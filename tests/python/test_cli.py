@@ -115,7 +115,9 @@ def test_ls_shows_names_as_they_are_typed_and_lines_them_up():
     for name in widths:
         stamped(name).close()
     lines = run("ls").stdout.splitlines()[1:]
-    rests = {name: line.removeprefix(name) for name, line in zip(sorted(widths), lines, strict=True)}
+    rests = {
+        name: line.removeprefix(name) for name, line in zip(sorted(widths), lines, strict=True)
+    }
     assert len({" " * widths[name] + rest for name, rest in rests.items()}) == 1
 
 

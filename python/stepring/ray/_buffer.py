@@ -6,18 +6,18 @@ import contextlib
 import math
 import os
 import secrets
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from ray.exceptions import RayError
 
 from .. import _buffer, _core
 from .._arrays import to_numpy
 from .._batch import Batch, _leaves
-from .._errors import AlreadyExists, Error, Gone, NotFound, SchemaError, Timeout
+from .._errors import AlreadyExists, Error, Gone, NoSpace, NotFound, SchemaError, Timeout
 from .._options import Order, Transitions, Uniform, Unit
 from .._schema import Schema
 from . import _calls, _directory, _ids, _merge, _snapshot
@@ -25,6 +25,7 @@ from ._directory import Roster, SavedShard
 from ._link import Link, ready_roster
 from ._sampler import Sampler
 from ._shard import Spec
+from ._snapshot import Snapshot
 
 _STEPS, _ALIKE = Transitions(), Uniform()
 # Leaves room, in a segment's name, for the token and the number.
@@ -102,7 +103,7 @@ class Buffer:
         return {**totals, "shards": shards}
 
     def local(self, *, timeout: float | None = 300) -> _buffer.Buffer:
-        """This node's shard, as an ordinary buffer. On a new node, wait until it is made."""
+        """This node's shard, as an ordinary buffer. On a new node, have it made, and wait."""
         wait = _calls.Wait(timeout)
         while self._local is None:
             link = self._link
@@ -111,14 +112,15 @@ class Buffer:
                 if member.node == link.node:
                     self._local = _buffer.attach(member.path)
                     return self._local
-            if link.node in roster.refusals:
-                raise roster.refusals[link.node]
             if link.node not in _directory.eligible_nodes(self._spec.resource):
                 need = f" with the resource {self._spec.resource!r}" if self._spec.resource else ""
                 raise NotFound(
                     f"buffer {self.name!r} has no shard here: run this on a node{need}, "
                     "in a task or an actor"
                 )
+            link.directory.request_shard.remote(link.node)
+            if link.node in roster.refusals:
+                raise roster.refusals[link.node]
             wait.pause(NotFound(f"buffer {self.name!r} has no shard on this node yet"))
         return self._local
 
@@ -168,8 +170,12 @@ class Buffer:
         return self._sampler.sample(n, out=out, timeout=timeout)
 
     def read(self) -> Batch:
-        """Copy every step held, shard after shard."""
-        return Batch.cat(self._link.call_all("read").values())
+        """Copy every step held, shard after shard. Timeout if a shard does not answer."""
+        return Batch.cat(self._call_every_shard("read").values())
+
+    def _call_every_shard(self, method: str) -> dict[int, Any]:
+        members = self._link.roster(fresh=True).members
+        return self._link.call_without_fail(method, dict.fromkeys(members, ()))
 
     def get(self, ids: Any) -> Batch:
         """The steps with these ids, of any shape, and zeros for -1. KeyError if one is gone."""
@@ -199,7 +205,7 @@ class Buffer:
         flat, parts = Batch(columns), _ids.by_shard(ids.ravel())
         arguments = {shard: (local, flat[places]) for shard, (places, local) in parts.items()}
         held = np.zeros(ids.size, bool)
-        for shard, answer in self._link.call("update", arguments).items():
+        for shard, answer in self._link.call_without_fail("update", arguments).items():
             held[parts[shard][0]] = answer
         return held.reshape(ids.shape)
 
@@ -208,8 +214,8 @@ class Buffer:
         return self._link.update_priorities(_ids.with_priorities(ids, values, None))
 
     def clear(self) -> None:
-        """Drop every step held, on all nodes."""
-        self._link.call_all("clear")
+        """Drop every step held, on all nodes; or none, with Timeout, if a shard does not answer."""
+        self._call_every_shard("clear")
 
     def save(
         self,
@@ -220,14 +226,14 @@ class Buffer:
     ) -> None:
         """Snapshot every shard, while collectors and learners run, into the folder `path`.
 
-        All nodes must share that folder. An earlier snapshot there is replaced atomically.
-        The options are those of one machine's `save`.
+        All nodes must share that folder. An earlier snapshot of this run is replaced atomically,
+        and another run's is refused. The options are those of one machine's `save`.
         """
         members = list(self._link.roster(fresh=True).members.values())
         if not members:
             raise Error(f"buffer {self.name!r} has no shard left, so nothing was saved")
         options = {"compression": compression, "max_stall": max_stall}
-        _snapshot.save(members, Path(path).expanduser().absolute(), options)
+        _snapshot.save(self._spec, members, Path(path).expanduser().absolute(), options)
 
     def remove(self) -> None:
         """End the actors, and remove the segments on all nodes."""
@@ -263,10 +269,10 @@ def create(
     resource: str | None = None,
     patience: float = 10,
 ) -> Buffer:
-    """Give each node, and each that joins later, a shard of `capacity` rows in `lanes` lanes.
+    """Give each node a shard of `capacity` rows in `lanes` lanes; a later node, once it writes.
 
     `exist_ok` attaches to a buffer of the same schema and size. `restore`, a folder that `save`
-    wrote on any number of nodes, fills a buffer that had to be made; a missing or empty folder is
+    wrote on any number of nodes, fills a new buffer with every step; a missing or empty folder is
     no error. With `resource`, only nodes that have that Ray resource get a shard. A shard that
     does not answer for `patience` seconds is left out until it does.
     """
@@ -277,27 +283,34 @@ def create(
         raise SchemaError(f"capacity and lanes must be positive integers: {capacity!r}, {lanes!r}")
     if not 0 < patience < math.inf:
         raise SchemaError(f"patience is {patience!r}: give a positive number of seconds")
-    if not _directory.eligible_nodes(resource):
+    if not (nodes := _directory.eligible_nodes(resource)):
         raise NotFound(f"no node has the resource {resource!r}: see `ray status`")
     rounded = -(-int(capacity) // int(lanes)) * int(lanes)
-    spec = Spec(name, schema, rounded, int(lanes), resource, patience, secrets.token_hex(4))
-    saved = []
-    if restore is not None and _calls.find_actor(name) is None:
-        saved = _snapshot.find(Path(restore).expanduser().absolute())
+    snapshot = None if restore is None else _snapshot.find(Path(restore).expanduser().absolute())
+    token = secrets.token_hex(4)
+    lineage = (snapshot and snapshot.lineage) or secrets.token_hex(8)
+    origin = snapshot.identity if snapshot else None
+    spec = Spec(name, schema, rounded, int(lanes), resource, patience, token, lineage, origin)
+    saved = snapshot.shards if snapshot else []
+    if _calls.find_actor(name) is None:
+        _check_room(_directory.share_out(saved, len(nodes)), rounded)
 
     directory = _directory.start(spec, saved)
-    roster = ready_roster(name, directory)
-    if roster.failure:
-        with contextlib.suppress(NotFound):
-            remove(name)
-        raise roster.failure
-    is_new = roster.spec.token == spec.token
+    try:
+        roster = ready_roster(name, directory)
+        if roster.failure:
+            raise roster.failure
+    except BaseException:
+        # After Ctrl-C too, so that the name is free for the next try.
+        with contextlib.suppress(NotFound, RayError):
+            roster = _calls.result(directory.roster.remote(None), patience)
+            if roster.failure or roster.spec.token == token:
+                remove(name)
+        raise
+    is_new = roster.spec.token == token
     if not is_new:
-        _check_existing(roster, spec, exist_ok)
-    buffer = Buffer(roster.spec, Link(directory, roster), is_owner=is_new)
-    if is_new:
-        _warn_of_loss(buffer, saved, len(roster.members))
-    return buffer
+        _check_existing(roster, spec, exist_ok, snapshot)
+    return Buffer(roster.spec, Link(directory, roster), is_owner=is_new)
 
 
 def attach(name: str, *, timeout: float | None = 0) -> Buffer:
@@ -328,7 +341,9 @@ def _check_name(name: Any) -> None:
     _calls.require_cluster()
 
 
-def _check_existing(roster: Roster, wanted: Spec, exist_ok: bool) -> None:
+def _check_existing(
+    roster: Roster, wanted: Spec, exist_ok: bool, snapshot: Snapshot | None
+) -> None:
     taken = f"buffer {wanted.name!r} exists already in this cluster"
     if not exist_ok:
         raise AlreadyExists(f"{taken}; attach to it, set exist_ok, or remove it first")
@@ -339,16 +354,21 @@ def _check_existing(roster: Roster, wanted: Spec, exist_ok: bool) -> None:
                 f"{taken}, and differs in its {key}: it has {found!r}, not {given!r}; "
                 "remove it, or use another name"
             )
+    if (
+        snapshot
+        and snapshot.identity != roster.spec.origin
+        and snapshot.saved_by != roster.spec.token
+    ):
+        raise AlreadyExists(
+            f"{taken}, but neither saved the snapshot in `restore` nor came from it; "
+            "remove the buffer to resume from the snapshot, or leave `restore` out"
+        )
 
 
-def _warn_of_loss(buffer: Buffer, saved: list[SavedShard], nodes: int) -> None:
-    fits = all(it.lanes == buffer.lanes and it.capacity <= buffer.capacity for it in saved)
-    if fits and len(saved) <= nodes:
-        return
-    if (lost := sum(shard.steps for shard in saved) - len(buffer)) > 0:
-        warnings.warn(
-            f"about {lost} of the snapshot's steps did not fit: its {len(saved)} shards went "
-            f"whole to {nodes} nodes of {buffer.capacity} rows. Give a larger capacity",
-            RuntimeWarning,
-            stacklevel=3,
+def _check_room(loads: list[list[SavedShard]], capacity: int) -> None:
+    """A node refuses its shards too if they need more rows than steps, but only after loading."""
+    if (most := max(sum(shard.steps for shard in load) for load in loads)) > capacity:
+        raise NoSpace(
+            f"the snapshot's shards go whole to {len(loads)} nodes, one of which would get {most} "
+            f"steps and has {capacity} rows: give a larger capacity, or add nodes"
         )

@@ -1,11 +1,14 @@
-"""The actor that has the buffer's name. It gives each node a shard, and says where they are.
+"""The actor that has the buffer's name. It gives nodes their shards, and says where they are.
 
-No row passes through it, and it never makes a caller wait: it works on a thread.
+A node that joins later gets its shard only when a process there asks for it, since Ray's autoscaler
+never removes a node that has an actor. No row passes through this actor, and it never makes a
+caller wait: it works on a thread.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import heapq
 import json
 import logging
 import secrets
@@ -75,6 +78,17 @@ def eligible_nodes(resource: str | None) -> dict[str, dict[str, Any]]:
     return {id_: node for id_, node in nodes if resource is None or resource in node["Resources"]}
 
 
+def share_out(saved: Sequence[SavedShard], nodes: int) -> list[list[SavedShard]]:
+    """The shards for each node. They go whole, largest first, to the node with the fewest steps."""
+    loads: list[list[SavedShard]] = [[] for _ in range(nodes)]
+    lightest = [(0, 0, node) for node in range(nodes)]
+    for shard in sorted(saved, key=lambda shard: -shard.steps):
+        steps, count, node = lightest[0]
+        loads[node].append(shard)
+        heapq.heapreplace(lightest, (steps + shard.steps, count + 1, node))
+    return loads
+
+
 class Directory:
     """Its successor reads from Ray's own store which node has which shard."""
 
@@ -86,7 +100,7 @@ class Directory:
         self._opening: dict[Any, Member] = {}
         self._refusals: dict[str, Exception] = {}
         self._retry_at: dict[str, float] = {}
-        # Numbers of dead nodes stay taken, so that their ids reach no other rows.
+        self._wanted: set[str] = set()
         self._numbers: dict[str, int] = {}
         self._last_number = max((shard.number for shard in saved), default=0)
         if record := internal_kv._internal_kv_get(self._key, namespace=_calls.NAMESPACE):
@@ -102,6 +116,9 @@ class Directory:
         """None if the caller has the newest."""
         roster = self._roster
         return None if roster.version == known_version else roster
+
+    def request_shard(self, node: str) -> None:
+        self._wanted.add(node)
 
     def _run(self, saved: Sequence[SavedShard]) -> None:
         try:
@@ -119,12 +136,10 @@ class Directory:
 
     def _begin(self, saved: Sequence[SavedShard]) -> None:
         nodes = eligible_nodes(self._spec.resource)
-        loads: dict[str, list[SavedShard]] = {node: [] for node in sorted(nodes)}
-        for shard in sorted(saved, key=lambda shard: -shard.steps):
-            node = min(loads, key=lambda it: (sum(s.steps for s in loads[it]), len(loads[it])))
-            loads[node].append(shard)
-            if shard.number not in self._numbers.values():
-                self._numbers.setdefault(node, shard.number)
+        loads = dict(zip(sorted(nodes), share_out(saved, len(nodes)), strict=True))
+        for node, shards in loads.items():
+            if shards and shards[0].number not in self._numbers.values():
+                self._numbers.setdefault(node, shards[0].number)
         self._record(ready=False)
         for node, facts in nodes.items():
             member = self._start(node, facts)
@@ -141,13 +156,20 @@ class Directory:
         for node in self._members.keys() - nodes.keys():
             ray.kill(self._members.pop(node).actor)
         busy = {member.node for member in self._opening.values()}
+        for node in self._numbers.keys() - nodes.keys() - busy:
+            del self._numbers[node]
+            self._refusals.pop(node, None)
+            self._retry_at.pop(node, None)
+            self._wanted.discard(node)
         for node in nodes.keys() - busy:
             if member := self._members.get(node):
                 # Ray does not restart an actor that was ended with ray.kill.
                 if f"{self._key}/{member.number}" not in actors:
                     self._members[node] = self._start(node, nodes[node], member.path)
-            elif node not in self._numbers and self._last_number >= _ids.LAST_SHARD:
-                reason = f"{_ids.LAST_SHARD} nodes have had a shard: create the buffer anew"
+            elif node not in self._wanted:
+                continue
+            elif node not in self._numbers and len(self._numbers) >= _ids.LAST_SHARD:
+                reason = f"{_ids.LAST_SHARD} nodes have a shard, which is the most there can be"
                 self._refusals.setdefault(node, Error(reason))
             elif time.monotonic() >= self._retry_at.get(node, 0):
                 member = self._start(node, nodes[node])
@@ -160,7 +182,7 @@ class Directory:
 
     def _start(self, node: str, facts: dict[str, Any], path: str = "") -> Member:
         if node not in self._numbers:
-            self._last_number += 1
+            self._last_number = _ids.next_shard(self._last_number, set(self._numbers.values()))
             self._numbers[node] = self._last_number
             self._record(ready=self._roster.ready)
         number = self._numbers[node]
@@ -170,6 +192,7 @@ class Directory:
 
     def _admit(self, call: Any) -> None:
         member = self._opening.pop(call)
+        self._wanted.discard(member.node)
         try:
             self._members[member.node] = dataclasses.replace(member, path=_calls.result(call))
             self._refusals.pop(member.node, None)

@@ -12,7 +12,7 @@ from .._errors import NotEnoughData
 from .._options import Episodes
 from . import _merge
 from ._link import Link, routed
-from ._shard import Columns, Part, Priorities, Recipe, Shard
+from ._shard import Columns, Part, Policy, Priorities, Recipe, Shard
 
 
 class Channel:
@@ -21,7 +21,7 @@ class Channel:
     def __init__(self, link: Link, recipe: Recipe) -> None:
         self.link, self.recipe = link, recipe
         self.held: deque[Priorities] = deque()
-        self.policy_version: int | None = None
+        self.policy = Policy()
         self.no_rows: Columns = {}
         self._attached: dict[int, Shard] = {}
         self._lock = threading.RLock()
@@ -30,19 +30,25 @@ class Channel:
     def is_ragged(self) -> bool:
         return isinstance(self.recipe.unit, Episodes) and self.recipe.unit.max_length is None
 
-    def raise_version(self, version: int | None) -> None:
-        if version is not None:
-            with self._lock:
-                if self.policy_version is None or version > self.policy_version:
-                    self.policy_version = version
+    def assign_version(self, version: int) -> None:
+        with self._lock:
+            self.policy = Policy(version, self.policy.assignments + 1)
+
+    def _raise_version(self, seen: Policy) -> None:
+        """Follow what a shard has seen, unless the learner has assigned a version since."""
+        with self._lock:
+            version, assignments = self.policy
+            is_current = seen.version is not None and seen.assignments == assignments
+            if is_current and (version is None or seen > self.policy):
+                self.policy = seen
 
     def ask(self, counts: Mapping[int, int], random: np.random.Generator) -> dict[int, Part]:
         # Seeds from here keep a seeded learner's batches the same, whoever else samples.
         seeds = random.bit_generator.random_raw((len(counts), 4)).tolist()
         with self._lock:
-            priorities = self._take_held()
+            priorities, policy = self._take_held(), self.policy
             arguments = {
-                number: (self.recipe, n, seed, self.policy_version, priorities.pop(number, None))
+                number: (self.recipe, n, seed, policy, priorities.pop(number, None))
                 for (number, n), seed in zip(counts.items(), seeds, strict=True)
             }
             if priorities:
@@ -50,7 +56,7 @@ class Channel:
             finish = self.link.start("draw", arguments, self._attached)
         parts: dict[int, Part] = finish()
         for part in parts.values():
-            self.raise_version(part.policy_version)
+            self._raise_version(policy._replace(version=part.policy_version))
             if not len(part):
                 self.no_rows = part.rows
         return parts

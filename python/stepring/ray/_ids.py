@@ -17,6 +17,12 @@ LOCAL_BITS = 51
 LAST_SHARD = (1 << (63 - LOCAL_BITS)) - 1
 
 
+def next_shard(last: int, taken: set[int]) -> int:
+    """Numbers go round, so a dead node's ids reach no other rows until thousands have joined."""
+    in_turn = ((last + step) % LAST_SHARD + 1 for step in range(LAST_SHARD))
+    return next(number for number in in_turn if number not in taken)
+
+
 def of_cluster(shard: int, local: Ids) -> Ids:
     """Padding stays -1, which has every bit set."""
     if local.max(initial=0) >> LOCAL_BITS:
@@ -47,9 +53,10 @@ def by_shard(ids: Ids) -> dict[int, tuple[npt.NDArray[np.intp], Ids]]:
 
 
 def with_priorities(ids: Any, values: Any, burn_in: int | None) -> tuple[Ids, npt.NDArray[Any]]:
-    """Flat ids, each with its value. `burn_in` is None unless ids may be [items, positions].
+    """Flat ids without the padding, each with its value.
 
-    A shard sees only its own part of a call, and too late to refuse the whole.
+    `burn_in` is None unless ids may be [items, positions]. The values are checked here, as a shard
+    sees only its own part of a call, and too late to refuse the whole.
     """
     ids, values = checked(ids), to_numpy(values)
     if values.dtype.kind not in "biuf":
@@ -63,6 +70,8 @@ def with_priorities(ids: Any, values: Any, burn_in: int | None) -> tuple[Ids, np
     for chosen in choices:
         if chosen.squeeze().shape == values.squeeze().shape:
             ids, values = chosen.ravel(), values.astype(np.float64).ravel()
+            # A loss is often NaN at padding, which sets nothing.
+            ids, values = ids[ids >= 0], values[ids >= 0]
             if not np.abs(values).max(initial=0) <= np.finfo(np.float32).max:
                 raise SchemaError("a priority is NaN or infinite, so none was set: check the loss")
             return ids, values

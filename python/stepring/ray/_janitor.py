@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
-import time
 
 _PERIOD_SECONDS = 0.25
+_HURRIED_SECONDS = 0.005
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+# Slurm can be told to send these to a job's processes before its time is up.
+_STOP_SIGNALS |= {signal.SIGUSR1, signal.SIGUSR2}
 
 
 def start(segment: str) -> None:
@@ -57,12 +61,17 @@ def _is_running(stat: int) -> bool:
 def _watch(raylet: str, segment: str) -> None:
     # Unlike the number, the descriptor never comes to mean another process.
     stat = os.open(f"/proc/{raylet}/stat", os.O_RDONLY)
+    # Slurm and systemd signal all of a job's processes at once, and this one must be the last.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     if os.fork():
         return
+    period = _PERIOD_SECONDS
     with contextlib.suppress(FileNotFoundError):
         while _is_running(stat):
             os.stat(segment)
-            time.sleep(_PERIOD_SECONDS)
+            if signal.sigtimedwait(_STOP_SIGNALS, period):
+                # SIGKILL may follow as soon as the job's main process has ended.
+                period = _HURRIED_SECONDS
         os.unlink(segment)
 
 

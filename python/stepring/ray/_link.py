@@ -6,16 +6,18 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
-from .._errors import Error, NotFound
+from .._errors import Error, NotFound, Timeout
 from . import _calls, _directory, _ids
 from ._directory import Member, Roster
 from ._shard import Priorities, Shard
+
+Arguments = Mapping[int, tuple[Any, ...]]
 
 _ROSTER_SECONDS = 1
 _LEAST_SECONDS = 0.1
@@ -49,6 +51,8 @@ class Link:
         self._dead: set[int] = set()
         self._unanswered: dict[int, Any] = {}
         self._reported: set[int] = set()
+        # By shard, the priorities that wait for its actor to be replaced.
+        self._owed: dict[int, list[Priorities]] = {}
         # Through Ray Client, the context is that of a proxy on another machine.
         is_client = ray.util.client.ray.is_connected()
         self.node = None if is_client else ray.get_runtime_context().get_node_id()
@@ -80,23 +84,28 @@ class Link:
             self._dead.clear()
             for number in before.members.keys() - roster.members.keys():
                 self._report(before.members[number], "is lost with its node")
+                self._owed.pop(number, None)
+                self._unanswered.pop(number, None)
 
     def members(self, *, fresh: bool = False) -> dict[int, Member]:
         """The shards that are worth asking."""
         with self._lock:
             members = self.roster(fresh=fresh).members
+            for number in (self._owed.keys() & members.keys()) - self._dead:
+                for priorities in self._owed.pop(number):
+                    members[number].actor.update_priorities.remote(*priorities)
             for number, call in list(self._unanswered.items()):
                 if ray.wait([call], timeout=0, fetch_local=False)[0]:
                     del self._unanswered[number]
             away = self._dead | self._unanswered.keys()
             return {number: member for number, member in members.items() if number not in away}
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def call(self, method: str, arguments: Arguments) -> dict[int, Any]:
         """The answers of those shards that give one, by number."""
         return self.start(method, arguments, self._attached)()
 
     def start(
-        self, method: str, arguments: Mapping[int, tuple[Any, ...]], attached: dict[int, Shard]
+        self, method: str, arguments: Arguments, attached: dict[int, Shard]
     ) -> Callable[[], dict[int, Any]]:
         """Send the calls, and return what waits for their answers.
 
@@ -106,6 +115,8 @@ class Link:
         # Another learner's ids may be the first sign of a new node.
         if arguments.keys() - members.keys() - self._reported:
             members = self.members(fresh=True)
+        for number in arguments.keys() - members.keys():
+            self._deliver_later(number, method, arguments[number])
         asked = [member for number, member in members.items() if number in arguments]
         calls = [
             (member, getattr(member.actor, method).remote(*arguments[member.number]))
@@ -122,9 +133,15 @@ class Link:
                     answers[number] = getattr(attached[number], method)(*arguments[number])
                 except Exception as error:
                     answers[number] = error
-        return lambda: self._finish(calls, answers)
+        return lambda: self._finish(method, arguments, calls, answers)
 
-    def _finish(self, calls: list[tuple[Member, Any]], answers: dict[int, Any]) -> dict[int, Any]:
+    def _finish(
+        self,
+        method: str,
+        arguments: Arguments,
+        calls: list[tuple[Member, Any]],
+        answers: dict[int, Any],
+    ) -> dict[int, Any]:
         deadline = time.monotonic() + self.spec.patience
         if len(calls) > 1:
             # Large answers then cross the network side by side.
@@ -138,6 +155,9 @@ class Link:
                 self._reported.discard(member.number)
             except RayError as error:
                 self._give_up(member, call, error)
+                # A call that is only late still reaches its shard.
+                if not isinstance(error, GetTimeoutError):
+                    self._deliver_later(member.number, method, arguments[member.number])
             except Exception as error:
                 answers[member.number] = error
         for answer in answers.values():
@@ -147,6 +167,52 @@ class Link:
 
     def call_all(self, method: str) -> dict[int, Any]:
         return self.call(method, dict.fromkeys(self.members(fresh=True), ()))
+
+    def call_without_fail(self, method: str, arguments: Arguments) -> dict[int, Any]:
+        """Like `call`, for work that may not be done in part, however long it takes.
+
+        It does not begin unless every shard answers. Only one whose node dies is left out.
+        """
+        wait = _calls.Wait(self.spec.patience)
+        while silent := self._silent(arguments):
+            names = ", ".join(map(str, silent))
+            wait.pause(Timeout(f"nothing was done, as there is no answer from {names}: try again"))
+        members = [it for it in self._roster.members.values() if it.number in arguments]
+        return self._answers(method, arguments, members)
+
+    def _silent(self, numbers: Collection[int]) -> list[Member]:
+        answers = self.call("counts", dict.fromkeys(numbers, ()))
+        members = self.roster(fresh=len(answers) < len(numbers)).members
+        return [members[number] for number in (members.keys() & numbers) - answers.keys()]
+
+    def _answers(self, method: str, arguments: Arguments, members: list[Member]) -> dict[int, Any]:
+        remote = [member for member in members if member.node != self.node]
+        calls = [getattr(it.actor, method).remote(*arguments[it.number]) for it in remote]
+        answers = self.call(
+            method, {it.number: arguments[it.number] for it in members if it.node == self.node}
+        )
+        for member, call in zip(remote, calls, strict=True):
+            try:
+                answers[member.number] = _calls.result(call)
+            except RayError as error:
+                self._give_up(member, call, error)
+                if member.node in _calls.live_nodes():
+                    raise Error(f"{member} was ended during this call: try again") from None
+        return dict(sorted(answers.items()))
+
+    def _deliver_later(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        """Keep the priorities in a call that a shard cannot take now, unless its node is gone."""
+        # Those that travel with a draw are its last argument.
+        priorities = {"update_priorities": arguments, "draw": arguments and arguments[-1]}.get(
+            method
+        )
+        with self._lock:
+            if priorities and (member := self._roster.members.get(number)):
+                if number in self._dead:
+                    self._owed.setdefault(number, []).append(priorities)
+                else:
+                    # Ray keeps an actor's calls, in their order, until it takes them.
+                    member.actor.update_priorities.remote(*priorities)
 
     def update_priorities(self, priorities: Priorities) -> int:
         return sum(self.call("update_priorities", routed(priorities)).values())

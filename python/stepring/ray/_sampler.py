@@ -38,6 +38,18 @@ class Sampler:
     Distribution, `probability` and `weight` are those of one buffer that holds every shard's rows.
     """
 
+    # A misspelt assignment then raises.
+    __slots__ = (
+        "__weakref__",
+        "_beta",
+        "_channel",
+        "_drawer",
+        "_link",
+        "_order",
+        "_prefetching",
+        "_unit",
+    )
+
     def __init__(
         self, link: Link, unit: Unit, order: Order, seed: int | None, options: dict[str, Any]
     ) -> None:
@@ -150,13 +162,19 @@ class Sampler:
         [n, T] values that of every step after the burn-in. While `batches` prefetches, this
         returns at once, with the number that it will send.
         """
-        burn_in = self._unit.burn_in if isinstance(self._unit, Sequences) else None
-        priorities = _ids.with_priorities(
-            ids, values, 0 if isinstance(self._unit, Episodes) else burn_in
-        )
+        unit, shape = self._unit, tuple(np.shape(ids))
+        burn_in = 0 if isinstance(unit, Episodes) else None
+        if isinstance(unit, Sequences):
+            burn_in, positions = unit.burn_in, unit.burn_in + unit.length
+            if len(shape) == 2 and 0 < burn_in < shape[1] != positions:
+                raise SchemaError(
+                    f"ids of shape {list(shape)} may or may not begin with the burn-in: give the "
+                    f"batch's whole `id`, with its {positions} positions"
+                )
+        priorities = _ids.with_priorities(ids, values, burn_in)
         if self._prefetching and len(self._channel.held) < _UPDATES_HELD:
             self._channel.held.append(priorities)
-            return int(np.count_nonzero(priorities[0] >= 0))
+            return len(priorities[0])
         self._channel.send_held()
         return self._link.update_priorities(priorities)
 
@@ -175,14 +193,14 @@ class Sampler:
 
     @property
     def policy_version(self) -> int | None:
-        """What `max_staleness` counts from: the highest version set here or seen on any node."""
-        return self._channel.policy_version
+        """What `max_staleness` counts from: what was last set, or a higher one written since."""
+        return self._channel.policy.version
 
     @policy_version.setter
     def policy_version(self, version: int) -> None:
         if self._channel.recipe.options["max_staleness"] is None:
             raise SchemaError("only a sampler with max_staleness has a policy version")
-        self._channel.raise_version(operator.index(version))
+        self._channel.assign_version(operator.index(version))
 
     def state_dict(self) -> dict[str, Any]:
         """The generator and what else decides the next draw, as plain data."""
@@ -191,7 +209,7 @@ class Sampler:
                 "generator": self._drawer.random.bit_generator.state,
                 "shares": [list(share) for share in self._drawer.shares.items()],
                 "beta": self._beta,
-                "policy_version": self._channel.policy_version,
+                "policy_version": self.policy_version,
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -208,8 +226,8 @@ class Sampler:
             raise SchemaError(f"this is no state_dict of such a sampler: {error!r}") from None
         with self._drawer.lock:
             self._drawer.random, self._drawer.shares = random, shares
-            if self._channel.recipe.options["max_staleness"] is not None:
-                self._channel.raise_version(version)
+            if version is not None and self._channel.recipe.options["max_staleness"] is not None:
+                self._channel.assign_version(version)
 
     def __reduce__(self) -> Any:
         raise TypeError("a sampler cannot be pickled: pass its buffer, and make a sampler there")

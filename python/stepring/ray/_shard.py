@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -40,6 +40,10 @@ class Spec:
     patience: float
     token: str
     """Tells this buffer from earlier ones of its name."""
+    lineage: str
+    """Shared with the snapshots that it saves, and with the buffers restored from those."""
+    origin: str | None
+    """Tells the snapshot that it was restored from, if any, from every other."""
 
 
 @dataclass(unsafe_hash=True)
@@ -50,6 +54,37 @@ class Recipe:
     unit: Unit = field(compare=False)
     order: Uniform | Prioritized = field(compare=False)
     options: dict[str, Any] = field(compare=False)
+
+
+class Policy(NamedTuple):
+    """What `max_staleness` counts from."""
+
+    version: int | None = None
+    assignments: int = 0
+    """How often the learner has set the version. Only that can lower it."""
+
+
+@dataclass
+class _ShardSampler:
+    """A shard's sampler, and how many of its learner's assignments it has followed."""
+
+    sampler: Sampler
+    assignments: int = 0
+
+    def prepared(self, seed: list[int], policy: Policy) -> Sampler:
+        sampler = self.sampler
+        state = {"generator": {"s": seed}, "policy_version": None}
+        sampler.load_state_dict(sampler.state_dict() | state)
+        if policy.version is None:
+            return sampler
+        if policy.assignments > self.assignments:
+            self.assignments, sampler.policy_version = policy.assignments, policy.version
+        elif policy.version != sampler.policy_version:
+            # An assignment would hide the versions that were written since the last look.
+            sampler._supply()
+            seen = sampler.policy_version
+            sampler.policy_version = policy.version if seen is None else max(policy.version, seen)
+        return sampler
 
 
 @dataclass
@@ -130,15 +165,15 @@ class Shard:
         with contextlib.suppress(NotFound):
             _buffer.remove(self._segment)
 
-    def _new_sampler(self, recipe: Recipe) -> Sampler:
-        return self.buffer.sampler(recipe.unit, recipe.order, **recipe.options)
+    def _new_sampler(self, recipe: Recipe) -> _ShardSampler:
+        return _ShardSampler(self.buffer.sampler(recipe.unit, recipe.order, **recipe.options))
 
     def draw(
         self,
         recipe: Recipe,
         n: int,
         seed: list[int],
-        policy_version: int | None,
+        policy: Policy,
         priorities: Priorities | None,
     ) -> Part:
         """Set `priorities`, then draw `n` items, or as many as there are to be had.
@@ -147,9 +182,7 @@ class Shard:
         """
         if priorities is not None:
             self.update_priorities(*priorities)
-        sampler = self._sampler(recipe)
-        state = {"generator": {"s": seed}, "policy_version": policy_version}
-        sampler.load_state_dict(sampler.state_dict() | state)
+        sampler = self._sampler(recipe).prepared(seed, policy)
         while True:
             items, mass, least = sampler._supply()
             if not (items and recipe.order.replace):

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import fcntl
 import json
-import os
 import re
 import secrets
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from .. import _buffer
-from .._errors import FormatError, NotFound
+from .. import _buffer, _core
+from .._errors import AlreadyExists, FormatError, NotFound
 from . import _calls, _ids
 from ._directory import Member, SavedShard
+from ._shard import Spec
 
 _VERSION = 1
 _MANIFEST = "cluster.json"
@@ -25,32 +26,50 @@ _LOCK = ".lock"
 _GENERATION = re.compile(r"shards-[0-9a-f]{16}")
 
 
-def save(members: Sequence[Member], folder: Path, options: dict[str, Any]) -> None:
-    """Renaming the list into place is what replaces the earlier snapshot."""
-    folder.mkdir(parents=True, exist_ok=True)
+@dataclass(frozen=True)
+class Snapshot:
+    """What a folder or a file holds, and whose it is."""
+
+    shards: list[SavedShard]
+    identity: str
+    """Tells it from every other snapshot, an earlier one at its path too."""
+    lineage: str | None = None
+    """That of the buffer that saved it. One machine's file has none."""
+    saved_by: str | None = None
+    """The token of that buffer."""
+
+
+def save(spec: Spec, members: Sequence[Member], folder: Path, options: dict[str, Any]) -> None:
+    """Replacing the list is what replaces the earlier snapshot."""
+
+    def write(manifest: Path) -> None:
+        generation = folder / f"shards-{secrets.token_hex(8)}"
+        _core.make_folder(generation)
+        for replaced in filter(Path.exists, _generations(earlier)):
+            shutil.copymode(replaced, generation)
+        shards = _save_shards(members, generation, options)
+        owner = {"lineage": spec.lineage, "saved_by": spec.token}
+        manifest.write_text(json.dumps({"version": _VERSION, **owner, "shards": shards}, indent=2))
+
+    _core.make_folder(folder)
     with open(folder / _LOCK, "w") as lock:
         # Another save's files would look like leftovers.
         fcntl.flock(lock, fcntl.LOCK_EX)
-        current = {Path(shard.file).parent for shard in _listed(folder)}
-        _sweep(folder, keep=current)
-        generation = folder / f"shards-{secrets.token_hex(8)}"
-        generation.mkdir()
+        earlier = _listed(folder)
+        if earlier and earlier.lineage != spec.lineage:
+            raise AlreadyExists(
+                f"{str(folder)!r} has the snapshot of another run: create buffer {spec.name!r} "
+                "with that folder as `restore`, save to another folder, or remove this one"
+            )
+        _sweep(folder, keep=_generations(earlier))
         try:
-            shards = _save_shards(members, generation, options)
-            with open(generation / _MANIFEST, "w") as manifest:
-                json.dump({"version": _VERSION, "shards": shards}, manifest, indent=2)
-                manifest.flush()
-                os.fsync(manifest.fileno())
-        except BaseException:
-            _sweep(folder, keep=current)
-            raise
-        os.replace(generation / _MANIFEST, folder / _MANIFEST)
-        entries = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(entries)
+            _core.replace_file(folder / _MANIFEST, write)
         finally:
-            os.close(entries)
-        _sweep(folder, keep={generation})
+            _sweep(folder, keep=_generations(_listed(folder)))
+
+
+def _generations(snapshot: Snapshot | None) -> set[Path]:
+    return {Path(shard.file).parent for shard in snapshot.shards} if snapshot else set()
 
 
 def _sweep(folder: Path, keep: set[Path]) -> None:
@@ -69,7 +88,12 @@ def _save_shards(
         task.options(**_calls.on_node(member.node)).remote(member.path, file, options)
         for member, file in zip(members, files, strict=True)
     ]
-    ray.wait(calls, num_returns=len(calls))
+    try:
+        ray.wait(calls, num_returns=len(calls))
+    except BaseException:
+        for call in calls:
+            ray.cancel(call)
+        raise
     shards = []
     for member, file, call in zip(members, files, calls, strict=True):
         try:
@@ -94,13 +118,16 @@ def _save_shard(segment: str, file: Path, options: dict[str, Any]) -> dict[str, 
         }
 
 
-def find(path: Path) -> list[SavedShard]:
-    """The files to restore: none where nothing was saved yet. One machine's file is one shard."""
+def find(path: Path) -> Snapshot | None:
+    """What there is to restore, if anything was saved yet. One machine's file is one shard."""
     if path.is_file():
-        return [SavedShard(1, str(path))]
+        found = path.stat()
+        identity = f"{path.resolve()} {found.st_size} {found.st_mtime_ns}"
+        return Snapshot([SavedShard(1, str(path))], identity)
     if path.is_dir() and not (path / _MANIFEST).exists():
         for entry in path.iterdir():
-            if entry.name != _LOCK and not _GENERATION.fullmatch(entry.name):
+            is_incidental = entry.name.startswith(".") or entry.name == "lost+found"
+            if not is_incidental and not _GENERATION.fullmatch(entry.name):
                 raise FormatError(
                     f"{str(path)!r} has {entry.name!r} but no {_MANIFEST}: give a folder that "
                     "a cluster's `save` wrote, an empty one, or a single snapshot's file"
@@ -108,7 +135,7 @@ def find(path: Path) -> list[SavedShard]:
     return _listed(path)
 
 
-def _listed(folder: Path) -> list[SavedShard]:
+def _listed(folder: Path) -> Snapshot | None:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if manifest["version"] != _VERSION:
@@ -116,10 +143,13 @@ def _listed(folder: Path) -> list[SavedShard]:
         shards = [_parsed(folder, **entry) for entry in manifest["shards"]]
         if len({shard.number for shard in shards}) < len(shards):
             raise ValueError("it lists a shard twice")
-        return shards
+        identity = Path(shards[0].file).parent.name
+        # The snapshots of release 0.1 name no lineage, so each begins one.
+        lineage = str(manifest.get("lineage", identity))
+        return Snapshot(shards, identity, lineage, manifest.get("saved_by"))
     except FileNotFoundError:
-        return []
-    except (KeyError, RecursionError, TypeError, ValueError) as error:
+        return None
+    except (LookupError, RecursionError, TypeError, ValueError) as error:
         raise FormatError(
             f"{str(folder / _MANIFEST)!r} is damaged, or from a newer stepring ({error!r:.200}): "
             "use another folder"

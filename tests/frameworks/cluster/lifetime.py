@@ -5,9 +5,12 @@ import itertools
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +20,7 @@ from nodes import SCHEMA, assert_drawn_as, eventually, started, write
 import stepring as sr
 import stepring.ray
 
+STORED = Path(__file__).parents[2] / "stored/v1"
 FIRST = {"head": 1000, "a": 2000, "b": 3000}
 
 
@@ -77,7 +81,10 @@ def test_a_killed_actor_has_a_successor_that_lost_nothing(nodes, buffer):
 def test_an_actor_that_ray_will_not_restart_is_replaced(nodes, buffer):
     before = contents(buffer, "id")
     ray.kill(actor_on(nodes, "b"), no_restart=True)
-    eventually(lambda: contents(buffer, "id") == before)
+    buffer.update_priorities(before["id"], 7.0)
+    eventually(lambda: buffer.read().priority == pytest.approx([7] * 60))
+    buffer.update_priorities(before["id"], before["obs"])
+    assert contents(buffer, "id") == before
 
 
 def test_local_rows_need_no_actor(nodes, buffer):
@@ -117,11 +124,49 @@ def test_a_snapshot_comes_back_on_fewer_nodes_and_on_more(nodes, buffer, tmp_pat
     with stepring.ray.create("three", SCHEMA, 200, lanes=2, restore=tmp_path / "two") as three:
         assert contents(three) == contents(buffer)
         assert_drawn_as(three.sample(20_000).obs, contents(buffer)["obs"])
-    with (
-        pytest.warns(RuntimeWarning, match="steps did not fit"),
-        stepring.ray.create("small", SCHEMA, 30, restore=tmp_path / "two", resource="a") as small,
-    ):
-        assert 20 <= len(small) <= 30
+    # The first has too few rows for the steps, and the second for the episodes' first rows too.
+    for capacity in (30, 62):
+        with pytest.raises(sr.NoSpace):
+            stepring.ray.create("small", SCHEMA, capacity, restore=tmp_path / "two", resource="a")
+    assert len(nodes.segments()) == 3
+
+
+def test_the_snapshot_and_the_sampler_state_of_the_first_release_come_back(nodes, tmp_path):
+    folder = shutil.copytree(STORED / "cluster", tmp_path / "cluster")
+    with stepring.ray.create("old", SCHEMA, 40, lanes=2, restore=folder, patience=60) as old:
+        rows = old.read()
+        with np.load(STORED / "cluster_held.npz") as held:
+            for key, column in held.items():
+                np.testing.assert_array_equal(rows[key], column, err_msg=key)
+        stored = json.loads((STORED / "cluster_sampler.json").read_text())
+        sampler = old.sampler(order=sr.Prioritized(1, 0.5))
+        sampler.load_state_dict(stored["state"])
+        assert sampler.state_dict() == stored["state"]
+        assert sampler.sample(16).id.tolist() == stored["next_ids"]
+        old.save(folder), old.save(folder)
+
+
+def test_a_folder_belongs_to_one_run(nodes, buffer, tmp_path):
+    def create(name, folder, **options):
+        return stepring.ray.create(name, SCHEMA, 200, lanes=2, restore=tmp_path / folder, **options)
+
+    buffer.save(tmp_path / "first")
+    next(tmp_path.glob("first/shards-*")).chmod(0o700)
+    files = sorted(tmp_path.rglob("*"))
+    with create("other", "none", resource="a") as other:
+        with pytest.raises(sr.AlreadyExists, match="another run"):
+            other.save(tmp_path / "first")
+        with pytest.raises(sr.AlreadyExists, match="neither saved"):
+            create("other", "first", resource="a", exist_ok=True)
+    assert sorted(tmp_path.rglob("*")) == files
+    create("replay", "first", exist_ok=True)
+    with create("resumed", "first", resource="a") as resumed:
+        create("resumed", "first", resource="a", exist_ok=True)
+        resumed.save(tmp_path / "first")
+    assert [it.stat().st_mode & 0o777 for it in tmp_path.glob("first/shards-*")] == [0o700]
+    # The buffer that was left in the cluster is now older than the snapshot.
+    with pytest.raises(sr.AlreadyExists, match="neither saved"):
+        create("replay", "first", exist_ok=True)
 
 
 def test_bad_snapshots_are_refused(nodes, buffer, tmp_path):
@@ -172,11 +217,19 @@ def test_a_buffer_outlives_its_job_and_removal_is_an_error_for_its_users(nodes, 
 def test_a_silent_shard_is_left_out_until_it_answers(nodes):
     with stepring.ray.create("hasty", SCHEMA, 200, patience=3) as buffer:
         sampler = fill(nodes, buffer).sampler()
+        rows = buffer.read()
         with stopped(pid_of(actor_on(nodes, "a", "hasty"))):
             with pytest.warns(RuntimeWarning, match="has not answered for 3 s"):
                 assert nodes_drawn(sampler) == {1, 3}
             assert nodes_drawn(sampler) == {1, 3}
+            buffer.update_priorities(rows.id, np.full(60, 7.0))
+            notes = {"note": np.ones((60, 2), int)}
+            for call in (buffer.read, buffer.clear, lambda: buffer.update(rows.id, notes)):
+                with pytest.raises(sr.Timeout, match="nothing was done"):
+                    call()
         eventually(lambda: nodes_drawn(sampler) == {1, 2, 3})
+        rows = buffer.read()
+        assert rows.priority == pytest.approx([7] * 60) and not rows.note.any()
 
 
 def test_a_node_joins_and_dies_while_a_learner_samples(nodes, buffer):
@@ -185,6 +238,9 @@ def test_a_node_joins_and_dies_while_a_learner_samples(nodes, buffer):
     batches = sampler.batches(500)
     next(batches)
     nodes.add("late")
+    # An actor there would keep the autoscaler from removing it.
+    time.sleep(2)
+    assert len(ray.util.list_named_actors(all_namespaces=True)) == 4
     nodes.run("late", write, buffer, 4000, [40])
     assert len(nodes.segments("late")) == 1
     batch = eventually(lambda: (batch := sampler.sample(5000)).obs.max() >= 4000 and batch)
@@ -204,7 +260,15 @@ def test_a_node_joins_and_dies_while_a_learner_samples(nodes, buffer):
     eventually(lambda: not nodes.segments("late"))
 
 
-def test_stopping_ray_removes_the_segments(nodes, buffer):
+def test_stopping_ray_removes_the_segments_even_if_every_process_is_signalled(nodes, buffer):
     assert len(nodes.segments()) == 3
+    for segment in nodes.segments():
+        [janitor] = [
+            int(path.parent.name)
+            for path in Path("/proc").glob("[0-9]*/cmdline")
+            if path.exists() and bytes(segment) in path.read_bytes()
+        ]
+        os.kill(janitor, signal.SIGTERM)
+    assert len(buffer.read()) == 60 and len(nodes.segments()) == 3
     nodes.stop()
     eventually(lambda: not nodes.segments())

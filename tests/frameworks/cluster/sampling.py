@@ -214,6 +214,12 @@ def test_priorities_travel_while_batches_are_prefetched(buffer):
     assert (buffer.read().priority == rows.obs).all()
 
 
+def test_a_priority_at_padding_may_be_anything(buffer):
+    id_ = buffer.read().id[-1]
+    assert buffer.update_priorities([-1, id_, -1], [np.nan, 5, np.inf]) == 1
+    assert buffer.get([id_]).priority == pytest.approx(5)
+
+
 def test_bad_priorities_set_none(buffer):
     ids = buffer.read().id
     for bad_ids, values, message in [
@@ -310,6 +316,20 @@ def test_staleness_counts_from_the_newest_policy_on_any_node(nodes, buffer):
     assert set(sampler.sample(100).obs) == {5000, 5001, 5002}
     assert sampler.policy_version == 2
     assert len(set(buffer.sampler(max_staleness=2).sample(5000).obs)) == 103
+
+
+def test_a_learner_that_resumes_from_an_older_policy_goes_on_from_it(nodes, buffer):
+    sampler = buffer.sampler(max_staleness=1, seed=0)
+    sampler.sample(1)
+    state = sampler.state_dict()
+    nodes.run("a", write, buffer, 5000, [3], 9)
+    assert set(sampler.sample(100).obs) == {5000, 5001, 5002}
+    sampler.load_state_dict(state)
+    assert np.isin(STEPS, sampler.sample(5000).obs).all() and sampler.policy_version == 0
+    nodes.run("b", write, buffer, 6000, [3], 2)
+    assert not np.isin(STEPS, sampler.sample(100).obs).any() and sampler.policy_version == 2
+    with pytest.raises(AttributeError):
+        sampler.policy_verison = 3
 
 
 def test_waiting_for_data(nodes, empty):
