@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import operator
 import os
@@ -15,18 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from . import (
-    AlreadyExists,
-    Buffer,
-    Field,
-    NoFreeLane,
-    NotFound,
-    Schema,
-    SchemaError,
-    VectorWriter,
-    attach,
-    create,
-)
+from . import Buffer, Field, Schema, SchemaError
 
 Name: TypeAlias = "str | os.PathLike[str] | None"
 Ints: TypeAlias = npt.NDArray[np.int64]
@@ -36,6 +24,7 @@ Ints: TypeAlias = npt.NDArray[np.int64]
 _START_ROW_BYTES = 32 << 20
 _EPISODE_LENGTH = 16
 _CHUNK_BYTES = 16 << 20
+_PRIORITY_EPSILON = 1e-6
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -78,7 +67,7 @@ def most_lane_rows(schema: Schema, steps: int) -> int:
 
 
 def lane_rows(
-    schema: Schema, steps: int, lanes: int, episode_length: int | None, guess: bool = True
+    schema: Schema, steps: int, lanes: int, episode_length: int | None, guess: bool
 ) -> int:
     """The rows in which a lane keeps `steps` steps and their episodes' first observations.
 
@@ -90,6 +79,11 @@ def lane_rows(
     if episode_length is None:
         starts = max(starts, _START_ROW_BYTES // max(row_bytes(schema) * lanes, 1))
     return min(steps + starts + 2 * stack, most_lane_rows(schema, steps))
+
+
+def as_given(priorities: Any) -> Any:
+    """Stored priorities, less what writing them adds again."""
+    return (priorities.astype(np.float64) - _PRIORITY_EPSILON).clip(0)
 
 
 def steps_held(buffer: Buffer, most: int) -> Ints:
@@ -112,48 +106,3 @@ def scratch_file() -> Iterator[Path]:
         yield Path(path)
     finally:
         os.unlink(path)
-
-
-def find(name: Name, steps: int, lanes: int) -> Buffer | None:
-    """The buffer of that name, if there is one. It must have room for `steps` steps a lane."""
-    if name is None:
-        return None
-    try:
-        buffer = attach(name)
-    except NotFound:
-        return None
-    if buffer.lanes != lanes or buffer.capacity <= steps * lanes or not buffer.schema.has_episodes:
-        raise AlreadyExists(
-            f"{str(name)!r} has {buffer.lanes} lanes and {buffer.capacity} rows, and this trainer "
-            f"needs episodes, {lanes} lanes and more than {steps * lanes} rows: choose another "
-            "name, or remove that buffer"
-        )
-    return buffer
-
-
-def find_or_create(name: Name, schema: Schema, steps: int, lanes: int, rows: int) -> Buffer:
-    buffer = find(name, steps, lanes)
-    if buffer is None:
-        return create(name, schema, rows * lanes, lanes, exist_ok=name is not None)
-    if buffer.schema != schema:
-        raise AlreadyExists(
-            f"{str(name)!r} holds {buffer.schema}, and this trainer needs {schema}: choose another "
-            "name, or remove that buffer"
-        )
-    return buffer
-
-
-def claim(buffer: Buffer, envs: int) -> VectorWriter:
-    try:
-        return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
-    except NoFreeLane:
-        # Trainers are full of reference cycles, so one that was dropped may still hold its lanes.
-        gc.collect()
-        return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
-
-
-def snapshot_bytes(buffer: Buffer) -> npt.NDArray[np.uint8]:
-    """A snapshot, mapped so that pickle streams it and needs no second copy in memory."""
-    with scratch_file() as path:
-        buffer.save(path)
-        return np.asarray(np.memmap(path, np.uint8, "r"))

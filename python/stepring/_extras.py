@@ -3,19 +3,42 @@
 from __future__ import annotations
 
 import importlib
+import re
 from types import ModuleType
+
+#: The oldest version of each framework that works, as the extras in pyproject.toml have them.
+OLDEST = {
+    "ding": "0.5.3",
+    "gymnasium": "1.1",
+    "pettingzoo": "1.25",
+    "ray": "2.40",
+    "stable_baselines3": "2.7",
+    "tianshou": "2",
+    "torch": "2.3",
+    "torchrl": "0.15",
+}
 
 
 def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or raise an ImportError that names the extra which installs it."""
+    package, remedy = module.partition(".")[0], f"run `pip install 'stepring[{extra}]'`"
     try:
+        version = str(getattr(importlib.import_module(package), "__version__", ""))
+        if () < _numbers(version) < _numbers(OLDEST.get(package, "")):
+            raise ImportError(
+                f"this part of stepring needs {package} {OLDEST[package]} or newer, and "
+                f"{version} is installed: {remedy}",
+                name=module,
+            )
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         # A framework that is installed but broken has its own story to tell.
-        if (error.name or "").partition(".")[0] != module.partition(".")[0]:
+        if (error.name or "").partition(".")[0] != package:
             raise
         raise ModuleNotFoundError(
-            f"this part of stepring needs {module}, which is not installed: "
-            f"run `pip install 'stepring[{extra}]'`",
-            name=module,
+            f"this part of stepring needs {module}, which is not installed: {remedy}", name=module
         ) from error
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))

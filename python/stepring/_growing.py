@@ -7,14 +7,14 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import Batch, Buffer, NoFreeLane, NotFound, Schema, VectorWriter, attach, create, remove
-from ._adapters import Ints, chunks, deepest_stack, lane_bits, most_lane_rows
+from ._adapters import Ints, as_given, chunks, deepest_stack, lane_bits, most_lane_rows
 from ._lazy_buffer import LazyBuffer
 
 Convert = Callable[[Batch], Any]
@@ -80,6 +80,28 @@ class GrowingWriter:
         self.room = 1
         return moved
 
+    def clear(self) -> None:
+        """Drop the steps of this writer's lanes, and no others."""
+        buffer, lanes = self._rows.get(), self.writer.lanes
+        buffer.clear(None if len(lanes) == buffer.lanes else lanes)
+
+    def rejoin(self, obs: Any, envs: Any = None) -> Moved | None:
+        """Let restored episodes go on, if the first observations written after it may do so.
+
+        A restore cuts every open episode, and only a move opens them again.
+        """
+        buffer = self._rows.get()
+        if buffer.name is not None or not self.can_move:
+            return None
+        row_of = {env: row for row, env in enumerate(range(buffer.lanes) if envs is None else envs)}
+        for lane, ids in enumerate(self._newest_ids(buffer)):
+            if len(ids):
+                last = buffer.get(ids[-1:])[0]
+                is_open = not (last.terminated or last.truncated)
+                if is_open and (lane not in row_of or _ends_with(last.next_obs, obs, row_of[lane])):
+                    return self.move(buffer.schema)
+        return None
+
     def move(
         self, schema: Schema, convert: Convert | None = None, lane_rows: int | None = None
     ) -> Moved:
@@ -97,6 +119,7 @@ class GrowingWriter:
             writer = _claim(new, old.lanes)
             for lane, ids in enumerate(before):
                 for steps in map(old.get, chunks(ids, old.schema)):
+                    steps.priority = as_given(steps.priority)
                     after.append(writer.extend(convert(steps) if convert else steps, env=lane))
             if old.name is not None and draft is not None:
                 os.replace(_file_of(draft), _file_of(old.name))
@@ -121,13 +144,25 @@ class GrowingWriter:
         return [buffer.read(lane, fields=["priority"]).id[-self._steps :] for lane in lanes]
 
 
+def _ends_with(stored: Any, given: Any, row: int) -> bool:
+    """Whether a row of `given` is the observation `stored`, or the newest frame of it."""
+    if isinstance(given, dict):
+        return all(key in stored and _ends_with(stored[key], it, row) for key, it in given.items())
+    values = np.ravel(given[row])
+    return np.array_equal(np.ravel(stored)[-values.size :], values)
+
+
 def _claim(buffer: Buffer, envs: int) -> VectorWriter:
-    try:
-        return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
-    except NoFreeLane:
-        # Trainers are full of reference cycles, so one that was dropped may still hold its lanes.
-        gc.collect()
-        return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
+    """The first lanes if they are free, since the later ones hold other processes' steps."""
+    with ExitStack() as later_lanes:
+        for lane in range(envs, buffer.lanes if buffer.steps_written else 0):
+            with suppress(NoFreeLane):
+                later_lanes.enter_context(buffer.writer(lane, timeout=0))
+        with suppress(NoFreeLane):
+            return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
+    # Trainers are full of reference cycles, so one that was dropped may still hold its lanes.
+    gc.collect()
+    return buffer.vector_writer(envs, autoreset="disabled", timeout=0)
 
 
 def _draft_name(name: str) -> str:

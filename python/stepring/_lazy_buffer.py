@@ -81,15 +81,25 @@ class LazyBuffer:
             assert self.current is not None
             if self.name is not None and self.current.name is None:
                 self._take_name(self.current)
-        elif (found := self._named()) is None:
+        elif (found := self._named() if self.current is None else self.current) is None:
             guess = not self.shared and (not self.is_watched or _has_stacks(schema))
             rows = lane_rows(schema, steps, lanes, self.episode_length, guess) + spare_rows
             self.use(create(self.name, schema, rows * lanes, lanes, exist_ok=self.join_live))
         elif self._may_write(found):
-            self.use(self.current or found)
+            self.use(found)
         else:
             raise self._taken(found)
         return self.get()
+
+    def check_size(self, buffer: Buffer, steps: int, lanes: int) -> None:
+        """Refuse a buffer that was found, unless it has episodes and room for `steps` a lane."""
+        fits = buffer.lanes == lanes and buffer.capacity > steps * lanes
+        if not (fits and buffer.schema.has_episodes):
+            raise AlreadyExists(
+                f"{str(self.name)!r} has {buffer.lanes} lanes and {buffer.capacity} rows, and this "
+                f"trainer needs episodes, {lanes} lanes and more than {steps * lanes} rows: choose "
+                "another name, or remove that buffer"
+            )
 
     def use(self, buffer: Buffer) -> None:
         """Make `buffer` this run's own. One without a name gets the name at the next `open`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,20 +19,23 @@ from . import (
     SchemaError,
     Sequences,
     Transitions,
-    VectorWriter,
     _adapters,
-    load,
 )
 from ._extras import require
+from ._growing import GrowingWriter
+from ._lazy_buffer import LazyBuffer
+from ._sb3_arrays import RingArray
+from ._sb3_stored import PUBLIC_ARGUMENTS, Stored, from_first_release
 
 require("stable_baselines3", "sb3")
 
 from gymnasium import spaces  # noqa: E402
 from stable_baselines3.common import buffers, preprocessing, type_aliases, utils  # noqa: E402
 
-__all__ = ["ReplayBuffer"]
+from . import _sb3_fields as fields  # noqa: E402
+from ._sb3_fields import by_key, formed, in_forms  # noqa: E402
 
-_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+__all__ = ["ReplayBuffer"]
 
 
 class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
@@ -40,13 +44,20 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     The options after `optimize_memory_usage` go in `replay_buffer_kwargs`:
 
     - `n_steps` and `gamma` give n-step returns.
-    - `name` lets other processes attach. A buffer that has the name already is used as it is.
+    - `name` lets other processes attach. `resume` goes on from the steps that the name holds.
     - `extra_lanes` adds a lane for each environment that another process writes. Every lane keeps
       `buffer_size // n_envs` steps.
     - `frame_stack` is the number of frames along an observation's first axis, or a dict of them by
       key. By default, stacks of images are recognised from the first step.
-    - `episode_length` is the shortest mean length of episodes to leave room for.
+    - `episode_length` is the mean length of episodes to leave room for at first.
     """
+
+    observations = RingArray(lambda steps: steps.obs)
+    next_observations = RingArray(lambda steps: steps.next_obs)
+    actions = RingArray(lambda steps: steps.action)
+    rewards = RingArray(lambda steps: steps.reward)
+    dones = RingArray(lambda steps: np.float32(steps.terminated | steps.truncated))
+    timeouts = RingArray(lambda steps: np.float32(steps.truncated))
 
     def __init__(
         self,
@@ -61,6 +72,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         n_steps: int = 1,
         gamma: float | None = None,
         name: _adapters.Name = None,
+        resume: bool = False,
         extra_lanes: int = 0,
         frame_stack: int | Mapping[str, int] | None = None,
         episode_length: int | None = None,
@@ -68,72 +80,99 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     ) -> None:
         _adapters.refuse_options(
             unknown,
-            "handle_timeout_termination, n_steps, gamma, name, extra_lanes, frame_stack and "
-            "episode_length",
+            "handle_timeout_termination, n_steps, gamma, name, resume, extra_lanes, frame_stack "
+            "and episode_length",
         )
         if optimize_memory_usage:
             raise SchemaError("leave out optimize_memory_usage: each observation is stored once")
+        given = set(vars(self))
         self.n_steps = _adapters.whole_number("n_steps", n_steps, 1)
         if n_steps > 1 if gamma is None else not 0 <= gamma <= 1:
             raise SchemaError(f"n_steps needs the algorithm's gamma, from 0 to 1, not {gamma!r}")
-        self._spaces = _observation_spaces(observation_space)
-        _check_space(action_space, "the action space")
+        self._spaces = fields.observation_spaces(observation_space)
+        fields.check_space(action_space, "the action space")
 
         # SB3's constructors would allocate its arrays, so none is called.
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape = preprocessing.get_obs_shape(observation_space)
         self.action_dim = preprocessing.get_action_dim(action_space)
         self.device = utils.get_device(device)
-        self.n_envs = _adapters.whole_number("n_envs", n_envs, 1)
-        self.buffer_size = max(_adapters.whole_number("buffer_size", buffer_size, 1) // n_envs, 1)
+        self._envs = _adapters.whole_number("n_envs", n_envs, 1)
+        self._steps = max(_adapters.whole_number("buffer_size", buffer_size, 1) // self._envs, 1)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self.gamma = gamma
-        if n_steps > self.buffer_size:
-            raise SchemaError(f"n_steps is {n_steps}, and an env keeps {self.buffer_size} steps")
+        if n_steps > self._steps:
+            raise SchemaError(f"n_steps is {n_steps}, and an env keeps {self._steps} steps")
 
-        self._name = name
-        self._lanes = self.n_envs + _adapters.whole_number("extra_lanes", extra_lanes, 0)
+        self._lanes = self._envs + _adapters.whole_number("extra_lanes", extra_lanes, 0)
         if extra_lanes and name is None:
             raise SchemaError("extra_lanes needs a name, by which other processes can attach")
-        if episode_length is not None:
-            _adapters.whole_number("episode_length", episode_length, 1)
-        self._episode_length = episode_length
-        self._use(None)
-        if frame_stack is not None or not any(map(_may_be_stack, self._spaces.values())):
-            self._open(self._declared_fields(1 if frame_stack is None else frame_stack))
-        elif (found := _adapters.find(name, self.buffer_size, self._lanes)) is not None:
-            stored = _by_key(found.schema.obs)
-            self._open({key: _field(it, stored.get(key)) for key, it in self._spaces.items()})
+        self._frame_stack = frame_stack
+        self._declared = fields.declared_fields(
+            self._spaces, 1 if frame_stack is None else frame_stack
+        )
+        self._action = Field(action_space.shape or (), self._maybe_cast_dtype(action_space.dtype))
+        # Loading a model calls this too, so nothing is created or refused before the first step.
+        self._rows = LazyBuffer(
+            name, resume=resume, shared=extra_lanes > 0, episode_length=episode_length
+        )
+        self._writer: GrowingWriter | None = None
+        self._checked: Buffer | None = None
+        #: How far `_written` is ahead of the steps since the last reset.
+        self._uncounted = 0
+        self._stored_forms: dict[str, tuple[Any, Any]] = {}
+        self._sampled_forms = {key: (None, (-1, *it)) for key, it in by_key(self.obs_shape).items()}
+        self._no_timeouts = np.zeros(self._envs, bool)
+        self._own_attributes = {*vars(self), "_own_attributes"} - given
 
     @property
     def buffer(self) -> Buffer:
-        """The stepring buffer. For images without `frame_stack`, the first step creates it."""
-        if self._buffer is None:
-            raise NotEnoughData("no step has been added: add one first, or give frame_stack")
-        return self._buffer
+        """The stepring buffer. For images without `frame_stack`, only the first step creates it."""
+        self._rows.is_watched = True
+        if self._find() is None and not self._guessed_keys():
+            self._open(self._declared)
+        return self._rows.get()
+
+    @property
+    def n_envs(self) -> int:
+        """The envs of which each `add` has a step."""
+        return self._envs
+
+    @property
+    def buffer_size(self) -> int:
+        """The most steps that are kept for each env."""
+        return self._steps
 
     @property
     def pos(self) -> int:
         """Where SB3's ring would write next."""
-        written = 0 if self._buffer is None else self._buffer.steps_written
-        return self.size() if not self.full else written // self._lanes % self.buffer_size
+        if not self.full:
+            return self.size()
+        return (self._written() - self._uncounted) // self._envs % self._steps
 
     @property
     def full(self) -> bool:
         """Whether `buffer_size` steps are kept for each env."""
-        return self.size() == self.buffer_size
+        return self.size() == self._steps
 
     def size(self) -> int:
         """The steps kept for each env: those of the fullest lane."""
-        if self._buffer is None:
+        if (buffer := self._find()) is None:
             return 0
-        return int(_adapters.steps_held(self._buffer, self.buffer_size).max())
+        if self._lanes == self._envs:
+            return min(-(-len(buffer) // self._lanes), self._steps)
+        return int(_adapters.steps_held(buffer, self._steps).max())
 
     def reset(self) -> None:
-        """Drop every step."""
-        if self._buffer is not None:
-            self._buffer.clear()
+        """Drop the steps of this trainer's envs. Those of other processes stay."""
+        if (buffer := self._find()) is None:
+            return
+        if self._writer is None and buffer.name is None:
+            buffer.clear()
+        elif self._writer is not None or self._rows.resume:
+            (self._writer or self._claim(self._declared)).clear()
+        self._uncounted = self._written()
 
     def add(
         self,
@@ -144,22 +183,35 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         done: Any,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Write one step of every env."""
-        writer = self._writer or self._claim(obs, next_obs)
+        """Write one step of every env. As in SB3, values take the types of their spaces."""
         terminated, truncated = np.asarray(done, bool).reshape(-1), self._no_timeouts
+        if len(terminated) != self._envs:
+            raise SchemaError(
+                f"this step has {len(terminated)} envs, and the buffer was made or saved for "
+                f"{self._envs}: train with as many envs, or with a new buffer"
+            )
         if self.handle_timeout_termination and np.count_nonzero(terminated):
             truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
             terminated, truncated = terminated & ~truncated, terminated & truncated
-        writer.add(
-            {
-                "obs": _reshaped(obs, self._stored_shapes),
-                "next_obs": _reshaped(next_obs, self._stored_shapes),
-                "action": np.asarray(action).reshape(self._action_shape),
-                "reward": np.asarray(reward).reshape(-1),
-                "terminated": terminated,
-                "truncated": truncated,
-            }
-        )
+        writer = self._writer or self._start(obs, next_obs)
+        if not writer.room:
+            self._moving(writer.make_room)
+        row = {
+            "obs": formed(obs, self._stored_forms),
+            "next_obs": formed(next_obs, self._stored_forms),
+            "action": np.asarray(action, self._action.dtype).reshape(-1, *self._action.shape),
+            "reward": np.asarray(reward, np.float32).reshape(-1),
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+        try:
+            writer.writer.add(row)
+        except SchemaError:
+            if not self._unstack(writer, row):
+                raise
+            writer.writer.add(in_forms(row, self._stored_forms))
+        else:
+            writer.room -= 1
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw uniformly. `env` is a VecNormalize whose statistics apply to the result."""
@@ -169,13 +221,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             rewards = self._normalize_reward(batch.reward[:, None], env)
         else:
             batch, rewards, discounts = self._sample_returns(batch_size, env)
-        shapes, nested = self._sampled_shapes, isinstance(self.obs_shape, dict)
+        shapes, nested = self._sampled_forms, isinstance(self.obs_shape, dict)
         kind = type_aliases.DictReplayBufferSamples if nested else type_aliases.ReplayBufferSamples
         return kind(
-            observations=self._tensors(self._normalize_obs(_reshaped(batch.obs, shapes), env)),
+            observations=self._tensors(self._normalize_obs(formed(batch.obs, shapes), env)),
             actions=self._tensors(batch.action.reshape(batch_size, self.action_dim)),
             next_observations=self._tensors(
-                self._normalize_obs(_reshaped(batch.next_obs, shapes), env)
+                self._normalize_obs(formed(batch.next_obs, shapes), env)
             ),
             dones=self._tensors(batch.terminated[:, None].astype(np.float32)),
             rewards=self._tensors(rewards),
@@ -192,7 +244,20 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         except NotEnoughData:
             # Learning may start before any env has taken n steps.
             batch = self._sampler("first steps", lambda: Transitions(1, self.gamma)).sample(count)
-        return batch, self._normalize_reward(batch.reward[:, None], env), batch.discount[:, None]
+        return batch, self._normalize_reward(batch.reward[:, None], env), self._discounts(batch)
+
+    def _discounts(self, batch: Batch) -> Any:
+        """SB3 gives gamma to the power of the steps covered even where the episode terminated."""
+        discounts, ending = batch.discount, np.flatnonzero(batch.terminated)
+        next_row, covered = 1 << _adapters.lane_bits(self._lanes), 0
+        # If another process has overwritten them since the draw, the discount stays 0.
+        with suppress(KeyError):
+            while len(ending):
+                is_last = self._rows.get().get(batch.id[ending] + covered * next_row).terminated
+                covered += 1
+                discounts[ending[is_last]] = np.float32(self.gamma) ** covered
+                ending = ending[~is_last]
+        return discounts[:, None]
 
     def _sample_clipped_returns(self, count: int, env: Any) -> tuple[Batch, Any, Any]:
         """VecNormalize clips each reward, so they cannot be summed before it has seen them."""
@@ -205,7 +270,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         outcomes = Batch({"next_obs": steps.next_obs, "terminated": steps.terminated})
         batch = outcomes[np.arange(count), lengths - 1]
         batch.obs, batch.action = steps.obs, steps.action
-        return batch, returns, (powers[lengths] * ~batch.terminated)[:, None]
+        return batch, returns, powers[lengths][:, None]
 
     def _get_samples(self, batch_inds: Any, env: Any = None) -> Any:
         raise NotImplementedError("steps have ids here, not positions: use .buffer.get(ids)")
@@ -216,144 +281,124 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return self.to_torch(value, copy=False)
 
     def _sampler(self, purpose: str, unit: Callable[[], Any]) -> Sampler:
-        if purpose not in self._samplers:
+        key = (purpose, self.n_steps, self.gamma)
+        if key not in self._rows.samplers:
+            self._find()
+            buffer = self._rows.get()
             # An algorithm's `seed` reaches its buffer through NumPy's global generator.
             seed = int(np.random.randint(2**62))
-            self._samplers[purpose] = self.buffer.sampler(
-                unit(), seed=seed, newest=self.buffer_size
-            )
-        return self._samplers[purpose]
+            self._rows.samplers[key] = buffer.sampler(unit(), seed=seed, newest=self._steps)
+        sampler: Sampler = self._rows.samplers[key]
+        return sampler
 
-    def _declared_fields(self, frame_stack: int | Mapping[str, int]) -> dict[str, Field]:
-        if not isinstance(frame_stack, Mapping):
-            frame_stack = dict.fromkeys(self._spaces, frame_stack)
-        fields = {key: _field(space) for key, space in self._spaces.items()}
-        for key, frames in frame_stack.items():
-            if key not in fields:
-                raise SchemaError(f"frame_stack names {key!r}, which observations do not have")
-            shape = fields[key].shape
-            if _adapters.whole_number("frame_stack", frames, 1) > 1:
-                if not shape or shape[0] % frames:
-                    raise SchemaError(
-                        f"frame_stack is {frames}, which does not divide the first axis of "
-                        f"{key or 'the observation'}, of shape {shape}"
-                    )
-                fields[key] = _stacked(self._spaces[key], frames, "zero")
-        return fields
+    def _written(self) -> int:
+        """All steps that the buffer has counted in this trainer's lanes."""
+        buffer = self._rows.get()
+        if self._lanes == self._envs:
+            return buffer.steps_written
+        own = range(self._envs) if self._writer is None else self._writer.writer.lanes
+        lanes = buffer.stats()["lanes"]
+        return int(sum(lanes[lane]["steps_written"] for lane in own))
 
-    def _open(self, fields: dict[str, Field]) -> None:
-        action = self.action_space
-        dtype = self._maybe_cast_dtype(action.dtype)
-        schema = Schema(fields.get("", fields), Field(action.shape or (), dtype))
-        rows = _adapters.lane_rows(schema, self.buffer_size, self._lanes, self._episode_length)
-        self._use(_adapters.find_or_create(self._name, schema, self.buffer_size, self._lanes, rows))
-
-    def _use(self, buffer: Buffer | None) -> None:
-        self._buffer = buffer
-        self._writer: VectorWriter | None = None
-        self._samplers: dict[str, Sampler] = {}
-        if buffer is not None:
-            stored = _by_key(buffer.schema.obs).items()
-            self._stored_shapes = {
-                key: (self.n_envs, *[field.stack] * (field.stack > 1), *field.shape)
-                for key, field in stored
+    def _find(self) -> Buffer | None:
+        """The buffer, if there is one yet. Each new one is checked against the spaces."""
+        buffer = self._rows.find()
+        if buffer is not None and buffer is not self._checked:
+            self._rows.check_size(buffer, self._steps, self._lanes)
+            stored = by_key(buffer.schema.obs)
+            fits = all(fields.holds(stored.get(key), it) for key, it in self._spaces.items())
+            if not fits or buffer.schema != self._schema(
+                {key: stored[key] for key in self._spaces}
+            ):
+                raise AlreadyExists(
+                    f"{str(self._rows.name)!r} holds {buffer.schema}, and this trainer needs "
+                    f"{self._schema(self._declared)}: choose another name, or remove that buffer"
+                )
+            self._checked = buffer
+            self._stored_forms = {
+                key: (it.dtype, (-1, *[it.stack] * (it.stack > 1), *it.shape))
+                for key, it in stored.items()
             }
-            self._sampled_shapes = {key: (-1, *it) for key, it in _by_key(self.obs_shape).items()}
-            self._action_shape = (self.n_envs, *buffer.schema.action.shape)
-            self._no_timeouts = np.zeros(self.n_envs, bool)
+        return buffer
 
-    def _claim(self, obs: Any, next_obs: Any) -> VectorWriter:
-        """Lanes are claimed by the first step, so that loading a model disturbs no trainer."""
-        if self._buffer is None:
-            before, after = _by_key(obs), _by_key(next_obs)
-            self._open(
-                {key: _seen_field(it, before[key], after[key]) for key, it in self._spaces.items()}
-            )
-        elif self._name is not None and self._buffer.name is None:
-            self._take_name()
-        self._writer = _adapters.claim(self.buffer, self.n_envs)
+    def _schema(self, obs: Mapping[str, Field]) -> Schema:
+        return Schema(obs.get("", obs), self._action)
+
+    def _guessed_keys(self) -> list[str]:
+        """Those that the first step may show to be stacks."""
+        if self._frame_stack is not None:
+            return []
+        # A shared buffer cannot move if the guess proves wrong, so it is made for pictures only.
+        pictures_only = self._rows.shared
+        return [key for key, it in self._spaces.items() if fields.may_be_stack(it, pictures_only)]
+
+    def _open(self, obs: Mapping[str, Field]) -> None:
+        self._rows.open(self._schema(obs), self._steps, self._lanes)
+        self._find()
+
+    def _claim(self, obs: Mapping[str, Field]) -> GrowingWriter:
+        self._open(obs)
+        self._writer = GrowingWriter(self._rows, self._envs, self._steps)
         return self._writer
 
-    def _take_name(self) -> None:
-        """Put the rows that were loaded in place of those that the name has."""
-        loaded = self.buffer
-        rows = loaded.capacity // self._lanes
-        named = _adapters.find_or_create(
-            self._name, loaded.schema, self.buffer_size, self._lanes, rows
+    def _start(self, obs: Any, next_obs: Any) -> GrowingWriter:
+        """Lanes are claimed by the first step, so that loading a model disturbs no trainer."""
+        before, after = by_key(obs), by_key(next_obs)
+        seen = {
+            key: fields.seen_field(self._spaces[key], before[key], after[key])
+            for key in self._guessed_keys()
+        }
+        writer = self._claim(self._declared | seen)
+        if self.n_steps > 1:
+            self._moving(lambda: writer.rejoin(formed(obs, self._stored_forms)))
+        return writer
+
+    def _moving(self, change: Callable[[], object]) -> None:
+        """Run what may move the steps to a buffer that counts only those that it was given."""
+        written = self._rows.get().steps_written
+        change()
+        if self._rows.current is not self._checked:
+            self._uncounted += self._rows.get().steps_written - written
+            self._find()
+
+    def _unstack(self, writer: GrowingWriter, row: dict[str, Any]) -> bool:
+        """Move to whole observations for the keys that `row` shows to be no stacks, if any are."""
+        stored = by_key(self._rows.get().schema.obs)
+        before, after = by_key(row["obs"]), by_key(row["next_obs"])
+        whole = {
+            key: fields.field_of(self._spaces[key])
+            for key, field in stored.items()
+            if field.stack > 1 and not fields.moves_on(before[key], after[key], 1)
+        }
+        if not whole:
+            return False
+        if not writer.can_move:
+            raise SchemaError(
+                "the observations are no stacks of frames, and a buffer with extra_lanes cannot "
+                "change its fields: start again with frame_stack=1"
+            )
+        forms = self._stored_forms | {key: (None, (-1, *it.shape)) for key, it in whole.items()}
+        schema = self._schema({**stored, **whole})
+        self._moving(lambda: writer.move(schema, lambda steps: in_forms(steps.to_dict(), forms)))
+        return True
+
+    def __getstate__(self) -> Stored:
+        arguments = {key: getattr(self, key) for key in PUBLIC_ARGUMENTS}
+        arguments |= {key: getattr(self._rows, key) for key in ("name", "resume", "episode_length")}
+        arguments |= {"extra_lanes": self._lanes - self._envs, "frame_stack": self._frame_stack}
+        return Stored(
+            version=2,
+            arguments=arguments | {"buffer_size": self._steps * self._envs},
+            snapshot=self._rows.snapshot(),
+            uncounted=self._uncounted,
+            attributes={
+                key: it for key, it in vars(self).items() if key not in self._own_attributes
+            },
         )
-        with _adapters.scratch_file() as path:
-            loaded.save(path)
-            # This fails, before anything is dropped, while another trainer has the lanes.
-            _adapters.claim(named, self.n_envs).close()
-            named.clear()
-            named.load(path)
-        self._use(named)
 
-    def __getstate__(self) -> dict[str, Any]:
-        rows = None if self._buffer is None else _adapters.snapshot_bytes(self._buffer)
-        return {**vars(self), "_buffer": rows, "_writer": None, "_samplers": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if state["_buffer"] is not None:
-            with _adapters.scratch_file() as path:
-                state["_buffer"].tofile(path)
-                try:
-                    self._use(load(path, self._name))
-                except AlreadyExists:
-                    self._use(load(path))
-
-
-def _by_key(value: Any) -> Mapping[str, Any]:
-    """An observation that is no Dict has the one key ""."""
-    return value if isinstance(value, Mapping) else {"": value}
-
-
-def _reshaped(value: Any, shapes: dict[str, tuple[int, ...]]) -> Any:
-    if "" in shapes:
-        return np.asarray(value).reshape(shapes[""])
-    return {key: np.asarray(value[key]).reshape(shape) for key, shape in shapes.items()}
-
-
-def _check_space(space: Any, what: str) -> None:
-    if not isinstance(space, _SPACES):
-        raise SchemaError(
-            f"{what} is a {type(space).__name__}, and SB3's algorithms take Box, Discrete, "
-            "MultiDiscrete and MultiBinary, or a flat Dict of observations: flatten it"
-        )
-
-
-def _observation_spaces(space: Any) -> dict[str, Any]:
-    parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
-    for key, part in parts.items():
-        _check_space(part, f"the observation {key!r}" if key else "the observation space")
-    return parts
-
-
-def _may_be_stack(space: Any) -> bool:
-    return isinstance(space, spaces.Box) and len(space.shape) >= 3 and space.shape[0] > 1
-
-
-def _field(space: Any, like: Field | None = None) -> Field:
-    if like is not None and like.stack > 1 and _may_be_stack(space):
-        return _stacked(space, like.stack, like.pad)
-    return Field(space.shape, space.dtype)
-
-
-def _stacked(space: Any, frames: int, pad: Any) -> Field:
-    channels, rest = space.shape[0] // frames, space.shape[1:]
-    return Field(rest if channels == 1 else (channels, *rest), space.dtype, stack=frames, pad=pad)
-
-
-def _seen_field(space: Any, obs: Any, next_obs: Any) -> Field:
-    """A stack, if in this step frames that differ moved along the first axis."""
-    channels = space.shape[0] if _may_be_stack(space) else 0
-    for shift in range(1, channels // 2 + 1):
-        if channels % shift == 0:
-            before, after = (np.reshape(it, (-1, *space.shape)) for it in (obs, next_obs))
-            moved = np.array_equal(before[:, shift:], after[:, :-shift])
-            if moved and before[:, shift:].any() and not np.array_equal(before, after):
-                return _stacked(
-                    space, channels // shift, "repeat" if before[:, 0].any() else "zero"
-                )
-    return _field(space)
+    def __setstate__(self, state: Any) -> None:
+        stored: Stored = state if "snapshot" in state else from_first_release(state)
+        self.__dict__.update(stored["attributes"])
+        ReplayBuffer.__init__(self, **stored["arguments"])
+        self._rows.restore(stored["snapshot"])
+        self._uncounted = stored["uncounted"]

@@ -1,8 +1,10 @@
 import copy
 import io
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +19,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from tasks import Corridor, Reach
 
 import stepring as sr
+from stepring import _extras
 from stepring.sb3 import ReplayBuffer
 
 BOX = spaces.Box(-1, 1, (3,), np.float32)
@@ -68,9 +71,6 @@ def collect(env, steps, *targets):
 def distinct(buffer, env=None, draws=4000):
     """Every item that a buffer draws, once, in the order of the rewards."""
     sample = buffer.sample(draws, env=env)._asdict()
-    if sample["discounts"] is not None:
-        # The algorithms use only this product.
-        sample["discounts"] = sample["discounts"] * (1 - sample["dones"])
     batch = sr.Batch({key: value for key, value in sample.items() if value is not None})
     return batch[np.unique(batch.rewards.numpy()[:, 0], return_index=True)[1]].to_dict()
 
@@ -111,7 +111,7 @@ def test_n_step_returns_and_normalization_are_sb3s(n_steps, normalized):
 
     def items(buffer):
         sample = buffer.sample(4000, env=scale)
-        discounts = 0 if n_steps == 1 else sample.discounts * (1 - sample.dones)
+        discounts = 0 if n_steps == 1 else sample.discounts
         rows = torch.cat([*sample[:5], sample.dones + discounts], dim=1)
         return rows[np.unique(sample.actions[:, 0] + sample.observations[:, 0], True)[1]]
 
@@ -190,6 +190,19 @@ def test_a_missing_framework_names_its_extra(module):
     assert f"stepring[{module}]" in subprocess.run(program, capture_output=True, text=True).stderr
 
 
+def test_a_framework_that_is_too_old_names_the_version_needed(monkeypatch):
+    monkeypatch.setattr("stable_baselines3.__version__", "2.6.0")
+    with pytest.raises(ImportError, match=r"2\.7 or newer, and 2\.6\.0 is installed"):
+        _extras.require("stable_baselines3", "sb3")
+
+
+def test_the_oldest_versions_are_those_of_the_extras():
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    extras = dict(re.findall(r'^(\w+) = \["[\w-]+>=([\d.]+)"\]$', project, re.MULTILINE))
+    extras["stable_baselines3"] = extras.pop("sb3")
+    assert extras.items() >= _extras.OLDEST.items()
+
+
 def small_dqn(env=None, **buffer_options):
     return DQN(
         "MlpPolicy",
@@ -224,6 +237,11 @@ def test_a_saved_buffer_keeps_its_rows_and_training_goes_on(name, tmp_path):
     model = DQN.load(tmp_path / "model", Corridor())
     model.load_replay_buffer(tmp_path / "buffer")
     assert rows(model.replay_buffer.buffer) == saved
+    if name:
+        with pytest.raises(sr.AlreadyExists, match="stepring rm trainer"):
+            model.learn(20, reset_num_timesteps=False)
+        assert len(sr.attach(name)) == 140
+        sr.remove(name)
     model.learn(20, reset_num_timesteps=False)
     after = rows(sr.attach(name) if name else model.replay_buffer.buffer)
     assert len(after["obs"]) == 120
@@ -237,16 +255,16 @@ def test_loading_a_copy_leaves_a_running_trainer_alone():
     other = small_dqn(name="running")
     other.replay_buffer = pickle.loads(file.getvalue())
     assert other.replay_buffer.size() == 60
-    with pytest.raises(sr.NoFreeLane):
+    with pytest.raises(sr.AlreadyExists):
         other.learn(4)
     assert len(sr.attach("running")) == 80
 
 
 def test_a_name_that_holds_something_else_is_refused():
-    ReplayBuffer(100, BOX, BOX, name="taken")
+    assert ReplayBuffer(100, BOX, BOX, name="taken").buffer.name == "taken"
     for other in [(100, BOX, spaces.Discrete(2)), (1000, BOX, BOX)]:
         with pytest.raises(sr.AlreadyExists, match="taken"):
-            ReplayBuffer(*other, name="taken")
+            ReplayBuffer(*other, name="taken", resume=True).size()
 
 
 FEEDER = """

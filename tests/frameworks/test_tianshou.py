@@ -262,6 +262,7 @@ def test_a_pickle_is_a_copy(kind):
         (lambda: ours.ReplayBuffer(0), "size"),
         (lambda: ours.ReplayBuffer(10, stack_num=0), "stack_num"),
         (lambda: ours.ReplayBuffer(10, extra_lanes=1), "name"),
+        (lambda: ours.ReplayBuffer(10, resume=True), "name"),
         (lambda: ours.VectorReplayBuffer(10, 0), "buffer_num"),
         (lambda: ours.VectorReplayBuffer(10, 2, alpha=0.5), "alpha"),
         (lambda: ours.PrioritizedReplayBuffer(10, 0, 0.4), "alpha"),

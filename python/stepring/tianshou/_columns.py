@@ -7,10 +7,37 @@ from typing import Any
 import numpy as np
 from tianshou import data
 
-from .. import Batch, Field, SchemaError, _arrays
+from .. import Batch, SchemaError, _arrays
 
-# Room for the agent's name in an observation from PettingZoo.
-_TEXT = "S64"
+# Tianshou's names for the columns that only the stepring buffer has.
+SHARED = {"obs": "obs", "obs_next": "next_obs", "act": "action"}
+FLAGS = ("terminated", "truncated", "done")
+
+
+class LocalColumns(data.Batch):  # type: ignore[misc]
+    """Tianshou's `_meta`. It refuses an assignment that the stepring buffer would not see."""
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        self[key] = value
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, str) and value is not vars(self).get(index):
+            check_changeable(index)
+        super().__setitem__(index, value)
+
+
+def check_changeable(key: str) -> None:
+    if key in SHARED or key in FLAGS:
+        raise SchemaError(
+            f"{key!r} cannot change once it is written: use another key, or make a new buffer "
+            "with from_data"
+        )
+
+
+def read_only(array: Any) -> Any:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def batch_of(columns: dict[str, Any]) -> Any:
@@ -57,10 +84,3 @@ def to_tianshou(value: Any, index: Any = ...) -> Any:
         return batch_of({key: to_tianshou(it, index) for key, it in value.items()})
     value = value[index]
     return np.char.decode(value).astype(object)[()] if value.dtype.kind == "S" else value
-
-
-def fields_of(rows: Any, stack: int = 1) -> Any:
-    """The Fields for columns as `to_stepring` gives them."""
-    if isinstance(rows, dict):
-        return {key: fields_of(it, stack) for key, it in rows.items()}
-    return Field(rows.shape[1:], _TEXT if rows.dtype.kind == "S" else rows.dtype, stack=stack)

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from tianshou import data
 
-from .. import (
-    Batch,
-    Sampler,
-    Transitions,
-    Uniform,
-)
+from .. import Batch, Sampler, Transitions, Uniform
+from .._adapters import Ints, chunks
 from . import _files
-from ._columns import batch_of, to_tianshou
-from ._slots import Ints, chunks
-from ._storage import SHARED, Storage
+from ._columns import SHARED, batch_of, read_only, to_tianshou
+from ._writing import Writing
 
 
-class ReplayBuffer(Storage):
+class ReplayBuffer(Writing):
     """Tianshou's `ReplayBuffer`, with its steps in a stepring buffer.
 
     Besides Tianshou's arguments:
 
-    - `name` lets other processes attach. A buffer that has the name already is used as it is.
+    - `name` lets other processes attach. `resume` goes on from the steps that the name holds.
     - `extra_lanes` adds a lane for each environment that another process writes.
-    - `episode_length` is the shortest mean length of episodes to leave room for.
+    - `episode_length` is the mean length of episodes to leave room for at first.
 
     `info`, `policy` and other keys stay in this process, since they may hold any object and may
     appear at any time.
@@ -70,15 +66,16 @@ class ReplayBuffer(Storage):
         return Uniform()
 
     def _ensure_sampler(self) -> Sampler:
-        if self._sampler is None:
-            self._sampler = self.buffer.sampler(
+        if "draws" not in self._rows.samplers:
+            self._rows.samplers["draws"] = self._get().sampler(
                 Transitions(min_step=(self.options["stack_num"] - 1) * self._sample_avail),
                 self._order(),
                 seed=int(self._random_state.randint(2**62)),
                 fields=[*SHARED.values(), "priority"],
                 newest=self._slots.size,
             )
-        return self._sampler
+        sampler: Sampler = self._rows.samplers["draws"]
+        return sampler
 
     def _draw(self, count: int) -> tuple[Batch, Ints]:
         steps = self._ensure_sampler().sample(count)
@@ -99,7 +96,7 @@ class ReplayBuffer(Storage):
         return self._batch(self._steps_at(slots), slots)
 
     def _steps_at(self, slots: Any) -> Batch:
-        steps = self.buffer.get(self._slots.ids[slots].reshape(-1))
+        steps = self._get().get(self._slots.ids[slots].reshape(-1))
         if not steps.has_next.all():
             # A file saved with ignore_obs_next has no last observations. These steps are never
             # drawn, but an n-step return may end at one: give it what Tianshou would.
@@ -119,7 +116,7 @@ class ReplayBuffer(Storage):
             for key, ours in SHARED.items()
         }
         for key in ("info", "policy"):
-            columns[key] = data.ReplayBuffer.get(self, slots, key, batch_of({}))
+            columns[key] = self.get(slots, key, batch_of({}))
         columns |= {key: it[slots] for key, it in self._meta.items() if key not in columns}
         return batch_of(columns)
 
@@ -127,6 +124,8 @@ class ReplayBuffer(Storage):
         self, index: Any, key: str, default_value: Any = None, stack_num: int | None = None
     ) -> Any:
         """One key at these slots, in stacks of `stack_num`."""
+        if self._is_lost(key, index):
+            return batch_of({})
         if key not in SHARED:
             return data.ReplayBuffer.get(self, index, key, default_value, stack_num)
         stack_num, slots = stack_num or self.stack_num, self._indices[index]
@@ -144,16 +143,16 @@ class ReplayBuffer(Storage):
         if key.startswith("_") or key not in (*SHARED, *self._meta.get_keys()):
             raise AttributeError(f"{type(self).__name__} has no attribute {key!r}")
         if key not in SHARED:
-            return self._meta[key]
+            return batch_of({}) if self._is_lost(key, ...) else self._meta[key]
         if self._buffer is None:
             raise AttributeError(f"there is no {key!r} until a step has been added")
-        return self._whole_column(key).apply_values_transform(_read_only)[key]
+        return self._whole_column(key).apply_values_transform(read_only)[key]
 
     def _whole_column(self, key: str) -> Any:
         """A Batch with a copy of one shared column, unstacked, by slot."""
         slots = self._slots.newest_of(self._held())
         whole = data.Batch()
-        for chunk in chunks(slots) or [slots]:
+        for chunk in chunks(slots, self._get().schema) or [slots]:
             part = batch_of({key: self.get(chunk, key, stack_num=1)})
             if key not in whole:
                 whole = data.batch.create_value(part, self.maxsize, stack=False)
@@ -163,10 +162,13 @@ class ReplayBuffer(Storage):
     def hasnull(self) -> bool:
         """Whether a step has a NaN. The trainer asks often, so clean steps are not read again."""
         self._catch_up()
+        if self._buffer is None:
+            return False
         unchecked = self._slots.written - self._checked
         while True:
             try:
-                found = any(map(self._has_null_at, chunks(self._slots.newest_of(unchecked))))
+                slots = self._slots.newest_of(unchecked)
+                found = any(map(self._has_null_at, chunks(slots, self._buffer.schema)))
                 break
             except KeyError:
                 # Some of them have been overwritten, or cleared by another process.
@@ -181,11 +183,11 @@ class ReplayBuffer(Storage):
         if self._slots.lanes == self._envs:
             return _has_null(batch)
         # Steps of other processes have no `info`, which shows as None in a column of objects.
-        own = np.isin(slots // self._slots.size, self._own_lanes if self._writer else ())
+        own = np.isin(slots // self._slots.size, self._own_lanes())
         return _has_null(batch[own]) or any(_has_null(batch[key]) for key in (*SHARED, "rew"))
 
     def __repr__(self) -> str:
-        name = "" if self._name is None else f"{str(self._name)!r}, "
+        name = "" if self._rows.name is None else f"{str(self._rows.name)!r}, "
         return f"{type(self).__name__}({name}{len(self)} of {self.maxsize} steps)"
 
     def save_hdf5(self, path: str, compression: str | None = None) -> None:
@@ -193,17 +195,20 @@ class ReplayBuffer(Storage):
         _files.save(self, path, compression)
 
     @classmethod
-    def load_hdf5(cls, path: str, device: str | None = None, **options: Any) -> Any:
+    def load_hdf5(
+        cls,
+        path: str,
+        device: str | None = None,
+        *,
+        leave_out: Collection[str] = (),
+        **options: Any,
+    ) -> Any:
         """Read a file of ours or Tianshou's, running none of its pickles.
 
-        `options`, such as `name`, go to the constructor, in place of those in the file.
+        `leave_out` names columns of Python objects to do without, such as "info/env". `options`,
+        such as `name`, go to the constructor, in place of those in the file.
         """
-        return _files.load(cls, path, device, options)
-
-
-def _read_only(array: Any) -> Any:
-    array.flags.writeable = False
-    return array
+        return _files.load(cls, path, device, leave_out, options)
 
 
 def _has_null(value: Any) -> bool:

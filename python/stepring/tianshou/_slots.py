@@ -5,22 +5,17 @@ Its algorithms look steps up in arrays as long as the buffer, so a step needs a 
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-Ints: TypeAlias = npt.NDArray[np.int64]
+from .._adapters import Ints, lane_bits
+from .._growing import Moved
 
 
-_CHUNK_STEPS = 2048
-
-
-def chunks(steps: Ints) -> list[Ints]:
-    """Pieces to read at a time, so that whole stacks never exist for all steps at once."""
-    return [steps[start : start + _CHUNK_STEPS] for start in range(0, len(steps), _CHUNK_STEPS)]
-
-
+# The first release's pickles name this class, and hold its `ids`, `unfinished`, `written` and
+# `newest`.
 class Slots:
     """A ring of `size` slots for each lane. Two steps of an episode have neighbouring rows."""
 
@@ -32,18 +27,28 @@ class Slots:
         #: For each lane, the steps appended, and the id of the last.
         self.written = np.zeros(lanes, np.int64)
         self.newest = np.full(lanes, -1)
-        self._lane_bits = (lanes - 1).bit_length()
+        self._lane_bits = lane_bits(lanes)
         self.row_stride = 1 << self._lane_bits
         self._by_row = np.zeros(1, np.int64)
 
     def fit(self, lane_rows: int) -> None:
         """Prepare for a buffer with so many rows in a lane."""
         self._by_row = np.zeros(lane_rows << self._lane_bits, np.int64)
+        held = np.flatnonzero(self.ids >= 0)
+        self._by_row[self.ids[held] % len(self._by_row)] = held
 
-    def clear(self) -> None:
-        self.ids.fill(-1)
-        self.unfinished.fill(False)
-        self.written.fill(0)
+    def follow(self, moved: Moved, lane_rows: int) -> None:
+        """Keep every step in its slot, now that the steps have new ids."""
+        self.ids, self.newest = moved.new_ids(self.ids), moved.new_ids(self.newest)
+        self.fit(lane_rows)
+        # A move joins the two sides of a cut if the observations follow one another.
+        cuts = np.flatnonzero(self.unfinished)
+        self.unfinished[cuts] = self.neighbours(cuts, 1) == cuts
+
+    def clear(self, lanes: list[int]) -> None:
+        self.ids.reshape(self.lanes, -1)[lanes] = -1
+        self.unfinished.reshape(self.lanes, -1)[lanes] = False
+        self.written[lanes] = 0
 
     def lane_of(self, ids: Ints) -> Ints:
         return ids & (self.row_stride - 1)
@@ -53,20 +58,20 @@ class Slots:
         slots: Ints = lanes * self.size + count % self.size
         return slots
 
-    def append(self, step_id: int, done: bool) -> tuple[int, int, bool]:
-        """Give a slot to a new step. Returns its lane and slot, and whether it begins an episode.
+    def append(self, step_id: int, done: bool) -> tuple[int, int]:
+        """Give a slot to a new step, and return its lane and that slot.
 
         This is `extend` for one step, in plain integers, for speed.
         """
         lane = step_id & (self.row_stride - 1)
         count, first = self.written.item(lane), lane * self.size
-        slot, begins = first + count % self.size, step_id != self.newest[lane] + self.row_stride
-        if not begins:
+        slot = first + count % self.size
+        if step_id == self.newest.item(lane) + self.row_stride:
             self.unfinished[first + (count - 1) % self.size] = False
         self.ids[slot], self.unfinished[slot] = step_id, not done
         self._by_row[step_id % len(self._by_row)] = slot
         self.written[lane], self.newest[lane] = count + 1, step_id
-        return lane, slot, begins
+        return lane, slot
 
     def extend(self, lane: int, ids: Ints, done: Any) -> Ints:
         """Give slots to a run of one lane's new steps, no longer than the ring."""

@@ -17,18 +17,22 @@ from .. import (
     _adapters,
     _arrays,
 )
+from .._growing import Moved
 from ._plain import ReplayBuffer
 
 
 class PrioritizedReplayBuffer(ReplayBuffer, data.PrioritizedReplayBuffer):  # type: ignore[misc]
     """Tianshou's `PrioritizedReplayBuffer`. Other processes see and may set the priorities."""
 
+    #: The largest priority that this process has set, under Tianshou's name for it.
+    _max_prio = 1.0
+
     def __init__(
         self, size: int, alpha: float, beta: float, weight_norm: bool = True, **kwargs: Any
     ) -> None:
         if not 0 < alpha < math.inf:
             raise SchemaError(f"alpha must be above 0, not {alpha!r}")
-        self._alpha, self._weight_norm, self._sampler = alpha, weight_norm, None
+        self._alpha, self._weight_norm = alpha, weight_norm
         self.set_beta(beta)
         ReplayBuffer.__init__(self, size, **kwargs)
         self.options.update(alpha=alpha, beta=beta, weight_norm=weight_norm)
@@ -44,11 +48,25 @@ class PrioritizedReplayBuffer(ReplayBuffer, data.PrioritizedReplayBuffer):  # ty
         ids = self._slots.ids[index]
         values = _arrays.to_numpy(new_weight)
         values = values.reshape(ids.shape) if values.size > 1 else np.full(ids.shape, values.item())
-        self.buffer.update_priorities(ids, values)
+        self._get().update_priorities(ids, values)
+        self._max_prio = float(np.abs(values).max(initial=self._max_prio))
 
     def init_weight(self, index: Any) -> None:
-        """Not supported: a step gets the largest priority as it is written."""
-        raise NotImplementedError("new steps have the largest priority already: use update_weight")
+        """Give these slots the largest priority so far, which new steps have anyway."""
+        self.update_weight(index, self._max_prio)
+
+    def reset(self, keep_statistics: bool = False) -> None:
+        """Drop the steps of this trainer's envs, and with them the largest priority."""
+        super().reset(keep_statistics)
+        self._max_prio = 1.0
+
+    def _follow(self, moved: Moved | None) -> None:
+        super()._follow(moved)
+        if moved is not None and len(step := moved.after[:1]):
+            # New steps get the largest priority ever set, which no step that moved may still have.
+            priority = _adapters.as_given(self._get().get(step).priority)
+            self._get().update_priorities(step, [self._max_prio])
+            self._get().update_priorities(step, priority)
 
     def get_weight(self, index: Any) -> Any:
         """Importance weights, over the largest in the buffer."""
@@ -79,9 +97,9 @@ class VectorReplayBuffer(ReplayBuffer, data.VectorReplayBuffer):  # type: ignore
     """Tianshou's `VectorReplayBuffer`: a lane for each of `buffer_num` envs."""
 
     def __init__(self, total_size: int, buffer_num: int, **kwargs: Any) -> None:
-        self.buffer_num = self._envs = _adapters.whole_number("buffer_num", buffer_num, 1)
+        self.buffer_num = _adapters.whole_number("buffer_num", buffer_num, 1)
         total_size = _adapters.whole_number("total_size", total_size, 1)
-        super().__init__(math.ceil(total_size / buffer_num), **kwargs)
+        super().__init__(math.ceil(total_size / self.buffer_num), **kwargs)
 
 
 class PrioritizedVectorReplayBuffer(
