@@ -21,13 +21,31 @@ _Item = TypeVar("_Item")
 # The garbage collector may close an iterator while this thread holds a lock that `draw` needs.
 _JOIN_SECONDS = 5
 
+_Draw = Callable[[], Batch | None]
 
-def iterate(draw: Callable[[], Batch | None], prefetch: int, device: Any) -> Iterator[Batch]:
-    """What `draw` gives until it gives None: up to `prefetch` batches ahead, on `device`."""
+
+def iterate(
+    draw: _Draw,
+    prefetch: int,
+    device: Any,
+    begin_prefetch: Callable[[], _core.Prefetch] | None = None,
+) -> Iterator[Batch]:
+    """What `draw` gives until it gives None: up to `prefetch` batches ahead, on `device`.
+
+    With `begin_prefetch`, a batch that was drawn ahead counts only when the caller gets it.
+    """
     if not hasattr(prefetch, "__index__") or operator.index(prefetch) < 0:
         raise SchemaError(f"prefetch is a number of batches, 0 or more, not {prefetch!r}")
+
+    def items(
+        finish: Callable[[Batch], _Item], set_up: Callable[[], None] = lambda: None
+    ) -> Generator[_Item, None, None]:
+        if prefetch and begin_prefetch:
+            return _delivered(draw, begin_prefetch, finish, prefetch, set_up)
+        return _drawn(_then(draw, finish), prefetch, set_up)
+
     if device is None:
-        return _drawn(draw, prefetch)
+        return items(lambda batch: batch)
     torch = require("torch", "torch")
     try:
         # An unusable device fails here, and "cuda" becomes this thread's current one.
@@ -35,18 +53,17 @@ def iterate(draw: Callable[[], Batch | None], prefetch: int, device: Any) -> Ite
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise SchemaError(f"torch cannot use the device {device!r}: {error}") from None
     if device.type == "cuda":
-        return _on_cuda(draw, prefetch, device)
-    return _drawn(_then(draw, lambda batch: batch.to_torch(device)), prefetch)
+        return _on_cuda(items, torch.cuda, device)
+    return items(lambda batch: batch.to_torch(device))
 
 
-def _then(
-    draw: Callable[[], Batch | None], finish: Callable[[Batch], _Item]
-) -> Callable[[], _Item | None]:
+def _then(draw: _Draw, finish: Callable[[Batch], _Item]) -> Callable[[], _Item | None]:
     return lambda: None if (batch := draw()) is None else finish(batch)
 
 
-def _on_cuda(draw: Callable[[], Batch | None], prefetch: int, device: Any) -> Iterator[Batch]:
-    cuda = require("torch", "torch").cuda
+def _on_cuda(
+    items: Callable[..., Generator[Any, None, None]], cuda: Any, device: Any
+) -> Iterator[Batch]:
     side_stream = cuda.Stream(device)
 
     def upload(array: Any) -> Any:
@@ -55,10 +72,11 @@ def _on_cuda(draw: Callable[[], Batch | None], prefetch: int, device: Any) -> It
     def send(batch: Batch) -> tuple[Batch, Any]:
         # The GPU reads a pinned copy, never the batch. Torch's host allocator hands that copy's
         # memory out again only when the transfer is done.
-        with cuda.stream(side_stream):
+        with cuda.device(device), cuda.stream(side_stream):
             return batch.to_torch().pin_memory()._map(upload), side_stream.record_event()
 
-    with contextlib.closing(_drawn(_then(draw, send), prefetch)) as transfers:
+    # A new thread begins on GPU 0, and would make a context there.
+    with contextlib.closing(items(send, lambda: cuda.set_device(device))) as transfers:
         for batch, arrived in transfers:
             stream = cuda.current_stream(device)
             stream.wait_event(arrived)
@@ -68,10 +86,32 @@ def _on_cuda(draw: Callable[[], Batch | None], prefetch: int, device: Any) -> It
             yield batch
 
 
-def _drawn(draw: Callable[[], _Item | None], prefetch: int) -> Generator[_Item, None, None]:
+def _delivered(
+    draw: _Draw,
+    begin_prefetch: Callable[[], _core.Prefetch],
+    finish: Callable[[Batch], _Item],
+    depth: int,
+    set_up: Callable[[], None],
+) -> Generator[_Item, None, None]:
+    """Hands over what a thread draws ahead. Where that stops, draws one batch and begins anew."""
+    while True:
+        prefetch = begin_prefetch()
+        with contextlib.closing(_drawn(_then(prefetch.draw, finish), depth, set_up)) as ahead:
+            prefetch.ask()
+            while (item := next(ahead, None)) is not None and prefetch.deliver():
+                yield item
+                prefetch.ask()
+        if (batch := draw()) is None:
+            return
+        yield finish(batch)
+
+
+def _drawn(
+    draw: Callable[[], _Item | None], prefetch: int, set_up: Callable[[], None]
+) -> Generator[_Item, None, None]:
     with contextlib.ExitStack() as cleanup:
         if prefetch:
-            ahead = _Ahead(draw, prefetch)
+            ahead = _Ahead(draw, prefetch, set_up)
             cleanup.callback(ahead.stop)
             draw = ahead.take
         while (item := draw()) is not None:
@@ -81,7 +121,7 @@ def _drawn(draw: Callable[[], _Item | None], prefetch: int) -> Generator[_Item, 
 class _Ahead:
     """Calls `draw` on a thread of its own, keeping at most `depth` results in hand."""
 
-    def __init__(self, draw: Callable[[], Any], depth: int) -> None:
+    def __init__(self, draw: Callable[[], Any], depth: int, set_up: Callable[[], None]) -> None:
         self._pid = os.getpid()
         self._token = _core.Stop()
         self._stopped = False
@@ -89,13 +129,14 @@ class _Ahead:
         self._results: SimpleQueue[Any] = SimpleQueue()
         self._taken: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(
-            target=self._work, args=(draw, depth), name="stepring-prefetch", daemon=True
+            target=self._work, args=(draw, depth, set_up), name="stepring-prefetch", daemon=True
         )
         self._thread.start()
         atexit.register(self.stop)
 
-    def _work(self, draw: Callable[[], Any], room: int) -> None:
+    def _work(self, draw: Callable[[], Any], room: int, set_up: Callable[[], None]) -> None:
         try:
+            set_up()
             while not self._stopped and (item := self._token.run(draw)) is not None:
                 self._results.put(item)
                 if room > 1:

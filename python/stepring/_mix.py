@@ -18,6 +18,9 @@ class Mix:
     `source` says which sampler gave an item. A draw that fails takes nothing from any of them.
     """
 
+    # Setting any other attribute would have no effect, so it is an error.
+    __slots__ = ("__weakref__", "_native", "_samplers")
+
     def __init__(self, native: _core.Mix, samplers: tuple[Sampler, ...]) -> None:
         self._native = native
         self._samplers = samplers
@@ -27,6 +30,29 @@ class Mix:
         """The samplers, in the order that `source` numbers them."""
         return self._samplers
 
+    @property
+    def weights(self) -> tuple[float, ...] | None:
+        """What the shares follow, which can be set. None stands for the buffers' lengths."""
+        weights = self._native.weights()
+        return None if weights is None else tuple(weights)
+
+    @weights.setter
+    def weights(self, weights: Sequence[float] | None) -> None:
+        self._native.set_weights(weights)
+
+    @property
+    def beta(self) -> float | None:
+        """That of the first Prioritized sampler, if there is one. Setting it sets all of theirs."""
+        return next((it.beta for it in self._samplers if it.beta is not None), None)
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        prioritized = [sampler for sampler in self._samplers if sampler.beta is not None]
+        if not prioritized:
+            raise SchemaError("only a Prioritized sampler has a beta, and this mix has none")
+        for sampler in prioritized:
+            sampler.beta = beta
+
     def sample(self, n: int, *, timeout: float | None = 0) -> Batch:
         """Draw `n` items, with a `timeout` as a sampler has it."""
         return self._native.sample(n, timeout)
@@ -35,7 +61,8 @@ class Mix:
         self, n: int, *, prefetch: int = 0, device: Any = None, timeout: float | None = None
     ) -> Iterator[Batch]:
         """Batches of `n` without end, with the options of `Sampler.batches`."""
-        return iterate(lambda: self._native.sample(n, timeout), prefetch, device)
+        batches = self._native.batches(n, timeout)
+        return iterate(batches.draw, prefetch, device, batches.prefetch)
 
     def update_priorities(self, ids: Any, values: Any, source: Any) -> int:
         """Give each item's priority to the sampler that `source` names, or none if one is bad."""
@@ -56,7 +83,7 @@ def mix(samplers: Iterable[Sampler], weights: Sequence[float] | None = None) -> 
 
     Shares are exact: what rounding takes from a sampler, later batches give back. The samplers
     must give the same keys and shapes. But a missing `weight` is 1, `probability` is dropped
-    unless all have it, floats take the first sampler's dtype, and episodes are padded alike.
+    unless all have it, floats take the widest dtype, and episodes are padded alike.
     """
     chosen = tuple(samplers) if isinstance(samplers, Iterable) else None
     if chosen is None or not all(isinstance(sampler, Sampler) for sampler in chosen):

@@ -30,6 +30,7 @@ class Sequences:
 
     The `length` part begins at a multiple of `stride` in its episode and lies in it, unless `pad`
     lets it run past the end or `cross_episodes` into the next. Padding is zero, with id -1.
+    A stride within episodes needs `pad` to be chosen: False leaves out most episodes' last steps.
     `closing_rows` gives final observations rows of their own, in place of `next_obs`.
     `first_only` gives those keys for the first real step alone.
     """
@@ -39,7 +40,7 @@ class Sequences:
     _: KW_ONLY
     burn_in: int = 0
     stride: int = 1
-    pad: bool = False
+    pad: bool | None = None
     cross_episodes: bool = False
     closing_rows: Literal["rlds", "dreamer"] | None = None
     first_only: Sequence[str] = ()
@@ -114,12 +115,15 @@ class Hindsight:
     """Gives k of every k + 1 items a goal that their episode achieved, and the rewards for it.
 
     `reward(achieved, desired)` is called once a batch, with rows of goals, and gives a reward for
-    each row. `achieved` and `desired` are keys within `obs`. Only the batch changes, and its
-    `terminated` and `truncated` stay as they were written.
+    each row. `achieved` and `desired` are keys within `obs`. Only the batch changes.
+
+    `terminated` is called as `reward` is, and says whether the new goal ends the episode. The flag
+    and `discount` follow it, and an n-step return stops there. Without it they stay as written.
     """
 
     _kind: ClassVar[str] = "hindsight"
     reward: Callable[[Any, Any], Any]
+    terminated: Callable[[Any, Any], Any] | None = None
     _: KW_ONLY
     goals: Literal["future", "final", "episode"] = "future"
     k: float = 4

@@ -20,6 +20,9 @@ class Sampler:
     seconds and then raises Timeout, and None waits for ever. Threads may share a sampler.
     """
 
+    # Setting any other attribute would have no effect, so it is an error.
+    __slots__ = ("__weakref__", "_native", "_order", "_unit")
+
     def __init__(self, native: _core.Sampler, unit: Unit, order: Order) -> None:
         self._native = native
         self._unit = unit
@@ -36,19 +39,11 @@ class Sampler:
     ) -> Iterator[Batch]:
         """Batches of `n` without end or, with Epochs, until a pass ends.
 
-        A thread draws up to `prefetch` ahead. With `device`, the arrays are torch tensors there.
+        A thread draws up to `prefetch` ahead, but a batch counts as drawn only when the loop gets
+        it. With `device`, the arrays are torch tensors there.
         """
-        epoch = None
-
-        def draw() -> Batch | None:
-            nonlocal epoch
-            drawn = self._native.next_in_pass(n, timeout, epoch)
-            if drawn is None:
-                return None
-            batch, epoch = drawn
-            return batch
-
-        return iterate(draw, prefetch, device)
+        batches = self._native.batches(n, timeout)
+        return iterate(batches.draw, prefetch, device, batches.prefetch)
 
     def lease(self, n: int, timeout: float | None = 0) -> _core.Lease:
         """Draw `n` items without copying them, for the length of a `with` block."""
@@ -83,7 +78,10 @@ class Sampler:
 
     @property
     def policy_version(self) -> int | None:
-        """What `max_staleness` counts from: the highest version set here or seen in a draw."""
+        """What `max_staleness` counts from: the version set here, or a higher one stored since.
+
+        It can be set lower too, as by a learner that resumes from an older checkpoint.
+        """
         return self._native.policy_version()
 
     @policy_version.setter
@@ -91,12 +89,18 @@ class Sampler:
         self._native.set_policy_version(version)
 
     def state_dict(self) -> dict[str, Any]:
-        """The generator and the position, as plain data, to carry over a restart."""
+        """The generator, the position and the use counts, as plain data, for a restart.
+
+        Inside a prefetching loop it is the state after the last batch that the loop got.
+        """
         state: dict[str, Any] = json.loads(self._native.state())
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from the `state_dict` of a sampler with the same order and lanes."""
+        """Go on from the `state_dict` of a sampler with the same order and lanes.
+
+        A position is refused in a buffer that holds other rows than those it was taken in.
+        """
         try:
             text = json.dumps(dict(state))
         except (TypeError, ValueError) as error:

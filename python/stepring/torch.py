@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import Batch, Buffer, Epochs, Error, Fifo, NotEnoughData, SchemaError, attach
+from . import Batch, Buffer, Epochs, Error, Fifo, SchemaError, attach
 from ._buffer import _ALIKE, _STEPS
 from ._extras import require
 from ._options import Order, Unit
@@ -70,13 +69,18 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if os.getpid() not in self._sampler_by_pid:
             self._sampler_by_pid = {os.getpid(): self._start(worker, lanes)}
         sampler = self._sampler_by_pid[os.getpid()]
-        if self._in_passes and workers > 1:
-            # A worker whose lanes are empty has done its part, and must not hold up the rest.
-            self.buffer.wait_for(1, self._timeout)
-            with contextlib.suppress(NotEnoughData):
-                yield from sampler.batches(self.batch_size, device="cpu", timeout=0)
-        else:
-            yield from sampler.batches(self.batch_size, device="cpu", timeout=self._timeout)
+        if self._in_passes and workers > 1 and not sampler._supply()[0]:
+            # Once any lane has an item, a worker with none has done its part of the pass.
+            self._wait_for_an_item()
+            if not sampler._supply()[0]:
+                return
+        yield from sampler.batches(self.batch_size, device="cpu", timeout=self._timeout)
+
+    def _wait_for_an_item(self) -> None:
+        unlimited = {"order": _ALIKE, "max_uses": None, "rate_limit": None, "hindsight": None}
+        every_lane = self.buffer.sampler(lanes=self._lanes, **self._options | unlimited)
+        if not every_lane._supply()[0]:
+            every_lane.sample(1, timeout=self._timeout)
 
     def _start(self, worker: int, lanes: list[int]) -> Any:
         if worker >= _MAX_WORKERS:

@@ -92,8 +92,10 @@ pub(crate) struct Pacer {
     limit: RateLimit,
     /// Shares [`Token::Pacing`] from the first batch on.
     locks: Option<Locks>,
-    /// What the last batch cost.
+    /// What was paid for a batch that is not yet handed out.
     paid: f64,
+    /// The items of the last batch, if it was refused.
+    refused: Option<usize>,
 }
 
 impl Pacer {
@@ -105,20 +107,41 @@ impl Pacer {
             "a rate limit of {samples_per_insert} samples per insert, with a tolerance of \
              {tolerance}, makes no sense; both must be positive"
         );
-        Ok(Self { limit, locks: None, paid: 0.0 })
+        Ok(Self { limit, locks: None, paid: 0.0, refused: None })
     }
 
-    /// Pays for `items` that are ready to be handed out, or says that the sampler is ahead.
-    pub fn spend(&mut self, segment: &Segment, items: usize) -> Result<()> {
+    /// With the writers stopped, even a batch wider than the band must pass.
+    fn affords(&self, balance: f64, items: usize) -> bool {
+        balance - items as f64 >= -self.limit.tolerance || balance >= self.limit.tolerance
+    }
+
+    /// Pays for `items`, or says that the sampler is ahead. A batch that is gathered again has
+    /// paid already, and keeps its turn.
+    pub fn spend(&mut self, segment: &Segment, items: usize, may_overdraw: bool) -> Result<()> {
         self.join(segment)?;
-        let (items, RateLimit { samples_per_insert, tolerance }) = (items as f64, self.limit);
-        // With the writers stopped, even a batch wider than the band must pass.
-        let affordable = |balance: f64| balance - items >= -tolerance || balance >= tolerance;
-        let paid = segment.change_balance(|balance| affordable(balance).then_some(balance - items));
-        self.paid = if paid { items } else { 0.0 };
+        let (is_certain, due) = (may_overdraw || self.paid > 0.0, items as f64 - self.paid);
+        let paid = segment.change_balance(|balance| {
+            (is_certain || self.affords(balance, items)).then_some(balance - due)
+        });
+        self.paid = if paid { items as f64 } else { 0.0 };
         kill_point("pace.spent");
+        let outcome = self.check_paid(segment, paid);
+        self.refused = outcome.is_err().then_some(items);
+        outcome
+    }
+
+    /// Fails if the last batch was refused, and one of up to `items` would be refused again.
+    pub fn check_again(&self, segment: &Segment, items: usize) -> Result<()> {
+        let Some(items) = self.refused.map(|refused| refused.min(items)) else { return Ok(()) };
+        let balance = load(&segment.control().pace_balance);
+        self.check_paid(segment, items == 0 || self.affords(balance, items))
+    }
+
+    /// Without a live writer, nothing has to be paid.
+    fn check_paid(&self, segment: &Segment, paid: bool) -> Result<()> {
+        let samples_per_insert = self.limit.samples_per_insert;
         ensure!(
-            paid || !segment.is_held(&Token::Lanes(0..segment.geometry.lanes))?,
+            paid || !segment.is_held(&Token::WRITERS)?,
             NotEnoughData,
             "the samplers of {} are ahead of its rate limit of {samples_per_insert} samples per \
              insert; wait for the writers by giving a timeout",
@@ -130,7 +153,12 @@ impl Pacer {
     /// Takes back the payment for a batch that was not handed out after all.
     pub fn refund(&mut self, segment: &Segment) {
         let paid = std::mem::take(&mut self.paid);
-        segment.change_balance(|balance| Some(balance + paid));
+        segment.change_balance(|balance| (paid > 0.0).then_some(balance + paid));
+    }
+
+    /// The batch that was paid for is handed out.
+    pub fn settle(&mut self) {
+        self.paid = 0.0;
     }
 
     /// Lets the writers go on when there is too little to draw, as only they can change that.

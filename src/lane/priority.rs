@@ -2,16 +2,22 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::pins::set_bits;
+use smallvec::{SmallVec, smallvec};
+
+use super::pins::{Reader, set_bits};
 use super::protocol::{Log, PriorityCell};
 use super::{Lanes, Window};
 use crate::Result;
+use crate::batch::memory;
 use crate::error::ensure;
 use crate::segment::layout::READERS;
 use crate::segment::{Segment, kill_point, prefetch};
 
 /// What is added to a priority that a user gives.
 pub(crate) const PRIORITY_EPSILON: f64 = 1e-6;
+
+/// The most reader slots whose logs one update uses.
+const MOST_LOGS: usize = 32;
 
 /// What is stored for a priority that a user gives. Never 0, so that every step can be drawn.
 #[inline]
@@ -83,13 +89,13 @@ impl Lanes {
             values.len(),
             ids.len()
         );
-        let mut stored = Vec::with_capacity(ids.len());
+        let mut stored = memory::with_capacity(ids.len())?;
         for (value, &id) in values.zip(ids) {
             // A masked loss is often NaN at padding.
             stored.push(if id == -1 { 0.0 } else { stored_priority(value)? });
         }
         let cells = self.priorities();
-        let mut changes = Vec::with_capacity(ids.len());
+        let mut changes = memory::with_capacity(ids.len())?;
         self.find_held(ids, |at, _, row, window| {
             let slot = window.slot(row);
             prefetch(&cells[slot as usize]);
@@ -99,7 +105,24 @@ impl Lanes {
             return Ok(0);
         }
 
-        let reader = self.claim_reader()?;
+        // A sampler that a log has lapped must reread every priority, so a large update is spread
+        // over several logs, and fills each to about half.
+        let mut readers: SmallVec<[Reader; 1]> = smallvec![self.claim_reader()?];
+        let entries = self.log(readers[0].slot).entries.len();
+        if changes.len() <= MOST_LOGS * entries {
+            let logs = changes.len().div_ceil(entries / 2).min(MOST_LOGS);
+            readers.extend((1..logs).map_while(|_| self.claim_reader().ok()));
+        }
+        let parts = readers.iter().zip(changes.chunks(changes.len().div_ceil(readers.len())));
+        let count = parts.map(|(reader, part)| self.set_priorities(reader, part)).sum();
+        readers.into_iter().for_each(|reader| self.keep_reader(reader));
+        Ok(count)
+    }
+
+    /// Logs and sets the priority of each slot that still has the row given, and counts those.
+    #[inline]
+    fn set_priorities(&self, reader: &Reader, changes: &[(u32, f32, u64)]) -> usize {
+        let cells = self.priorities();
         let (logging, bit) = (&self.control().logging[reader.slot / 64], 1 << (reader.slot % 64));
         if logging.load(Relaxed) & bit == 0 {
             logging.fetch_or(bit, Relaxed);
@@ -117,8 +140,7 @@ impl Lanes {
             });
         }
         self.raise_default_priority(largest);
-        self.keep_reader(reader);
-        Ok(count)
+        count
     }
 }
 

@@ -2,15 +2,18 @@
 
 use parking_lot::MappedMutexGuard;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 
 use super::array::Loans;
 use super::batch::to_python;
-use super::convert::count;
-use super::sampler::{Sampler, patiently};
-use super::threads::Shared;
+use super::batches::{Batches, Source};
+use super::convert::{self, count};
+use super::exit::argument;
+use super::sampler::Sampler;
+use super::threads::{Deadline, Shared};
 use crate::Result;
 use crate::error::ensure;
-use crate::sample::{Blend, Feedback, route};
+use crate::sample::{Blend, Blended, Feedback, route, wait_for_data};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -25,6 +28,7 @@ pub(super) struct Mix {
 fn lock_all<'a>(
     py: Python<'_>,
     samplers: &'a [Py<Sampler>],
+    deadline: Deadline,
 ) -> Result<Vec<MappedMutexGuard<'a, crate::Sampler>>> {
     let mut turns: Vec<_> = samplers.iter().enumerate().collect();
     turns.sort_by_key(|(_, sampler)| sampler.as_ptr());
@@ -33,36 +37,89 @@ fn lock_all<'a>(
         Schema,
         "a sampler is in the mix twice; give it once, with a larger weight"
     );
-    let locked = turns.into_iter().map(|(at, sampler)| Ok((at, sampler.get().sampler.lock(py)?)));
+    let locked = turns
+        .into_iter()
+        .map(|(at, sampler)| Ok((at, sampler.get().sampler.lock_by(py, deadline)?)));
     let mut locked = locked.collect::<Result<Vec<_>>>()?;
     locked.sort_by_key(|&(at, _)| at);
     Ok(locked.into_iter().map(|(_, guard)| guard).collect())
+}
+
+fn read_weights(weights: &Object<'_>) -> Result<Option<Vec<f64>>> {
+    let loans = Loans::new();
+    let weights = (!weights.is_none()).then(|| loans.value(weights, "weights")).transpose()?;
+    Ok(weights.map(|weights| weights.floats().collect()))
+}
+
+impl Mix {
+    /// Runs `work` with every sampler locked, and without the GIL if it draws `n` large items.
+    pub fn locked<T: Send>(
+        &self,
+        py: Python<'_>,
+        deadline: Deadline,
+        n: usize,
+        work: impl FnOnce(&mut Blended<'_>) -> Result<T> + Send,
+    ) -> Result<T> {
+        let blend = &mut *self.blend.lock_by(py, deadline)?;
+        let mut locked = lock_all(py, &self.samplers, deadline)?;
+        let mut mix = Blended { blend, samplers: locked.iter_mut().map(|it| &mut **it).collect() };
+        if self.samplers[0].get().is_large(n) {
+            py.detach(|| work(&mut mix))
+        } else {
+            work(&mut mix)
+        }
+    }
 }
 
 #[pymethods]
 impl Mix {
     #[new]
     fn new(py: Python<'_>, samplers: Vec<Py<Sampler>>, weights: &Object<'_>) -> Result<Self> {
-        let loans = Loans::new();
-        let weights = (!weights.is_none()).then(|| loans.value(weights, "weights")).transpose()?;
-        let weights: Option<Vec<_>> = weights.map(|weights| weights.floats().collect());
-        let locked = lock_all(py, &samplers)?;
+        let weights = read_weights(weights)?;
+        let locked = lock_all(py, &samplers, Deadline::NEVER)?;
         let blend =
             Blend::new(&locked.iter().map(|it| &**it).collect::<Vec<_>>(), weights.as_deref())?;
         drop(locked);
         Ok(Self { samplers, feedbacks: blend.feedbacks.clone(), blend: Shared::new("mix", blend) })
     }
 
-    fn sample<'py>(&self, n: &Object<'py>, timeout: Option<f64>) -> PyResult<Object<'py>> {
-        let (py, n) = (n.py(), count(n, "n")?);
-        let is_large = self.samplers[0].get().is_large(n);
-        let batch = patiently(timeout, || {
-            let (blend, mut locked) = (&mut *self.blend.lock(py)?, lock_all(py, &self.samplers)?);
-            let mut samplers: Vec<_> = locked.iter_mut().map(|guard| &mut **guard).collect();
-            let mut draw = || blend.draw(&mut samplers, n);
-            if is_large { py.detach(draw) } else { draw() }
+    fn sample<'py>(
+        &self,
+        n: &Object<'py>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+    ) -> PyResult<Object<'py>> {
+        let (py, n, timeout) = (n.py(), count(n, "n")?, convert::timeout(timeout)?);
+        let deadline = Deadline::after(timeout);
+        let batch = wait_for_data(timeout, || {
+            self.locked(py, deadline, n, |mix| {
+                if !timeout.is_zero() {
+                    mix.check_reachable(n)?;
+                }
+                mix.try_draw(n)
+            })
         })?;
         to_python(py, batch)
+    }
+
+    fn batches(
+        this: Py<Self>,
+        n: &Object<'_>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+    ) -> Result<Batches> {
+        Batches::new(Source::Mix(this), n, timeout)
+    }
+
+    fn weights(&self, py: Python<'_>) -> Result<Option<Vec<f64>>> {
+        Ok(self.blend.lock(py)?.weights().map(<[f64]>::to_vec))
+    }
+
+    fn set_weights(&self, weights: &Object<'_>) -> Result<()> {
+        let (py, weights) = (weights.py(), read_weights(weights)?);
+        self.blend.lock(py)?.set_weights(weights.as_deref())
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.samplers.iter().try_for_each(|sampler| visit.call(sampler))
     }
 
     fn update_priorities<'py>(

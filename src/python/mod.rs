@@ -3,6 +3,7 @@
 mod arguments;
 mod array;
 mod batch;
+mod batches;
 mod buffer;
 mod convert;
 mod exit;
@@ -47,6 +48,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::host::set_default(Arc::new(threads::Interpreter::default()));
     forks::initialise_libraries(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<batches::Batches>()?;
+    module.add_class::<batches::Prefetch>()?;
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<mix::Mix>()?;
     module.add_class::<sampler::Lease>()?;

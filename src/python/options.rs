@@ -69,7 +69,10 @@ impl<'py> Options<'_, 'py> {
                 length: self.count("length")?,
                 burn_in: self.count("burn_in")?,
                 stride: self.count("stride")?,
-                pad: self.flag("pad")?,
+                pad: self
+                    .get::<Option<Bound<'_, PyAny>>>("pad")?
+                    .map(|_| self.flag("pad"))
+                    .transpose()?,
                 cross_episodes: self.flag("cross_episodes")?,
                 closing_rows: match self.get::<Option<String>>("closing_rows")?.as_deref() {
                     None => None,
@@ -93,13 +96,18 @@ impl<'py> Options<'_, 'py> {
         let Some(reward) = reward.filter(|_| self.kind() == "hindsight") else {
             bail!(Schema, "hindsight must be a Hindsight(reward), whose reward is a function")
         };
+        let terminated: Option<Bound<'_, PyAny>> = self.get("terminated")?;
+        if terminated.as_ref().is_some_and(|it| !it.is_callable()) {
+            bail!(Schema, "a Hindsight's terminated must be a function of goals, as its reward is")
+        }
+        let hindsight = super::targets::hindsight(reward.unbind(), terminated.map(Bound::unbind));
         let goals = match &*self.get::<String>("goals")? {
             "future" => Goals::Future,
             "final" => Goals::Final,
             "episode" => Goals::Episode,
             other => bail!(Schema, "goals is {other:?}; use \"future\", \"final\" or \"episode\""),
         };
-        Ok((super::targets::hindsight(reward.unbind()).goals(goals).k(self.get("k")?))
+        Ok((hindsight.goals(goals).k(self.get("k")?))
             .achieved(self.get::<String>("achieved")?)
             .desired(self.get::<String>("desired")?))
     }
@@ -126,6 +134,7 @@ impl<'py> Options<'_, 'py> {
 
 /// Sets every option of `builder` from the arguments of `Buffer.sampler`.
 pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAny>) -> Result<()> {
+    super::exit::protect_thread();
     let options = Options(arguments);
     let given = |name| options.get::<Option<Bound<'_, PyAny>>>(name);
     builder.unit = Options(&arguments.getattr("unit")?).unit()?;

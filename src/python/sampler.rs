@@ -1,20 +1,22 @@
 //! The native half of `stepring.Sampler`, and leases.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use pyo3::{PyTraverseError, PyVisit};
 
 use super::array::{self, Loans};
 use super::batch::{self, Layout};
+use super::batches::{Batches, Source};
 use super::convert::{self, count};
+use super::exit::argument;
 use super::out::Out;
-use super::threads::Shared;
-use crate::sample::{Feedback, Output, Sink};
-use crate::segment::Wait;
-use crate::{Batch, Error, Result};
+use super::targets::visit_functions;
+use super::threads::{Deadline, Shared};
+use crate::sample::{Feedback, Output, Sink, wait_for_data};
+use crate::{Batch, Error, Hindsight, Result};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -25,14 +27,11 @@ const DETACH_BYTES: usize = 512 << 10;
 pub(super) struct Sampler {
     pub sampler: Shared<crate::Sampler>,
     outputs: Arc<[Output]>,
-    layout: Arc<Layout>,
+    pub layout: Arc<Layout>,
     feedback: Feedback,
+    /// Here the garbage collector can reach its functions without the lock.
+    hindsight: Option<Hindsight>,
     item_bytes: usize,
-}
-
-/// Repeats `attempt` while there is too little data. Between tries it holds no lock.
-pub(super) fn patiently<T>(timeout: Option<f64>, attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    Wait::new(convert::timeout(timeout)?).for_data(attempt)
 }
 
 impl Sampler {
@@ -41,7 +40,15 @@ impl Sampler {
         let layout =
             Layout::new(py, outputs.iter().map(|output| (&*output.key, output.dtype)))?.into();
         let (feedback, item_bytes) = (sampler.feedback.clone(), sampler.item_bytes());
-        Ok(Self { sampler: Shared::new("sampler", sampler), outputs, layout, feedback, item_bytes })
+        let hindsight = sampler.options.hindsight.clone();
+        Ok(Self {
+            sampler: Shared::new("sampler", sampler),
+            hindsight,
+            outputs,
+            layout,
+            feedback,
+            item_bytes,
+        })
     }
 
     /// Whether a draw of `n` is worth releasing the GIL for.
@@ -49,18 +56,34 @@ impl Sampler {
         n.saturating_mul(self.item_bytes) >= DETACH_BYTES
     }
 
+    /// Runs `work` with the sampler locked, and without the GIL if it draws `n` large items.
+    #[inline]
+    pub fn locked<T: Send>(
+        &self,
+        py: Python<'_>,
+        deadline: Deadline,
+        n: usize,
+        work: impl FnOnce(&mut crate::Sampler) -> Result<T> + Send,
+    ) -> Result<T> {
+        let sampler = &mut *self.sampler.lock_by(py, deadline)?;
+        if self.is_large(n) { py.detach(|| work(sampler)) } else { work(sampler) }
+    }
+
+    /// Draws, and holds no lock while it waits for data.
     fn draw(
         &self,
         py: Python<'_>,
         n: usize,
         sink: &mut (dyn Sink + Send),
         timeout: Option<f64>,
-        pass: Option<u64>,
-    ) -> Result<Option<u64>> {
-        patiently(timeout, || {
-            let sampler = &mut *self.sampler.lock(py)?;
-            let mut draw = || sampler.draw(n, sink, Duration::ZERO, pass);
-            if self.is_large(n) { py.detach(draw) } else { draw() }
+    ) -> Result<()> {
+        let timeout = convert::timeout(timeout)?;
+        let deadline = Deadline::after(timeout);
+        wait_for_data(timeout, || {
+            self.locked(py, deadline, n, |sampler| {
+                sampler.check_wait_of(n, timeout)?;
+                sampler.try_draw(n, sink, None).map(drop)
+            })
         })
     }
 }
@@ -71,37 +94,42 @@ impl Sampler {
         &self,
         n: &Object<'py>,
         out: Option<&Object<'py>>,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
     ) -> PyResult<Object<'py>> {
         let (py, n) = (n.py(), count(n, "n")?);
         if let Some(given) = out {
             let mut out = Out::new(given, &self.outputs, n)?;
-            self.draw(py, n, &mut out, timeout, None)?;
+            self.draw(py, n, &mut out, timeout)?;
             if out.is_full() && given.is_instance(batch::class(py)?)? {
                 return Ok(given.clone());
             }
             return out.into_batch(py, &self.layout);
         }
         let mut batch = Batch::new();
-        self.draw(py, n, &mut batch, timeout, None)?;
+        self.draw(py, n, &mut batch, timeout)?;
         self.layout.batch(py, batch)
     }
 
-    /// A batch and its pass, or none if `epoch` is given and has ended.
-    fn next_in_pass<'py>(
-        &self,
-        n: &Object<'py>,
-        timeout: Option<f64>,
-        epoch: Option<u64>,
-    ) -> PyResult<Option<(Object<'py>, u64)>> {
-        let mut batch = Batch::new();
-        let pass = self.draw(n.py(), count(n, "n")?, &mut batch, timeout, epoch)?;
-        pass.map(|pass| Ok((self.layout.batch(n.py(), batch)?, pass))).transpose()
+    fn batches(
+        this: Py<Self>,
+        n: &Object<'_>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+    ) -> Result<Batches> {
+        Batches::new(Source::Sampler(this), n, timeout)
     }
 
-    fn lease(&self, n: &Object<'_>, timeout: Option<f64>) -> Result<Lease> {
-        let (py, n) = (n.py(), count(n, "n")?);
-        let lease = patiently(timeout, || self.sampler.lock(py)?.lease(n, Duration::ZERO))?;
+    fn lease(
+        &self,
+        n: &Object<'_>,
+        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
+    ) -> Result<Lease> {
+        let (py, n, timeout) = (n.py(), count(n, "n")?, convert::timeout(timeout)?);
+        let deadline = Deadline::after(timeout);
+        let lease = wait_for_data(timeout, || {
+            let mut sampler = self.sampler.lock_by(py, deadline)?;
+            sampler.check_wait_of(n, timeout)?;
+            sampler.try_lease(n)
+        })?;
         let id = array::from_column(numpy::dtype::<i64>(py), lease.id_column()?, true)?.unbind();
         let (outputs, layout) = (self.outputs.clone(), self.layout.clone());
         Ok(Lease { len: lease.len(), lease: Shared::new("lease", lease), outputs, layout, id })
@@ -117,7 +145,7 @@ impl Sampler {
         Ok(self.sampler.lock(py)?.beta())
     }
 
-    fn set_beta(&self, py: Python<'_>, beta: f64) -> Result<()> {
+    fn set_beta(&self, py: Python<'_>, #[pyo3(from_py_with = argument)] beta: f64) -> Result<()> {
         self.sampler.lock(py)?.set_beta(beta)
     }
 
@@ -133,7 +161,11 @@ impl Sampler {
         Ok(self.sampler.lock(py)?.policy_version())
     }
 
-    fn set_policy_version(&self, py: Python<'_>, version: i64) -> Result<()> {
+    fn set_policy_version(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = argument)] version: i64,
+    ) -> Result<()> {
         self.sampler.lock(py)?.set_policy_version(version)
     }
 
@@ -155,6 +187,10 @@ impl Sampler {
     fn supply(&self, py: Python<'_>) -> Result<(u64, f64, Option<f64>)> {
         let supply = self.sampler.lock(py)?.supply()?;
         Ok((supply.items, supply.mass, supply.least))
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.hindsight.as_ref().map_or(Ok(()), |hindsight| visit_functions(hindsight, &visit))
     }
 }
 

@@ -1,9 +1,15 @@
 //! What learners compute from a batch: returns, advantages, and rewards in hindsight.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 
 use super::array::{self, Loans};
 use super::batch::flatten;
+use super::exit::argument;
+use crate::sample::GoalFunction;
 use crate::schema::top_key;
 use crate::{Column, Error, Hindsight, Record, Result};
 
@@ -27,7 +33,7 @@ fn with_steps<'py, T>(
 #[pyfunction]
 pub(super) fn discounted_returns<'py>(
     batch: &Object<'py>,
-    gamma: f64,
+    #[pyo3(from_py_with = argument)] gamma: f64,
     next_values: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let returns = with_steps(batch, |steps, loans| {
@@ -42,8 +48,8 @@ pub(super) fn gae<'py>(
     batch: &Object<'py>,
     values: &Object<'py>,
     next_values: &Object<'py>,
-    gamma: f64,
-    lambda: f64,
+    #[pyo3(from_py_with = argument)] gamma: f64,
+    #[pyo3(from_py_with = argument)] lambda: f64,
 ) -> PyResult<(Object<'py>, Object<'py>)> {
     let (advantages, returns) = with_steps(batch, |steps, loans| {
         let values = loans.value(values, "values")?;
@@ -52,13 +58,37 @@ pub(super) fn gae<'py>(
     Ok((to_array(batch.py(), advantages)?, to_array(batch.py(), returns)?))
 }
 
-/// Hindsight with a Python function for its rewards. That gets copies, which it may keep or change.
-pub(super) fn hindsight(reward: Py<PyAny>) -> Hindsight {
-    Hindsight::new(move |achieved, desired| {
+/// A function of goals, written in Python. It gets copies, which it may keep or change.
+struct PythonFunction {
+    function: Py<PyAny>,
+    name: &'static str,
+}
+
+impl GoalFunction for PythonFunction {
+    fn answer(&self, achieved: &Column, desired: &Column) -> Result<Column> {
         let call = |py: Python<'_>| {
-            let goals = (to_array(py, achieved.clone())?, to_array(py, desired.clone())?);
-            Column::new(Loans::new().value(&reward.bind(py).call1(goals)?, "reward")?)
+            let goals =
+                (to_array(py, Column::new(achieved)?)?, to_array(py, Column::new(desired)?)?);
+            Column::new(Loans::new().value(&self.function.bind(py).call1(goals)?, self.name)?)
         };
         Python::try_attach(call).unwrap_or(Err(Error::Interrupted))
-    })
+    }
+}
+
+pub(super) fn hindsight(reward: Py<PyAny>, terminated: Option<Py<PyAny>>) -> Hindsight {
+    let wrap =
+        |function, name| -> Arc<dyn GoalFunction> { Arc::new(PythonFunction { function, name }) };
+    let mut hindsight = Hindsight::with_reward(wrap(reward, "reward"));
+    hindsight.terminated = terminated.map(|function| wrap(function, "terminated"));
+    hindsight
+}
+
+/// Shows the garbage collector these functions, which may refer back to their sampler.
+pub(super) fn visit_functions(
+    hindsight: &Hindsight,
+    visit: &PyVisit<'_>,
+) -> Result<(), PyTraverseError> {
+    let functions = std::iter::once(&hindsight.reward).chain(&hindsight.terminated);
+    (functions.filter_map(|it| (&**it as &dyn Any).downcast_ref::<PythonFunction>()))
+        .try_for_each(|it| visit.call(&it.function))
 }

@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use crate::batch::same_when_squeezed;
+use super::rule::Rule;
+use crate::batch::{memory, same_when_squeezed};
 use crate::error::{bail, ensure};
 use crate::lane::{Lanes, stored_priority};
 use crate::{DType, Result, Value};
@@ -14,7 +15,14 @@ use crate::{DType, Result, Value};
 pub(crate) struct Feedback {
     pub lanes: Arc<Lanes>,
     /// The positions before an item's anchor, if items have positions.
-    pub burn_in: Option<usize>,
+    pub burn_in: Option<BurnIn>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct BurnIn {
+    steps: usize,
+    /// The positions of a whole item, which has these at its start.
+    item_length: Option<usize>,
 }
 
 /// Ids of any shape and any numeric type, flat.
@@ -24,10 +32,19 @@ pub(crate) fn flat_ids<'a>(ids: &'a Value<'_>) -> Result<Cow<'a, [i64]>> {
     }
     ensure!(ids.dtype != DType::Bool, Schema, "\"ids\" is a mask; give the ids that it selects");
     let bytes = ids.clone().into_dtype(DType::I64, "ids")?;
-    Ok(Cow::Owned(bytemuck::pod_collect_to_vec(&bytes)))
+    memory::collect(bytes.as_chunks().0.iter().map(|&id| i64::from_ne_bytes(id))).map(Cow::Owned)
 }
 
 impl Feedback {
+    pub(super) fn of_items(lanes: &Arc<Lanes>, rule: &Rule) -> Self {
+        let (steps, item_length) = (rule.burn_in() as usize, rule.length().map(|it| it as usize));
+        let has_positions = !matches!(rule, Rule::Transitions(_));
+        Self {
+            lanes: lanes.clone(),
+            burn_in: has_positions.then_some(BurnIn { steps, item_length }),
+        }
+    }
+
     pub fn update_priorities(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<usize> {
         let (ids, floats) = (self.targets(ids, values)?, values.floats());
         if floats.len() == ids.len() {
@@ -39,8 +56,8 @@ impl Feedback {
 
     /// Fails where [`Self::update_priorities`] would refuse the values, and sets nothing.
     pub fn check(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<()> {
-        let (ids, floats) = (self.targets(ids, values)?, values.floats().collect::<Vec<_>>());
-        let set = ids.iter().zip(floats.into_iter().cycle()).filter(|&(&id, _)| id != -1);
+        let (ids, floats) = (self.targets(ids, values)?, memory::collect(values.floats())?);
+        let set = ids.iter().zip(floats.iter().copied().cycle()).filter(|&(&id, _)| id != -1);
         set.into_iter().try_for_each(|(_, value)| stored_priority(value).map(drop))
     }
 
@@ -55,15 +72,28 @@ impl Feedback {
         let flat = flat_ids(ids)?;
         let fits = |shape: &[usize]| same_when_squeezed(shape, &values.shape);
         match (self.burn_in, &ids.shape[..]) {
-            (Some(burn_in), &[items, length]) if burn_in < length => {
+            (Some(BurnIn { steps: burn_in, item_length }), &[items, length])
+                if burn_in < length =>
+            {
+                let whole = item_length.filter(|_| burn_in > 0).unwrap_or(length);
+                ensure!(
+                    length == whole,
+                    Schema,
+                    "ids of shape [{items}, {length}] do not show where the burn-in ends; give \
+                     the batch's whole ids, of shape [{items}, {whole}], with [{items}] or \
+                     [{items}, {}] priorities",
+                    whole - burn_in
+                );
                 let learnt = flat.chunks_exact(length).map(|ids| &ids[burn_in..]);
                 let ids: Vec<i64> = if fits(&[items]) {
-                    learnt.map(|ids| ids[0]).collect()
+                    memory::collect(learnt.map(|ids| ids[0]))?
                 } else if fits(&[items, length - burn_in]) {
-                    learnt.flatten().copied().collect()
+                    memory::collect(learnt.flatten().copied())?
                 } else if fits(&[items, length]) {
                     let masked = flat.iter().enumerate();
-                    masked.map(|(at, &id)| if at % length < burn_in { -1 } else { id }).collect()
+                    memory::collect(
+                        masked.map(|(at, &id)| if at % length < burn_in { -1 } else { id }),
+                    )?
                 } else {
                     bail!(
                         Schema,

@@ -4,9 +4,10 @@ use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
 use super::fields::copy_fields;
-use super::output::{Output, Slots, Source};
+use super::mutable::{Wanted, copy_mutable};
+use super::output::{Output, Source};
 use super::plan::Plan;
-use crate::batch::Number;
+use crate::batch::{Number, memory};
 use crate::lane::{Flags, Lanes};
 use crate::segment::NO_SLOT;
 use crate::{Batch, Column, DType, Result};
@@ -61,7 +62,12 @@ pub(super) fn gather(
         let places = || slots.iter().map(|&slot| lanes.place_at(slot));
         match output.source {
             Source::Stored(_) => {}
-            Source::Return(leaf, gamma) => returns(lanes, plan, leaf, gamma, output.dtype, out),
+            Source::Return(leaf, _) if lanes.schema.leaves()[leaf].field.mutable => {}
+            Source::Return(leaf, _) => {
+                let mut rewards = room_for_rewards(lanes, plan, leaf)?;
+                lanes.strip(leaf).gather(&plan.summed, &mut rewards);
+                sum_rewards(lanes, plan, output, &rewards, out);
+            }
             Source::Discount(gamma) => {
                 let most = plan.reach.iter().copied().max().unwrap_or(0) as usize;
                 let powers = std::iter::successors(Some(1.0), |power| Some(power * gamma));
@@ -92,12 +98,7 @@ pub(super) fn gather(
             Source::Weight => put(out, plan.weight.iter().copied()),
         }
     }
-    if !lanes.versions().is_empty() {
-        for (side, obs) in [(false, false), (false, true), (true, false), (true, true)] {
-            copy_mutable(lanes, plan, Slots { side, obs }, outputs, sink);
-        }
-    }
-    Ok(())
+    if lanes.versions().is_empty() { Ok(()) } else { gather_mutable(lanes, plan, outputs, sink) }
 }
 
 #[inline]
@@ -107,36 +108,48 @@ fn put<T: NoUninit>(out: &mut [u8], values: impl Iterator<Item = T>) {
     }
 }
 
-/// Copies the mutable leaves that are read at `slots`, all of a row from one version.
-fn copy_mutable(lanes: &Lanes, plan: &Plan, slots: Slots, outputs: &[Output], sink: &mut dyn Sink) {
-    let leaves = lanes.schema.leaves();
-    let mutable = outputs.iter().enumerate().filter_map(|(at, output)| match output.source {
-        Source::Stored(leaf) if leaves[leaf].field.mutable && output.slots == slots => {
-            Some((at, leaf))
-        }
-        _ => None,
-    });
-    if mutable.clone().next().is_some() {
-        let mut columns = sink.columns();
-        lanes.read_mutable(slots.of(plan), |position, values| {
-            for (at, leaf) in mutable.clone() {
-                lanes.strip(leaf).gather(values, &mut columns[at][position * leaves[leaf].width..]);
+/// Fills the outputs that come from mutable leaves.
+fn gather_mutable(
+    lanes: &Lanes,
+    plan: &Plan,
+    outputs: &[Output],
+    sink: &mut dyn Sink,
+) -> Result<()> {
+    let is_mutable = |leaf: usize| lanes.schema.leaves()[leaf].field.mutable;
+    let (mut wanted, mut returns) = (Vec::new(), Vec::new());
+    for (output, out) in outputs.iter().zip(sink.columns()) {
+        match output.source {
+            Source::Stored(leaf) if is_mutable(leaf) => {
+                wanted.push(Wanted { leaf, slots: output.slots.of(plan), out });
             }
-        });
+            Source::Return(leaf, _) if is_mutable(leaf) => {
+                returns.push((leaf, room_for_rewards(lanes, plan, leaf)?, output, out));
+            }
+            _ => {}
+        }
     }
+    wanted.extend(returns.iter_mut().map(|(leaf, rewards, ..)| Wanted {
+        leaf: *leaf,
+        slots: &plan.summed,
+        out: rewards,
+    }));
+    copy_mutable(lanes, &mut wanted)?;
+    for (_, rewards, output, out) in returns {
+        sum_rewards(lanes, plan, output, &rewards, out);
+    }
+    Ok(())
 }
 
-fn returns(lanes: &Lanes, plan: &Plan, at: usize, gamma: f64, dtype: DType, out: &mut [u8]) {
-    let (leaf, strip) = (&lanes.schema.leaves()[at], lanes.strip(at));
-    let mut bytes = vec![0; plan.summed.len() * leaf.width];
-    if leaf.field.mutable {
-        lanes.read_mutable(&plan.summed, |at, values| {
-            strip.gather(values, &mut bytes[at * leaf.width..])
-        });
-    } else {
-        strip.gather(&plan.summed, &mut bytes);
+fn room_for_rewards(lanes: &Lanes, plan: &Plan, leaf: usize) -> Result<Vec<u8>> {
+    memory::zeros(plan.summed.len().saturating_mul(lanes.schema.leaves()[leaf].width))
+}
+
+/// Fills an output of returns from the rewards of the plan's summed steps.
+fn sum_rewards(lanes: &Lanes, plan: &Plan, output: &Output, rewards: &[u8], out: &mut [u8]) {
+    if let Source::Return(leaf, gamma) = output.source {
+        let leaf = &lanes.schema.leaves()[leaf];
+        discount(rewards, leaf.field.dtype, leaf.width, &plan.reach, gamma, output.dtype, out);
     }
-    discount(&bytes, leaf.field.dtype, leaf.width, &plan.reach, gamma, dtype, out);
 }
 
 /// Sums each item's `reach` of rewards, which are `width` bytes each, into values of `dtype`.
@@ -149,28 +162,24 @@ pub(super) fn discount(
     dtype: DType,
     out: &mut [u8],
 ) {
-    let rewards: Vec<f64> = match stored {
-        DType::F32 => bytes.as_chunks().0.iter().map(|&it| f32::from_ne_bytes(it).into()).collect(),
-        stored => {
-            bytes.chunks_exact(stored.size()).map(|it| Number::read(stored, it).as_f64()).collect()
-        }
-    };
-    let elements = width / stored.size();
-    let mut sums = vec![0.0; reach.len() * elements];
-    let mut end = 0;
-    for (&steps, sums) in reach.iter().zip(sums.chunks_exact_mut(elements)) {
-        let start = end;
-        end += steps as usize;
-        for (element, sum) in sums.iter_mut().enumerate() {
-            *sum = (start..end)
-                .rfold(0.0, |later, step| rewards[step * elements + element] + gamma * later);
-        }
+    let (size, mut rest) = (stored.size(), bytes);
+    if (stored, dtype, width) == (DType::F32, DType::F32, size) {
+        let mut rest = bytes.as_chunks().0;
+        let add =
+            |later: f64, &reward: &[u8; 4]| f64::from(f32::from_ne_bytes(reward)) + gamma * later;
+        let sums = reach.iter().map(|&steps| {
+            rest.split_off(..steps as usize).unwrap_or_default().iter().rfold(0.0, add) as f32
+        });
+        return put(out, sums);
     }
-    // A sum too large for its type becomes infinite.
-    if dtype == DType::F32 {
-        return put(out, sums.into_iter().map(|sum| sum as f32));
-    }
-    for (sum, out) in sums.into_iter().zip(out.chunks_exact_mut(dtype.size())) {
-        Number::Float(sum).write(dtype, out);
+    for (&steps, out) in reach.iter().zip(out.chunks_exact_mut(width / size * dtype.size())) {
+        let rewards = rest.split_off(..steps as usize * width).unwrap_or_default();
+        for (element, out) in out.chunks_exact_mut(dtype.size()).enumerate() {
+            let own = |reward: &[u8]| Number::read(stored, &reward[element * size..][..size]);
+            let sum = rewards
+                .chunks_exact(width)
+                .rfold(0.0, |later, it| own(it).as_f64() + gamma * later);
+            Number::Float(sum).write(dtype, out);
+        }
     }
 }

@@ -42,6 +42,8 @@ pub(super) struct Index {
     stride: u64,
     /// What it was last refreshed from.
     seen: (u64, u64, u64, bool),
+    /// The last row and the length of the newest episode that was wanted but outgrew the lane.
+    pub outgrown: Option<(u64, u64)>,
 }
 
 impl Index {
@@ -67,6 +69,26 @@ impl Index {
         self.runs.partition_point(|run| run.row < row).checked_sub(1).map_or(0, |last| {
             let run = self.runs[last];
             run.rank - self.first_rank + (row - run.row).div_ceil(self.stride).min(run.count)
+        })
+    }
+
+    /// Whether `row` is an anchor.
+    pub fn holds(&self, row: u64) -> bool {
+        self.below(row + 1) > self.below(row)
+    }
+
+    /// Whether a row that once was an anchor is none any more. Only the oldest ever leave.
+    #[inline]
+    pub fn has_dropped(&self, row: u64) -> bool {
+        self.runs.front().is_none_or(|oldest| row < oldest.row)
+    }
+
+    /// The anchors from `first` on, as the row and the count of each run.
+    pub fn runs_from(&self, first: u64) -> impl Iterator<Item = (u64, u64)> {
+        let start = self.runs.partition_point(|run| run.row < first).saturating_sub(1);
+        self.runs.range(start..).filter_map(move |run| {
+            let skipped = first.saturating_sub(run.row).div_ceil(self.stride);
+            (skipped < run.count).then(|| (run.row + skipped * self.stride, run.count - skipped))
         })
     }
 
@@ -146,11 +168,19 @@ impl Index {
             let oldest_step = place.step.saturating_sub(last - from);
             let skipped = oldest_step.saturating_sub(anchors.steps.start);
             let start = anchors.steps.start.saturating_add(skipped.next_multiple_of(self.stride));
+            if rule.begins_at_closing_row(&stretch) {
+                found.push((last, 1));
+            }
+            if rule.outgrows_lane(lanes, &stretch) {
+                self.outgrown = self.outgrown.max(Some((last, place.step + 1)));
+            }
             if start < anchors.steps.end {
                 found.push((row_of(start), (anchors.steps.end - start).div_ceil(self.stride)));
             }
             if !anchors.settled {
-                undecided = row_of(anchors.steps.end);
+                // The last step may yet come to anchor its closing row.
+                let latest = last + u64::from(!rule.has_closing_items());
+                undecided = row_of(anchors.steps.end).min(latest);
             }
             end = last.saturating_sub(place.step + place.lead);
         }

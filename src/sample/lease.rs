@@ -90,7 +90,7 @@ impl Lease {
 
     #[cfg(feature = "python")]
     pub(crate) fn id_column(&self) -> Result<Column> {
-        self.copied.column("id").cloned()
+        Column::new(self.copied.column("id")?)
     }
 
     pub(crate) fn value(&self, item: usize, output: &Output) -> Result<Leased<'_>> {

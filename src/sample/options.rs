@@ -23,6 +23,22 @@ pub enum Order {
 
 variants!(Order: Uniform, Prioritized, Fifo, Epochs);
 
+impl Order {
+    /// Whether a batch may have fewer items than were asked for.
+    pub(super) fn allows_short_batches(self) -> bool {
+        matches!(self, Self::Epochs(_) | Self::Fifo(Fifo { partial: true }))
+    }
+
+    /// Whether a batch may hold an item twice.
+    pub(super) fn replaces(self) -> bool {
+        match self {
+            Self::Uniform(order) => order.replace,
+            Self::Prioritized(order) => order.replace,
+            Self::Fifo(_) | Self::Epochs(_) => false,
+        }
+    }
+}
+
 /// Every eligible item alike, however uneven the lanes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Uniform {
@@ -178,7 +194,7 @@ impl SamplerOptions {
         newest(steps: usize) = Some(steps);
         /// Leaves out each lane's newest steps.
         skip_newest(steps: usize) = steps;
-        /// Draws no item more often than this. The count is the sampler's own.
+        /// Draws no item more often than this. The count is the sampler's own, and part of its state.
         max_uses(draws: u32) = Some(draws);
         /// Holds the items drawn near a multiple of the steps written.
         rate_limit(limit: RateLimit) = Some(limit);

@@ -165,8 +165,9 @@ pub(super) fn of_sampler(
                         is_next(output) || is_outcome(output) || is_among(output, &unit.from_last);
                     if let (Source::Stored(leaf), true) = (output.source, is_outcome(output)) {
                         output.source = Source::Return(leaf, gamma);
+                        // A sum soon leaves the range of a narrower type.
                         output.dtype =
-                            if output.dtype.is_float() { output.dtype } else { DType::F32 };
+                            if output.dtype == DType::F64 { DType::F64 } else { DType::F32 };
                     }
                 }
                 always.push(Output::scalar("discount", DType::F32, Source::Discount(gamma)));

@@ -6,6 +6,7 @@ use super::pool::Pick;
 use super::rule::{Rule, SequenceRule, StepRule};
 use super::view::View;
 use crate::Result;
+use crate::batch::memory;
 use crate::error::ensure;
 use crate::lane::{Copied, Flags, Lanes, Pins};
 use crate::schema::limits;
@@ -27,6 +28,14 @@ impl Track {
         self.ids.clear();
         self.step.clear();
         self.obs.clear();
+    }
+
+    /// Makes room for `more` positions.
+    #[inline]
+    pub fn reserve(&mut self, more: usize) -> Result<()> {
+        memory::reserve(&mut self.ids, more)?;
+        memory::reserve(&mut self.step, more)?;
+        memory::reserve(&mut self.obs, more)
     }
 
     /// Adds consecutive steps of one episode.
@@ -101,6 +110,7 @@ impl Plan {
         self.main.clear();
         self.side.clear();
         self.oldest.clear();
+        memory::reserve(&mut self.oldest, picks.len())?;
         let behind = rule.burn_in() + lanes.depth();
         self.oldest.extend(picks.iter().map(|pick| {
             let view = &views[pick.view as usize];
@@ -108,17 +118,19 @@ impl Plan {
         }));
         let anchored = || picks.iter().map(|pick| (&views[pick.view as usize], pick.row));
         match rule {
-            Rule::Transitions(rule) => self.transitions(lanes, rule, views, picks),
+            Rule::Transitions(rule) => self.transitions(lanes, rule, views, picks)?,
             Rule::Sequences(rule) => {
                 self.set_length(rule.burn_in + rule.length)?;
+                self.side.reserve(picks.len())?;
                 anchored()
                     .for_each(|(view, row)| lanes.all_flags().prefetch(view.window.slot(row)));
                 anchored().for_each(|(view, row)| self.sequence(lanes, rule, view, row));
             }
             Rule::Episodes { max_length } => {
                 let most = max_length.unwrap_or(u64::MAX);
-                let ends: Vec<_> =
-                    anchored().map(|(view, row)| steps_from(lanes, view, row, most)).collect();
+                let ends = memory::collect(
+                    anchored().map(|(view, row)| steps_from(lanes, view, row, most)),
+                )?;
                 let longest = ends.iter().map(|rows| rows.end - rows.start).max();
                 let length = self.set_length(max_length.or(longest).unwrap_or(0))?;
                 for (item, ((view, _), rows)) in anchored().zip(ends).enumerate() {
@@ -132,20 +144,39 @@ impl Plan {
 
     fn set_length(&mut self, length: u64) -> Result<usize> {
         check_size((self.items as u64).saturating_mul(length))?;
+        self.main.reserve(self.items * length as usize)?;
         Ok(*self.length.insert(length as usize))
     }
 
-    fn transitions(&mut self, lanes: &Lanes, rule: &StepRule, views: &[View], picks: &[Pick]) {
+    fn transitions(
+        &mut self,
+        lanes: &Lanes,
+        rule: &StepRule,
+        views: &[View],
+        picks: &[Pick],
+    ) -> Result<()> {
+        self.main.reserve(picks.len())?;
         self.main.set_picks(lanes, views, picks.iter().copied());
         if rule.gamma.is_none() {
-            return;
+            return Ok(());
         }
         let (flags, rule) = (lanes.all_flags(), *rule);
         self.reach.clear();
+        memory::reserve(&mut self.reach, picks.len())?;
         self.reach.extend(picks.iter().map(|pick| {
             rule.reach(lanes, flags, &views[pick.view as usize], pick.row).unwrap_or(1) as u32
         }));
-        self.summed.resize(self.reach.iter().map(|&steps| steps as usize).sum(), 0);
+        self.side.reserve(picks.len())?;
+        self.lay_out_returns(lanes, views, picks)
+    }
+
+    /// Lists the steps that each transition sums, and its last, from `reach`.
+    pub fn lay_out_returns(&mut self, lanes: &Lanes, views: &[View], picks: &[Pick]) -> Result<()> {
+        let steps: usize = self.reach.iter().map(|&steps| steps as usize).sum();
+        check_size(steps as u64)?;
+        let more = steps.saturating_sub(self.summed.len());
+        memory::reserve(&mut self.summed, more)?;
+        self.summed.resize(steps, 0);
         let mut rest = &mut self.summed[..];
         for (pick, &reach) in picks.iter().zip(&self.reach) {
             let (own, window);
@@ -157,12 +188,19 @@ impl Plan {
         let lasts =
             lasts.map(|(pick, &reach)| Pick { row: pick.row + u64::from(reach) - 1, ..*pick });
         self.side.set_picks(lanes, views, lasts);
+        Ok(())
     }
 
     fn sequence(&mut self, lanes: &Lanes, rule: &SequenceRule, view: &View, anchor: u64) {
         let (track, start) =
             (&mut self.main, self.side.ids.len() * (rule.burn_in + rule.length) as usize);
         let end = start + (rule.burn_in + rule.length) as usize;
+        if rule.has_closing_items() {
+            let steps = lanes.place_at(view.window.slot(anchor)).step + 1;
+            if steps.is_multiple_of(rule.stride) {
+                return self.closing_sequence(lanes, rule, view, anchor, steps);
+            }
+        }
         let earlier = match rule.burn_in {
             0 => 0,
             burn_in => burn_in.min(lanes.place_at(view.window.slot(anchor)).step).min(anchor),
@@ -186,6 +224,41 @@ impl Plan {
             row = next;
         }
         track.pad_to(end);
+    }
+
+    /// Adds the sequence that begins at the closing row after `last`, in an episode of `steps`.
+    fn closing_sequence(
+        &mut self,
+        lanes: &Lanes,
+        rule: &SequenceRule,
+        view: &View,
+        last: u64,
+        steps: u64,
+    ) {
+        let (start, earlier) = (self.main.ids.len(), rule.burn_in.min(steps).min(last + 1));
+        let burn_in = last + 1 - earlier..last + 1;
+        if earlier > 0 {
+            self.side.push_steps(lanes, view, burn_in.start..burn_in.start + 1);
+        } else {
+            self.side.obs.push(view.window.slot(last));
+            self.side.pad_to(self.side.obs.len());
+        }
+        self.main.pad_to(start + (rule.burn_in - earlier) as usize);
+        self.main.push_steps(lanes, view, burn_in);
+        self.main.obs.push(view.window.slot(last));
+        self.main.pad_to(start + (rule.burn_in + rule.length) as usize);
+    }
+
+    /// How many steps it lists.
+    #[inline]
+    pub fn steps(&self) -> usize {
+        self.main.ids.len().max(self.summed.len())
+    }
+
+    /// How many steps it has the memory for.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.main.ids.capacity().max(self.summed.capacity())
     }
 
     /// Notes that the steps of `view` from `row` on are needed, with their frames.
@@ -224,6 +297,17 @@ pub(super) fn check_size(steps: u64) -> Result<()> {
         limits::BATCH_STEPS
     );
     Ok(())
+}
+
+/// Fails unless `count` times `bytes` can be allocated. It comes before code whose short-lived
+/// lists take up to that much, since a `Vec` that cannot grow aborts the process.
+#[inline]
+pub(super) fn check_memory(count: usize, bytes: usize) -> Result<()> {
+    const TRIFLE: usize = 1 << 20;
+    match count.saturating_mul(bytes) {
+        0..TRIFLE => Ok(()),
+        bytes => memory::with_capacity::<u8>(bytes).map(|room| drop(std::hint::black_box(room))),
+    }
 }
 
 /// The visible steps of an episode from `row` on: at least that one, and at most `most`.

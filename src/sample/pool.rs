@@ -8,8 +8,8 @@ use super::index::{Change, Index};
 use super::rule::Rule;
 use super::staleness::Staleness;
 use super::view::{Scope, View};
-use crate::error::ensure;
-use crate::lane::{Copied, Lanes};
+use crate::error::{bail, ensure};
+use crate::lane::{Copied, Lanes, Owners};
 use crate::segment::prefetch;
 use crate::{Error, Order, Result};
 
@@ -28,6 +28,10 @@ pub(super) struct Pool {
     /// Empty until an order asks for them.
     pub indexes: Vec<Index>,
     pub staleness: Option<Staleness>,
+    /// Whether the last choice found too few items.
+    pub is_short: bool,
+    /// The most steps of a lane that are ever visible.
+    room: u64,
     scope: Scope,
     draw: u32,
     next_probe: Instant,
@@ -64,13 +68,60 @@ impl Pool {
             staleness: staleness.transpose()?,
             next_probe: Instant::now(),
             draw: 0,
+            is_short: false,
+            room,
             lanes,
             rule,
             scope,
         })
     }
 
-    /// Lets every view be refreshed once more. No more than once, since picks depend on theirs.
+    /// There are never more eligible items than this.
+    pub fn most_items(&self) -> u64 {
+        self.views.len() as u64 * self.rule.most_items(&self.lanes, self.room)
+    }
+
+    /// The slot of an item that is in view.
+    #[inline]
+    pub fn slot(&self, pick: Pick) -> u32 {
+        self.views[pick.view as usize].window.slot(pick.row)
+    }
+
+    /// Sets what staleness counts from, and says whether steps that were left out are fresh again.
+    /// The caller then has the pool [forget its items](Self::forget_items).
+    pub fn set_policy_version(&mut self, version: i64) -> bool {
+        self.next_draw();
+        self.views.iter_mut().for_each(|view| view.refresh(&self.lanes, &self.scope, self.draw));
+        self.staleness.as_mut().is_some_and(|it| it.set_version(&self.lanes, &self.views, version))
+    }
+
+    /// Makes the next refresh find every item anew.
+    pub fn forget_items(&mut self) {
+        self.views.iter_mut().for_each(|view| *view = View::new(view.lane as usize));
+        self.indexes.clear();
+    }
+
+    /// Fails while a lane shows the end of an episode that was asked for and did not fit in it.
+    #[inline]
+    pub fn check_episodes_fit(&self) -> Result<()> {
+        let Rule::Episodes { max_length: Some(most) } = self.rule else { return Ok(()) };
+        for (index, view) in self.indexes.iter().zip(&self.views) {
+            if let Some((_, steps)) = index.outgrown.filter(|&(row, _)| row >= view.first) {
+                let room = self.lanes.geometry.lane_capacity - 1;
+                bail!(
+                    Schema,
+                    "max_length={most} asks for an episode of {steps} steps, but a lane of {} \
+                     holds only {room}; raise the capacity, or set max_length={room} to leave \
+                     such episodes out",
+                    self.lanes.location
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a draw. Each lane's counters are read at most once in it, so that items already
+    /// chosen stay valid.
     pub fn next_draw(&mut self) {
         self.draw = self.draw.wrapping_add(1).max(1);
     }
@@ -85,12 +136,13 @@ impl Pool {
 
     /// Cuts the episodes of dead writers, and says whether that may have completed an item.
     pub fn cut_abandoned(&mut self) -> Result<bool> {
-        // It costs a system call for each lane, so draws that succeed do it only now and then.
+        // It costs a system call for each writer, so draws that succeed do it only now and then.
         self.next_probe = Instant::now() + Duration::from_millis(20 + self.views.len() as u64);
         let views = if self.rule.minds_cuts() { &self.views[..] } else { &[] };
-        views
-            .iter()
-            .try_fold(false, |any, view| Ok(view.lane(&self.lanes).cut_if_abandoned()? || any))
+        let mut owners = Owners::default();
+        views.iter().try_fold(false, |any, view| {
+            Ok(owners.cut_if_abandoned(view.lane(&self.lanes))? || any)
+        })
     }
 
     /// Whether a view can be refreshed on its own, and reaches as far as its lane's capacity.
@@ -147,13 +199,13 @@ impl Pool {
         let mut reasons = Vec::new();
         reasons.extend((held > 0 && !because.is_empty()).then(|| because.to_owned()));
         if held > found {
-            reasons.push(self.rule.explain());
+            reasons.extend(self.rule.explain(&self.lanes));
             let Scope { newest, skip_newest, .. } = self.scope;
             reasons.extend(newest.map(|steps| format!("only a lane's newest {steps} steps count")));
             reasons.extend(
                 (skip_newest > 0).then(|| format!("a lane's newest {skip_newest} are skipped")),
             );
-            reasons.extend(self.staleness.as_ref().map(|_| "stale steps are left out".to_owned()));
+            reasons.extend(self.staleness.as_ref().and_then(Staleness::explain));
         }
         let why =
             if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join("; ")) };
@@ -178,10 +230,6 @@ impl Shares {
             Some(*total)
         });
         Self { ends: running.collect() }
-    }
-
-    pub fn total(&self) -> u64 {
-        self.ends.last().copied().unwrap_or(0)
     }
 
     /// The position of the lane, and the item's number in it.

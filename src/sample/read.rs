@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::gather::gather;
 use super::output::Output;
-use super::plan::Plan;
+use super::plan::{Plan, check_size};
 use super::view::View;
+use crate::batch::memory;
 use crate::lane::{Flags, Lanes, Pins};
 use crate::{Batch, Error, Result};
 
@@ -44,7 +45,11 @@ pub(crate) fn read(lanes: &Arc<Lanes>, chosen: Range<usize>, outputs: &[Output])
     let mut plan = Plan { is_scan: true, ..Plan::default() };
     views.iter().filter(|view| view.rows() > 0).for_each(|view| plan.need(lanes, view, view.first));
     plan.keep(&mut pins);
-    views.iter().for_each(|view| plan.push_held(lanes, view, view.first..view.end));
+    plan.main.reserve(views.iter().map(|view| view.rows() as usize).sum())?;
+    for view in &views {
+        view.lane(lanes).read_ahead(view.window.start..view.end);
+        plan.push_held(lanes, view, view.first..view.end);
+    }
     copy(lanes, &mut plan, outputs)
 }
 
@@ -65,8 +70,10 @@ pub(crate) fn read_rows(
 
 /// The steps with these ids, and zeros for -1.
 pub(crate) fn get(lanes: &Arc<Lanes>, ids: &[i64], outputs: &[Output]) -> Result<Batch> {
+    check_size(ids.len() as u64)?;
     until_whole(lanes, |mut pins| {
-        let mut plan = Plan::default();
+        let mut plan = Plan { oldest: memory::with_capacity(ids.len())?, ..Plan::default() };
+        plan.main.reserve(ids.len())?;
         lanes.find_held(ids, |at, lane, row, window| {
             let view = View::whole(lane, *window);
             plan.main.pad_to(at);

@@ -1,15 +1,16 @@
 //! Which rows can anchor an item of a unit.
 //!
 //! An item is known by its anchor: a transition's step, a sequence's first step after the burn-in,
-//! an episode's first.
+//! an episode's first. A sequence that begins at a closing row has no such step, and is known by
+//! its episode's last.
 
 use std::ops::Range;
 
 use super::Unit;
 use super::view::View;
+use crate::Result;
 use crate::error::ensure;
 use crate::lane::{AllFlags, Flags, Lanes, Place};
-use crate::{Result, host};
 
 /// A unit, checked against a buffer.
 #[derive(Clone, Copy, Debug)]
@@ -86,11 +87,18 @@ impl Rule {
             }
             Unit::Sequences(unit) => {
                 needs_episodes(unit.closing_rows.is_some(), "closing_rows")?;
+                ensure!(
+                    unit.stride < 2 || unit.pad.is_some() || unit.cross_episodes || !episodic,
+                    Schema,
+                    "with stride={} and no pad, most episodes' last steps would never be drawn; \
+                     set pad to true to draw them with a mask, or to false to leave them out",
+                    unit.stride
+                );
                 Self::Sequences(SequenceRule {
                     length: positive(unit.length, "length")?,
                     burn_in: (unit.burn_in as u64).min(1 << 46),
                     stride: positive(unit.stride, "stride")?,
-                    pad: unit.pad && !unit.cross_episodes,
+                    pad: unit.pad == Some(true) && !unit.cross_episodes,
                     cross_episodes: unit.cross_episodes,
                     closing_rows: unit.closing_rows.is_some(),
                 })
@@ -104,32 +112,71 @@ impl Rule {
         })
     }
 
-    /// Refuses a unit that could never be drawn from `room` steps a lane, and warns of a blind spot.
-    pub fn check_fit(&self, lanes: &Lanes, room: u64) -> Result<()> {
-        let steps = match *self {
+    /// The fewest steps that an item needs in its lane.
+    fn least_steps(&self, lanes: &Lanes) -> u64 {
+        match *self {
             Self::Transitions(rule) => rule.n_step,
             Self::Sequences(rule) if rule.pad && lanes.schema.has_episodes() => 1,
             Self::Sequences(rule) => rule.length - u64::from(rule.closing_rows),
             Self::Episodes { .. } => 1,
-        };
+        }
+    }
+
+    /// Refuses a unit that could never be drawn from `room` steps a lane.
+    pub fn check_fit(&self, lanes: &Lanes, room: u64) -> Result<()> {
+        let steps = self.least_steps(lanes);
         ensure!(
             steps <= room,
             Schema,
             "an item needs {steps} steps in one lane, and the sampler sees at most {room} there; \
              shorten the unit, raise the capacity or use fewer lanes"
         );
-        match self {
-            Self::Sequences(SequenceRule {
-                stride: stride @ 2..,
-                pad: false,
-                cross_episodes: false,
-                ..
-            }) if lanes.schema.has_episodes() => host::warn(&format!(
-                "with stride={stride} and no pad, most episodes' last steps are never drawn; \
-                     set pad to see them"
-            )),
-            _ => Ok(()),
+        Ok(())
+    }
+
+    /// A lane with `room` steps never has more items than this, whatever its episodes' lengths.
+    pub fn most_items(&self, lanes: &Lanes, room: u64) -> u64 {
+        match *self {
+            Self::Transitions(_) => room,
+            Self::Sequences(rule) => {
+                let steps = self.least_steps(lanes).max(1);
+                // Each new episode may begin a sequence, however long the stride.
+                let restarts = lanes.schema.has_episodes() && !rule.cross_episodes;
+                let spacing = if restarts { rule.stride.min(steps) } else { rule.stride };
+                // Across episodes, up to half of a sequence may be closing rows.
+                let steps = if rule.cross_episodes && rule.closing_rows { 1 } else { steps };
+                room.saturating_sub(steps) / spacing + 1
+            }
+            Self::Episodes { .. } => room.min(lanes.geometry.lane_capacity.div_ceil(2)),
         }
+    }
+
+    /// The positions of an item, if it has that axis and all batches agree on it.
+    pub fn length(&self) -> Option<u64> {
+        match *self {
+            Self::Transitions(_) => None,
+            Self::Sequences(rule) => Some(rule.burn_in + rule.length),
+            Self::Episodes { max_length } => max_length,
+        }
+    }
+
+    /// Whether a sequence may begin at a closing row.
+    pub fn has_closing_items(&self) -> bool {
+        matches!(self, Self::Sequences(rule) if rule.has_closing_items())
+    }
+
+    /// Whether a sequence begins at the closing row of this episode.
+    pub fn begins_at_closing_row(&self, stretch: &Stretch) -> bool {
+        matches!(self, Self::Sequences(rule) if rule.has_closing_items()
+            && stretch.is_final
+            && rule.closes(stretch.flags)
+            && (stretch.place.step + 1).is_multiple_of(rule.stride))
+    }
+
+    /// Whether this episode is one that `max_length` asks for, and no lane can hold.
+    pub fn outgrows_lane(&self, lanes: &Lanes, stretch: &Stretch) -> bool {
+        matches!(*self, Self::Episodes { max_length: Some(most) } if stretch.flags.has(Flags::ENDED)
+            && (lanes.geometry.lane_capacity..=most).contains(&(stretch.place.step + 1)))
     }
 
     pub fn stride(&self) -> u64 {
@@ -187,9 +234,12 @@ impl Rule {
     }
 
     /// Why steps that are held may anchor nothing.
-    pub fn explain(&self) -> String {
-        match *self {
-            Self::Transitions(StepRule { n_step: 1, min_step: 0, .. }) => {
+    pub fn explain(&self, lanes: &Lanes) -> Option<String> {
+        Some(match *self {
+            Self::Transitions(StepRule { n_step: 1, min_step: 0, needs_next, .. }) => {
+                if !needs_next || !lanes.schema.has_episodes() {
+                    return None;
+                }
                 "a step needs its next_obs".into()
             }
             Self::Transitions(StepRule { n_step, min_step, .. }) => format!(
@@ -201,14 +251,14 @@ impl Rule {
             }) => format!(
                 "a sequence begins at a multiple of {stride}, and needs {length} steps of one {}{}, \
                  with {burn_in} of burn-in still held",
-                if cross_episodes { "lane" } else { "episode" },
+                if cross_episodes || !lanes.schema.has_episodes() { "lane" } else { "episode" },
                 if pad { " or its end" } else { "" }
             ),
             Self::Episodes { max_length } => format!(
                 "an episode must be held from its reset to its terminated or truncated step{}",
                 max_length.map_or(String::new(), |most| format!(", and have at most {most} steps"))
             ),
-        }
+        })
     }
 }
 
@@ -254,6 +304,13 @@ impl StepRule {
 }
 
 impl SequenceRule {
+    /// Whether a closing row at a multiple of the stride begins a sequence. Where sequences
+    /// overlap it need not, since an earlier one shows it.
+    #[inline]
+    pub fn has_closing_items(&self) -> bool {
+        self.pad && self.closing_rows && self.stride >= self.length.max(2)
+    }
+
     /// Whether an episode whose last step has these flags gets a closing row.
     #[inline]
     pub fn closes(&self, flags: Flags) -> bool {

@@ -12,8 +12,11 @@ pub(super) struct Staleness {
     leaf: usize,
     dtype: DType,
     lag: u64,
-    /// The highest that the learner has set or a writer has stored.
+    /// What the learner set last, or what a writer has stored since above `highest_stored`.
     pub version: Option<i64>,
+    highest_stored: Option<i64>,
+    /// The highest version that was left out as stale.
+    highest_stale: Option<i64>,
     histories: Vec<History>,
 }
 
@@ -40,17 +43,45 @@ impl Staleness {
             )
         };
         let dtype = lanes.schema.leaves()[leaf].field.dtype;
-        Ok(Self { leaf, dtype, lag, version: None, histories: vec![History::default(); views] })
+        let histories = vec![History::default(); views];
+        let (version, highest_stored, highest_stale) = (None, None, None);
+        Ok(Self { leaf, dtype, lag, version, highest_stored, highest_stale, histories })
+    }
+
+    /// The lowest version that is fresh.
+    fn oldest(&self) -> i64 {
+        self.version.map_or(i64::MIN, |version| version.saturating_sub_unsigned(self.lag))
+    }
+
+    /// Sets the version, and says whether that makes stale steps fresh again.
+    pub fn set_version(&mut self, lanes: &Lanes, views: &[View], version: i64) -> bool {
+        // Versions that are already stored must not raise it again.
+        (0..views.len()).for_each(|at| self.scan(lanes, at, &views[at]));
+        self.version = Some(version);
+        let revives = self.highest_stale >= Some(self.oldest());
+        if revives {
+            self.histories.fill(History::default());
+            self.highest_stale = None;
+        }
+        revives
+    }
+
+    /// Why steps are left out, if any were.
+    pub fn explain(&self) -> Option<String> {
+        let (version, lag) = (self.highest_stale.and(self.version)?, self.lag);
+        Some(format!("steps more than {lag} behind policy version {version} are stale"))
     }
 
     /// Moves each view's first row past its newest stale step.
     pub fn apply(&mut self, lanes: &Lanes, views: &mut [View]) {
         (0..views.len()).for_each(|at| self.scan(lanes, at, &views[at]));
-        let oldest =
-            self.version.map_or(i64::MIN, |version| version.saturating_sub_unsigned(self.lag));
+        let oldest = self.oldest();
         for (history, view) in self.histories.iter_mut().zip(views) {
             let is_past = |&&(version, row): &&(i64, u64)| version < oldest || row < view.first;
-            while let Some(&(_, row)) = history.versions.front().filter(is_past) {
+            while let Some(&(version, row)) = history.versions.front().filter(is_past) {
+                if version < oldest {
+                    self.highest_stale = self.highest_stale.max(Some(version));
+                }
                 history.fresh_from = row + 1;
                 history.versions.pop_front();
             }
@@ -76,7 +107,10 @@ impl Staleness {
                     let lower = history.versions.partition_point(|&(older, _)| older < version);
                     history.versions.truncate(lower);
                     history.versions.push_back((version, row));
-                    self.version = self.version.max(Some(version));
+                    if Some(version) > self.highest_stored {
+                        self.highest_stored = Some(version);
+                        self.version = self.version.max(Some(version));
+                    }
                 }
             }
         }

@@ -1,6 +1,5 @@
 //! Sharing a large gather among threads, for as long as that is faster.
 
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -13,17 +12,24 @@ const MOST_THREADS: usize = 4;
 /// loss in a row doubles the gathers that are then done alone, up to this many.
 const LONGEST_REST: usize = 128;
 
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+/// 0 until it is known. It has no lock, which a fork could copy locked.
+static CORES: AtomicUsize = AtomicUsize::new(0);
 static GATHERS_ALONE: AtomicUsize = AtomicUsize::new(0);
 static LAST_REST: AtomicUsize = AtomicUsize::new(0);
+
+fn cores() -> usize {
+    if CORES.load(Relaxed) == 0 {
+        CORES.store(thread::available_parallelism().map_or(1, usize::from), Relaxed);
+    }
+    CORES.load(Relaxed)
+}
 
 /// Runs `work`, which takes tiles of `bytes` in all until none is left, and counts those it took.
 pub(super) fn share_work(bytes: usize, work: impl Fn() -> usize + Sync) {
     let wanted = (bytes / THREAD_BYTES).min(MOST_THREADS);
     let is_resting =
         || GATHERS_ALONE.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
-    if wanted < 2 || *CORES < 2 || is_resting() {
+    if wanted < 2 || cores() < 2 || is_resting() {
         work();
         return;
     }
@@ -31,7 +37,7 @@ pub(super) fn share_work(bytes: usize, work: impl Fn() -> usize + Sync) {
     thread::scope(|scope| {
         // If a thread cannot be had, the others take its tiles.
         let spawn = |_| thread::Builder::new().spawn_scoped(scope, &work).ok();
-        let threads: Vec<_> = (1..wanted.min(*CORES)).filter_map(spawn).collect();
+        let threads: Vec<_> = (1..wanted.min(cores())).filter_map(spawn).collect();
         let working = Instant::now();
         let (own, own_time) = (work(), working.elapsed());
         let join = |thread: thread::ScopedJoinHandle<'_, usize>| {

@@ -80,7 +80,7 @@ pub struct Sequences {
     pub(crate) length: usize,
     pub(crate) burn_in: usize,
     pub(crate) stride: usize,
-    pub(crate) pad: bool,
+    pub(crate) pad: Option<bool>,
     pub(crate) cross_episodes: bool,
     pub(crate) closing_rows: Option<ClosingRows>,
     pub(crate) first_only: Vec<String>,
@@ -93,7 +93,7 @@ impl Sequences {
             length,
             burn_in: 0,
             stride: 1,
-            pad: false,
+            pad: None,
             cross_episodes: false,
             closing_rows: None,
             first_only: Vec::new(),
@@ -105,8 +105,9 @@ impl Sequences {
         burn_in(steps: usize) = steps;
         /// Begins only at multiples of `steps`: in the episode or, across episodes, in the lane.
         stride(steps: usize) = steps;
-        /// Lets a sequence run past its episode's end.
-        pad(pad: bool) = pad;
+        /// Lets a sequence run past its episode's end. A stride within episodes needs this to be
+        /// chosen, since without padding most episodes' last steps are never drawn.
+        pad(pad: bool) = Some(pad);
         /// Lets a sequence run on into the lane's next episode.
         cross_episodes(cross: bool) = cross;
         /// Gives an episode's final observation a row of its own.

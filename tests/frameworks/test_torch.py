@@ -137,3 +137,13 @@ def test_mistakes_are_found_before_any_worker_starts():
         Dataset(table(1), 0)
     with pytest.raises(sr.NotFound):
         Dataset("absent", 4)
+
+
+def test_workers_over_epochs_wait_for_data_and_for_a_rate_limit():
+    buffer = table(30, 30)
+    limited = Dataset(buffer, 8, order=sr.Epochs(), rate_limit=sr.RateLimit(1, 10), timeout=0.05)
+    with buffer.writer(), pytest.raises(sr.Timeout, match="rate limit"):
+        flat(loader(limited, 2))
+    buffer.clear()
+    with pytest.raises(sr.Timeout, match="eligible"):
+        flat(loader(Dataset(buffer, 8, order=sr.Epochs(), timeout=0.05), 2))

@@ -209,3 +209,39 @@ def test_no_goal_comes_from_a_row_that_was_overwritten(processes, goals):
         assert_consistent(sampler.sample(256))
         if draws > 1000 and buffer.steps_written > 100_000:
             break
+
+
+def reached(achieved, desired):
+    return (achieved == desired).all(-1)
+
+
+@pytest.mark.parametrize("goals", STRATEGIES)
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_return_stops_where_its_new_goal_ends_the_episode(goals, n_step):
+    unit = sr.Transitions(n_step, 0.5, from_last=["action"])
+    batch = relabelling(played(6), unit, goals=goals, k=4, terminated=reached).sample(200)
+    for item in batch:
+        start, goal = item.obs.achieved_goal[1], item.obs.desired_goal[1]
+        end = goal if start < goal <= start + n_step else min(start + n_step, 6)
+        has_ended = end == (6 if goal == -1 else goal)
+        assert (item.next_obs.achieved_goal[1], item.action) == (end, end)
+        assert item.terminated == has_ended
+        assert item.discount == (0 if has_ended else 0.5 ** (end - start))
+        rewards = [-abs(t - goal) for t in range(start + 1, end + 1)]
+        assert item.reward == sum(0.5**k * value for k, value in enumerate(rewards))
+
+
+@pytest.mark.parametrize("closing_rows", [None, "dreamer"])
+def test_each_step_of_a_sequence_says_whether_it_reached_the_new_goal(closing_rows):
+    unit = sr.Sequences(3, burn_in=1, pad=True, closing_rows=closing_rows)
+    batch = relabelling(played(5, 2), unit, goals="episode", terminated=reached).sample(200)
+    obs = batch.obs if closing_rows else batch.next_obs
+    expected = reached(obs.achieved_goal, obs.desired_goal) & batch.mask
+    assert expected.any()
+    assert (batch.terminated == expected).all()
+
+
+@pytest.mark.parametrize("terminated", [True, lambda a, d: a == d, lambda a, d: a[:, 1] + 2])
+def test_a_terminated_that_gives_no_flags_is_refused(terminated):
+    with pytest.raises(sr.SchemaError, match="terminated"):
+        relabelling(played(3), terminated=terminated).sample(4)

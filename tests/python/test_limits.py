@@ -1,6 +1,7 @@
 """Limits on uses, on staleness, and on samples per insert."""
 
 import contextlib
+import math
 import time
 
 import numpy as np
@@ -64,15 +65,15 @@ def test_staleness_agrees_with_a_plain_list(events, lag, order):
     buffer = sr.create(None, sr.Schema.table(VERSION), 12, lanes=2)
     sampler = buffer.sampler(order=order, max_staleness=lag, seed=0)
     writers, lanes, newest = [buffer.writer(0), buffer.writer(1)], [[], []], 0
-    sampler.policy_version = 0
+    sampler.policy_version, highest_stored = 0, -math.inf
     for who, offset in events:
         if who == "learner":
-            sampler.policy_version = newest + offset
+            sampler.policy_version = newest = newest + offset
         else:
-            lanes[who].append(
-                (writers[who].add({"policy_version": newest + offset}), newest + offset)
-            )
-        newest = max(newest, newest + offset)
+            version = newest + offset
+            lanes[who].append((writers[who].add({"policy_version": version}), version))
+            if version > highest_stored:
+                newest, highest_stored = max(newest, version), version
         fresh = set()
         for lane in lanes:
             stale = [at + 1 for at, (_, version) in enumerate(lane) if version < newest - lag]

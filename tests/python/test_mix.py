@@ -91,7 +91,7 @@ def test_weights_probabilities_and_floats_are_made_alike():
 
     narrow, wide, order = floats("float32"), floats("float64"), sr.Prioritized(1, 1)
     batch = sr.mix([narrow.sampler(), wide.sampler(order=order, seed=0)]).sample(200)
-    assert batch.x.dtype == np.float32
+    assert batch.x.dtype == np.float64
     assert (batch.x == [0.5, 1]).all()
     assert "probability" not in batch
     assert set(batch.weight[batch.source == 0]) == {1}

@@ -9,13 +9,13 @@ import stepring as sr
 from notation import table
 
 
-def test_the_thread_draws_no_further_ahead_than_asked():
+def test_a_loop_that_is_left_loses_no_batch():
     sampler = table(20).sampler(order=sr.Fifo())
     batches = sampler.batches(1, prefetch=3)
     assert next(batches).x.tolist() == [0]
     time.sleep(0.2)
     batches.close()
-    assert 1 <= sampler.sample(1).x.item() <= 4
+    assert sampler.sample(1).x.item() == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

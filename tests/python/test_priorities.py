@@ -169,3 +169,31 @@ def test_a_bad_update_changes_nothing(mutable, values, named):
     with pytest.raises(sr.SchemaError, match=named):
         buffer.update(ids[1:3], values)
     assert_same(buffer.read(), before)
+
+
+@pytest.mark.parametrize("alpha", [2, 10, 100])
+def test_a_large_alpha_gives_the_right_probabilities_at_any_scale(alpha):
+    buffer = table(2)
+    sampler = buffer.sampler(order=sr.Prioritized(alpha, replace=False))
+    for scale in 1e30, 1e-5, 1:
+        buffer.update_priorities(buffer.read().id, [scale, 1.05 * scale])
+        stored, batch = buffer.read().priority.astype(float), sampler.sample(2)
+        mass = (stored / stored.max()) ** alpha
+        np.testing.assert_allclose(batch.probability, (mass / mass.sum())[batch.x], rtol=1e-4)
+
+
+def test_an_update_that_is_larger_than_a_log_reaches_every_item():
+    buffer = table(20_000, capacity=20_000)
+    sampler, ids = buffer.sampler(order=sr.Prioritized(1)), buffer.read().id
+    sampler.sample(1)
+    assert buffer.update_priorities(ids, 1 + np.arange(20_000)) == 20_000
+    batch = sampler.sample(100)
+    np.testing.assert_allclose(batch.probability, (1 + batch.x) / (10_000 * 20_001), rtol=1e-4)
+
+
+def test_ids_that_may_have_lost_their_burn_in_are_refused():
+    buffer, _writer = filled("0 1 2 3 4T")
+    sampler = buffer.sampler(sr.Sequences(3, burn_in=1), sr.Fifo())
+    with pytest.raises(sr.SchemaError, match="whole ids"):
+        sampler.update_priorities(sampler.sample(1).id[:, 1:], [5])
+    assert priorities(buffer) == [1, 1, 1, 1]

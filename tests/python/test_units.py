@@ -1,6 +1,8 @@
 """Worked examples of transitions, stacks, n-step returns, sequences and episodes."""
 
 import itertools
+import contextlib
+import itertools
 import warnings
 
 import numpy as np
@@ -114,13 +116,14 @@ def test_closing_rows_hold_the_final_observation(style, reward, terminated):
     assert (batch.reward.tolist(), batch.terminated.tolist()) == ([reward], [terminated])
 
 
-def test_a_stride_that_would_hide_last_steps_warns():
+def test_a_stride_that_would_hide_last_steps_needs_pad_to_be_chosen():
     buffer, _writer = filled("0 1 2 3T")
-    with pytest.warns(UserWarning, match="pad"):
+    with pytest.raises(sr.SchemaError, match="pad"):
         buffer.sampler(sr.Sequences(2, stride=2))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         buffer.sampler(sr.Sequences(2, stride=2, pad=True))
+        buffer.sampler(sr.Sequences(2, stride=2, pad=False))
         buffer.sampler(sr.Sequences(2, stride=2, cross_episodes=True))
 
 
@@ -194,3 +197,61 @@ def test_a_sampler_that_cannot_work_is_refused(make, named):
     buffer, _writer = filled("0 1 2", capacity=10)
     with pytest.raises(sr.SchemaError, match=named):
         make(buffer)
+
+
+@pytest.mark.parametrize("burn_in", [0, 2])
+@pytest.mark.parametrize(("length", "stride"), [(3, 3), (1, 2), (2, 4)])
+def test_a_closing_row_at_a_multiple_of_the_stride_begins_a_sequence(length, stride, burn_in):
+    buffer, writer = filled(capacity=200)
+    unit = sr.Sequences(length, burn_in=burn_in, stride=stride, pad=True, closing_rows="rlds")
+    sampler, found, expected = buffer.sampler(unit, sr.Fifo(partial=True)), [], []
+    for steps in range(1, 9):
+        row = [0] * burn_in + list(range(10 * steps, 11 * steps + 1)) + [0] * length
+        expected += [row[at : at + burn_in + length] for at in range(0, steps + 1, stride)]
+        writer.reset(10 * steps)
+        for t in range(1, steps + 1):
+            # Every third episode is cut, after the sampler has seen its last step.
+            writer.step(0, 10 * steps + t, 0, t == steps and steps % 3 != 1, False)
+            with contextlib.suppress(sr.NotEnoughData):
+                found += sampler.sample(9).obs.tolist()
+    assert found == expected == every(buffer, unit).obs.tolist()
+
+
+def test_episodes_that_are_asked_for_and_outgrow_a_lane_are_an_error():
+    buffer, _writer = filled("0 1 2 3 4 5 6 7 8T", "10 11T", capacity=6)
+    with pytest.raises(sr.SchemaError, match=r"8 steps.*max_length=5"):
+        every(buffer, sr.Episodes(8))
+    assert len(every(buffer, sr.Episodes(7))) == 1
+
+
+def test_a_return_of_float16_rewards_is_float32():
+    number = sr.Field((), "int8")
+    buffer = sr.create(None, sr.Schema(number, number, sr.Field((), "float16")), 9)
+    with buffer.writer() as writer:
+        writer.reset(0)
+        for _ in range(2):
+            writer.step(0, 0, 60_000, False, False)
+    assert every(buffer, sr.Transitions(2, 1.0)).reward.tolist() == [120_000, 60_000]
+
+
+def keep_updating(ready, buffer):
+    ids = buffer.read().id
+    ready()
+    for number in itertools.cycle(range(1000)):
+        buffer.update(ids, dict.fromkeys(["reward", "value"], np.full(len(ids), number)))
+
+
+def test_all_that_an_item_shows_of_a_step_comes_from_one_update(processes):
+    number, mutable = sr.Field((), "int8"), sr.Field((), "float32", mutable=True)
+    buffer = sr.create(None, sr.Schema(number, number, mutable, extras={"value": mutable}), 9)
+    with buffer.writer() as writer:
+        writer.reset(0)
+        for _ in range(4):
+            writer.step(0, 0, 0, False, False, extras={"value": 0})
+    returns = buffer.sampler(sr.Transitions(2, 0.0))
+    sequences = buffer.sampler(sr.Sequences(2, first_only=["value"]))
+    processes.start_and_wait(keep_updating, buffer)
+    for _ in range(40):
+        one, other = returns.sample(500), sequences.sample(500)
+        assert (one.reward == one.value).all()
+        assert (other.reward[:, 0] == other.value).all()

@@ -1,132 +1,139 @@
 //! Passes over the items that were eligible when each began.
 
+use std::sync::Arc;
+
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
-use serde::{Deserialize, Serialize};
 
+use super::pass::{PassItems, StoredPass};
 use super::{Generator, Uses};
-use crate::error::ensure;
+use crate::batch::memory;
 use crate::lane::Lane;
-use crate::sample::pool::{Pick, Pool, Shares};
+use crate::sample::pool::{Pick, Pool};
 use crate::{Epochs, Result, host};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Position {
+/// How far the passes have come.
+#[derive(Clone, Default)]
+pub(crate) struct Progress {
     /// Passes done.
     pub epoch: u64,
-    /// For each lane, the row after the pass's newest item and the number of its items.
-    /// Empty between passes.
-    lanes: Vec<(u64, u64)>,
+    /// None between passes.
+    items: Option<Arc<PassItems>>,
     seed: u64,
     /// Items of the pass that were drawn, or were gone when their turn came.
     done: usize,
+    /// With `max_uses`, the items that had a use left when they were last listed.
+    unspent: Option<Arc<PassItems>>,
+}
+
+impl Progress {
+    pub(super) fn stored(&self) -> StoredPass {
+        StoredPass::new(self.epoch, self.items.as_deref(), self.seed, self.done)
+    }
 }
 
 pub(crate) struct Passes {
     shuffle: bool,
-    uses: Option<Uses>,
-    pub position: Position,
-    /// The pass's items by their numbers over all lanes, if it is shuffled.
+    pub(super) uses: Option<Uses>,
+    pub progress: Progress,
+    /// What accepting the last choice makes of `progress`.
+    next: Progress,
+    /// The numbers of a pass's items as `order_seed` shuffles them. Empty without a shuffle.
     order: Vec<u32>,
-    shares: Shares,
-    /// What `done` becomes if the last choice is accepted.
-    next_done: usize,
+    order_seed: u64,
     warned: bool,
 }
 
 impl Passes {
     pub(super) fn new(options: Epochs, uses: Option<Uses>) -> Self {
-        let (position, shares) = (Position::default(), Shares::new([].into_iter()));
-        Self {
-            shuffle: options.shuffle,
-            uses,
-            position,
-            order: Vec::new(),
-            shares,
-            next_done: 0,
-            warned: false,
-        }
+        let (progress, next, order) = Default::default();
+        Self { shuffle: options.shuffle, uses, progress, next, order, order_seed: 0, warned: false }
     }
 
+    /// Adds up to `n` picks of one pass, and gives that pass: none if `within` has ended.
     pub(super) fn choose(
         &mut self,
         pool: &mut Pool,
         generator: &mut Generator,
         n: usize,
+        within: Option<u64>,
         picks: &mut Vec<Pick>,
-    ) -> Result<()> {
+    ) -> Result<Option<u64>> {
         pool.refresh(|_| {});
-        let is_new = self.position.lanes.is_empty();
-        if is_new {
-            self.warn_of_overwritten_steps(pool)?;
-            let lanes = pool.indexes.iter().map(|index| match index.len() {
-                0 => (0, 0),
-                items => (index.row(items - 1) + 1, items),
+        self.next = self.progress.clone();
+        // A second round begins the next pass, if what was left of this one is gone.
+        while within.is_none_or(|epoch| epoch == self.next.epoch) {
+            let (epoch, is_new) = (self.next.epoch, self.next.items.is_none());
+            let items = match self.next.items.take() {
+                Some(items) => items,
+                None => self.begin(pool, generator)?,
+            };
+            self.shuffle(items.len())?;
+            let mut rest = (self.next.done..items.len()).filter_map(|at| {
+                let pick = items.pick(pool, self.order.get(at).map_or(at, |&it| it as usize))?;
+                self.uses.as_ref().is_none_or(|uses| uses.allows(pool, pick)).then_some((at, pick))
             });
-            self.begin(Position {
-                lanes: lanes.collect(),
-                seed: generator.next_u64(),
-                done: 0,
-                ..self.position
-            });
+            memory::reserve(picks, n.min(items.len()))?;
+            picks.extend(rest.by_ref().take(n).map(|(_, pick)| pick));
+            match rest.next() {
+                Some((at, _)) => (self.next.done, self.next.items) = (at, Some(items)),
+                None => (self.next.done, self.next.epoch) = (0, epoch.saturating_add(1)),
+            }
+            if !picks.is_empty() {
+                return Ok(Some(epoch));
+            }
+            if is_new {
+                let because = self.uses.as_ref().map_or(String::new(), Uses::explain);
+                return Err(pool.shortage(n, 0, &because));
+            }
         }
-        let lanes = self.position.lanes.iter().zip(&pool.indexes);
-        let gone: Vec<_> =
-            lanes.map(|(&(end, items), index)| items.saturating_sub(index.below(end))).collect();
-        let mut rest = (self.position.done..self.shares.total() as usize).filter_map(|at| {
-            let (view, item) =
-                self.shares.locate(self.order.get(at).map_or(at as u64, |&item| item.into()));
-            let row = pool.indexes[view].row(item.checked_sub(gone[view])?);
-            let is_left = |uses: &Uses| uses.left(pool.views[view].window.slot(row), row) > 0;
-            self.uses.as_ref().is_none_or(is_left).then_some((at, Pick { view: view as u32, row }))
-        });
-        picks.extend(rest.by_ref().take(n).map(|(_, pick)| pick));
-        self.next_done = rest.next().map_or(usize::MAX, |(at, _)| at);
-        if picks.is_empty() && is_new {
-            self.position.lanes.clear();
-            return Err(pool.shortage(
-                n,
-                0,
-                &self.uses.as_ref().map_or(String::new(), Uses::explain),
-            ));
-        }
-        Ok(())
+        Ok(None)
     }
 
     pub(super) fn accept(&mut self, pool: &Pool, picks: &[Pick]) {
         if let Some(uses) = &mut self.uses {
             for pick in picks {
-                uses.spend(pool.views[pick.view as usize].window.slot(pick.row), pick.row);
+                uses.spend(pool.slot(*pick), pick.row);
             }
         }
-        if self.next_done == usize::MAX {
-            self.position =
-                Position { epoch: self.position.epoch.saturating_add(1), ..Position::default() };
-        } else {
-            self.position.done = self.next_done;
-        }
+        self.progress = std::mem::take(&mut self.next);
     }
 
-    fn begin(&mut self, position: Position) {
-        self.shares = Shares::new(position.lanes.iter().map(|&(_, items)| items));
-        self.order.clear();
-        if self.shuffle {
-            self.order.extend(0..self.shares.total() as u32);
-            self.order.shuffle(&mut Generator::seed_from_u64(position.seed));
-        }
-        self.position = position;
+    fn begin(&mut self, pool: &Pool, generator: &mut Generator) -> Result<Arc<PassItems>> {
+        self.warn_of_overwritten_steps(pool)?;
+        self.next.seed = generator.next_u64();
+        self.list(pool)
     }
 
-    pub(super) fn seek(&mut self, pool: &Pool, position: Position) -> Result<()> {
-        let (lanes, saved) = (pool.views.len(), position.lanes.len());
-        let fits =
-            position.lanes.iter().all(|&(_, items)| items <= pool.lanes.geometry.lane_capacity);
-        ensure!(
-            fits && (saved == 0 || saved == lanes),
-            Schema,
-            "the state is for a buffer of another size"
-        );
-        self.begin(position);
+    /// The items that a pass would have if it began now. The pool is refreshed.
+    pub(in crate::sample) fn list(&mut self, pool: &Pool) -> Result<Arc<PassItems>> {
+        let Some(uses) = &self.uses else { return PassItems::all(pool).map(Arc::new) };
+        let items = Arc::new(PassItems::unspent(pool, uses, self.progress.unspent.as_deref())?);
+        (self.progress.unspent, self.next.unspent) = (Some(items.clone()), Some(items.clone()));
+        Ok(items)
+    }
+
+    /// Items that were passed over may be eligible again.
+    pub(super) fn forget_unspent(&mut self) {
+        self.progress.unspent = None;
+    }
+
+    fn shuffle(&mut self, items: usize) -> Result<()> {
+        if self.shuffle && (self.order.len(), self.order_seed) != (items, self.next.seed) {
+            self.order = Vec::new();
+            self.order = memory::collect(0..items as u32)?;
+            self.order_seed = self.next.seed;
+            self.order.shuffle(&mut Generator::seed_from_u64(self.order_seed));
+        }
+        Ok(())
+    }
+
+    pub(super) fn seek(&mut self, pool: &mut Pool, pass: StoredPass, shared: &[u64]) -> Result<()> {
+        pool.next_draw();
+        pool.refresh(|_| {});
+        let items = pass.items(pool, shared)?.map(Arc::new);
+        let done = if items.is_some() { pass.done } else { 0 };
+        self.progress = Progress { epoch: pass.epoch, items, seed: pass.seed, done, unspent: None };
         Ok(())
     }
 

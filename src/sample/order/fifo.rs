@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::batch::memory;
 use crate::error::ensure;
 use crate::sample::plan::Plan;
 use crate::sample::pool::{Pick, Pool};
@@ -22,6 +23,12 @@ pub(crate) struct Position {
     /// The lane that is served first, so that none starves.
     turn: usize,
     missed: u64,
+}
+
+impl Position {
+    pub(super) fn has_moved(&self) -> bool {
+        self.cursors.iter().any(|cursor| cursor.row > 0)
+    }
 }
 
 pub(crate) struct Queue {
@@ -70,6 +77,7 @@ impl Queue {
         }
         // Lanes get equal shares, and what one cannot fill goes round again.
         let (lanes, mut wanted) = (unread.len(), total.min(n as u64));
+        memory::reserve(picks, wanted as usize)?;
         let mut taken: Vec<_> = unread.iter().map(|items| items.start..items.start).collect();
         self.next_turn = self.position.turn;
         while wanted > 0 {
@@ -115,7 +123,12 @@ impl Queue {
         self.position.turn = self.next_turn;
     }
 
-    pub(super) fn seek(&mut self, pool: &Pool, mut position: Position) -> Result<()> {
+    pub(super) fn seek(
+        &mut self,
+        pool: &Pool,
+        mut position: Position,
+        shared: &[u64],
+    ) -> Result<()> {
         let (lanes, saved) = (pool.views.len(), position.cursors.len());
         ensure!(
             saved == lanes && position.turn < lanes,
@@ -123,10 +136,10 @@ impl Queue {
             "the state is for {saved} lanes, not {lanes}"
         );
         // A buffer restored from an older snapshot gives new steps the numbers of lost ones.
-        for (cursor, view) in position.cursors.iter_mut().zip(&pool.views) {
-            let census = view.lane(&pool.lanes).census();
-            cursor.row = cursor.row.min(census.window.end);
-            cursor.steps = cursor.steps.min(census.steps_written);
+        for ((cursor, view), &shared) in position.cursors.iter_mut().zip(&pool.views).zip(shared) {
+            let lane = view.lane(&pool.lanes);
+            let steps = lane.read(|window| lane.steps_before(window, shared.max(window.start)));
+            *cursor = Cursor { row: cursor.row.min(shared), steps: cursor.steps.min(steps) };
         }
         (self.next_turn, self.position) = (position.turn, position);
         Ok(())

@@ -65,6 +65,12 @@ impl Tree {
         }
     }
 
+    /// Sets every leaf to 0.
+    pub fn clear(&mut self) {
+        self.memory.fill(0);
+        self.dirty.clear();
+    }
+
     pub fn repair(&mut self) {
         let nodes: &mut [Node] = bytemuck::cast_slice_mut(&mut self.memory);
         for (height, pair) in self.levels.windows(2).enumerate() {
@@ -86,6 +92,7 @@ impl Tree {
             self.dirty.dedup();
         }
         self.dirty.clear();
+        self.dirty.shrink_to(1 << 16);
     }
 
     fn root(&self) -> usize {

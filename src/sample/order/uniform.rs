@@ -4,7 +4,9 @@ use rand::{Rng, RngExt};
 
 use super::Generator;
 use crate::Result;
+use crate::batch::memory;
 use crate::lane::Lanes;
+use crate::sample::plan::check_memory;
 use crate::sample::pool::{Pick, Pool, Shares};
 use crate::sample::rule::{Rule, StepRule};
 use crate::sample::view::View;
@@ -19,6 +21,7 @@ pub(super) fn choose(
     n: usize,
     picks: &mut Vec<Pick>,
 ) -> Result<()> {
+    memory::reserve(picks, with_spare(n))?;
     // Nearly every row anchors a transition, so these need no index.
     if let (Rule::Transitions(rule), true) = (pool.rule, replace) {
         if pool.views.len() > FEW_LANES && pool.has_whole_views() {
@@ -50,6 +53,8 @@ pub(super) fn choose(
     if replace {
         picks.extend((picks.len()..n).map(|_| pick(generator.random_range(0..items))));
     } else {
+        // `rand` lists every item, but only if they are at most some hundred times as many.
+        check_memory((items as usize).min(512 * n), 4)?;
         picks.extend(
             rand::seq::index::sample(generator, items as usize, n)
                 .iter()
@@ -57,6 +62,12 @@ pub(super) fn choose(
         );
     }
     Ok(())
+}
+
+/// How many rows to try, so that `n` of them are likely to anchor a transition.
+#[inline]
+fn with_spare(n: usize) -> usize {
+    n + n / 32 + 4
 }
 
 /// Throws darts at a grid of views and rows, and keeps those that hit a transition.
@@ -73,7 +84,7 @@ fn reject(
 ) {
     while picks.len() < n {
         let kept = picks.len();
-        let count = (n - kept) + (n - kept) / 32 + 4;
+        let count = with_spare(n - kept);
         picks.resize(kept + count, Pick::default());
         let darts = &mut picks[kept..];
         for dart in darts.iter_mut() {

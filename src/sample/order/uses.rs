@@ -1,34 +1,103 @@
 //! How often a sampler has drawn each item.
 
+use std::collections::HashMap;
+
 use crate::Result;
+use crate::batch::memory;
 use crate::error::ensure;
 use crate::lane::Lanes;
+use crate::sample::pool::{Pick, Pool};
 
-pub(super) struct Uses {
+/// Neighbouring rows that were drawn equally often, as a state stores them: the position of their
+/// lane's view, the first row, how many rows, and the draws of each.
+pub(crate) type UsedRows = (u32, u64, u64, u32);
+
+pub(crate) struct Uses {
     limit: u32,
     /// For each slot, the low half of a row's number and its count. A newer row starts from 0.
     cells: Vec<u64>,
 }
 
 impl Uses {
-    pub fn new(limit: u32, lanes: &Lanes) -> Result<Self> {
+    pub(super) fn new(limit: u32, lanes: &Lanes) -> Result<Self> {
         ensure!(limit > 0, Schema, "max_uses is 0; use 1 or more");
-        Ok(Self { limit, cells: vec![0; lanes.geometry.slots] })
+        Ok(Self { limit, cells: memory::zeros(lanes.geometry.slots)? })
     }
 
-    pub fn left(&self, slot: u32, row: u64) -> u32 {
+    fn count(&self, slot: u32, row: u64) -> u32 {
         let cell = self.cells[slot as usize];
-        self.limit - if (cell >> 32) as u32 == row as u32 { cell as u32 } else { 0 }
+        if (cell >> 32) as u32 == row as u32 { cell as u32 } else { 0 }
+    }
+
+    fn set(&mut self, slot: u32, row: u64, count: u32) {
+        self.cells[slot as usize] = row << 32 | u64::from(count);
+    }
+
+    pub(super) fn left(&self, slot: u32, row: u64) -> u32 {
+        self.limit.saturating_sub(self.count(slot, row))
+    }
+
+    pub(super) fn allows(&self, pool: &Pool, pick: Pick) -> bool {
+        self.left(pool.slot(pick), pick.row) > 0
     }
 
     /// Counts a draw, and says whether it was the last one allowed.
-    pub fn spend(&mut self, slot: u32, row: u64) -> bool {
-        let left = self.left(slot, row).saturating_sub(1);
-        self.cells[slot as usize] = row << 32 | u64::from(self.limit - left);
-        left == 0
+    pub(super) fn spend(&mut self, slot: u32, row: u64) -> bool {
+        self.set(slot, row, self.count(slot, row).saturating_add(1));
+        self.left(slot, row) == 0
     }
 
-    pub fn explain(&self) -> String {
+    /// Takes back a draw, and gives the item's slot. Its row may have been overwritten since.
+    pub(super) fn give_back(&mut self, pool: &Pool, Pick { view, row }: Pick) -> u32 {
+        let slot = pool.views[view as usize].lane(&pool.lanes).slot(row);
+        if let Some(count) = self.count(slot, row).checked_sub(1) {
+            self.set(slot, row, count);
+        }
+        slot
+    }
+
+    /// The counts of the rows that are held, less the draws of each view and row in `undelivered`.
+    pub(in crate::sample) fn stored(
+        &self,
+        pool: &Pool,
+        undelivered: &HashMap<(u32, u64), u32>,
+    ) -> Vec<UsedRows> {
+        let mut runs: Vec<UsedRows> = Vec::new();
+        for (view, window) in (0..).zip(pool.views.iter().map(|it| it.lane(&pool.lanes).window())) {
+            for row in window.first..window.end {
+                let ahead = undelivered.get(&(view, row)).copied().unwrap_or(0);
+                match (self.count(window.slot(row), row).saturating_sub(ahead), runs.last_mut()) {
+                    (0, _) => {}
+                    (count, Some(run)) if (run.0, run.1 + run.2, run.3) == (view, row, count) => {
+                        run.2 += 1;
+                    }
+                    (count, _) => runs.push((view, row, 1, count)),
+                }
+            }
+        }
+        runs
+    }
+
+    /// The same limit with a state's counts, for the rows below each view's `shared` row.
+    pub(super) fn loaded(&self, pool: &Pool, runs: &[UsedRows], shared: &[u64]) -> Result<Self> {
+        let mut uses = Self::new(self.limit, &pool.lanes)?;
+        let mut reached = (0, 0);
+        for &(view, first, rows, count) in runs {
+            ensure!(
+                (view as usize) < shared.len() && (view, first) >= reached,
+                Schema,
+                "the state's counts for max_uses are damaged, or are for other lanes"
+            );
+            reached = (view, first.saturating_add(rows));
+            let window = pool.views[view as usize].lane(&pool.lanes).window();
+            for row in first.max(window.first)..reached.1.min(shared[view as usize]) {
+                uses.set(window.slot(row), row, count);
+            }
+        }
+        Ok(uses)
+    }
+
+    pub(super) fn explain(&self) -> String {
         format!("an item is drawn at most {} times", self.limit)
     }
 }

@@ -11,20 +11,27 @@ use crate::Result;
 use crate::error::ensure;
 use crate::lane::{Follower, Lanes};
 use crate::sample::index::Change;
-use crate::sample::plan::Plan;
+use crate::sample::plan::{Plan, check_memory};
 use crate::sample::pool::{Pick, Pool};
 use crate::sample::{Normalize, Prioritized, Supply};
 
 /// Leaves are scaled down so that the sum of any number of them is finite.
 const SCALE: f32 = 1.0 / (1_u64 << 32) as f32;
 const LIGHTEST: f32 = f32::MIN_POSITIVE * 64.0;
+/// With an alpha above 1, priority^alpha can leave the range of a float32. Leaves are then
+/// relative to a reference priority, which weighs this much, in the middle of that range.
+const REFERENCE_WEIGHT: f64 = (1_u64 << 40) as f64;
+/// Outside of these totals, leaves are cut off or the lightest count too much.
+const SAFE_TOTALS: std::ops::Range<f32> = 1e-9 * SCALE..1e36 * SCALE;
 
 pub(crate) struct Weighted {
     pub options: Prioritized,
     /// A leaf for each slot, positive just where that anchors an eligible item.
     tree: Tree,
     follower: Follower,
-    uses: Option<Uses>,
+    pub(super) uses: Option<Uses>,
+    /// The priority that weighs [`REFERENCE_WEIGHT`].
+    reference: f64,
     /// The position of each lane's view.
     view_of_lane: Vec<u32>,
     slots: Vec<u32>,
@@ -45,6 +52,10 @@ fn raise(values: &mut [f32], exponent: f64) {
     }
 }
 
+fn every_item(pool: &Pool) -> impl Iterator<Item = Change> {
+    pool.indexes.iter().zip(&pool.views).flat_map(|(index, view)| index.all(view.lane as usize))
+}
+
 impl Weighted {
     pub(super) fn new(options: Prioritized, uses: Option<Uses>, pool: &Pool) -> Result<Self> {
         check_exponent("alpha", options.alpha)?;
@@ -53,7 +64,7 @@ impl Weighted {
         (0..).zip(&pool.views).for_each(|(at, view)| view_of_lane[view.lane as usize] = at);
         let tree = Tree::new(pool.lanes.geometry.slots, options.normalize == Normalize::Buffer)?;
         let follower = Follower::new(&pool.lanes);
-        Ok(Self { options, tree, follower, uses, view_of_lane, slots: Vec::new() })
+        Ok(Self { options, tree, follower, uses, reference: 1.0, view_of_lane, slots: Vec::new() })
     }
 
     /// Sets the leaves of `slots` from their priorities.
@@ -61,7 +72,13 @@ impl Weighted {
         for slots in slots.chunks(256) {
             let mut leaves = [1.0; 256];
             leaves.iter_mut().zip(slots).for_each(|(leaf, &slot)| *leaf = lanes.priority_at(slot));
-            raise(&mut leaves[..slots.len()], self.options.alpha);
+            match self.options.alpha {
+                alpha @ ..=1.0 => raise(&mut leaves[..slots.len()], alpha),
+                alpha => leaves[..slots.len()].iter_mut().for_each(|leaf| {
+                    let relative = f64::from(*leaf) / self.reference;
+                    *leaf = (relative.powf(alpha) * REFERENCE_WEIGHT) as f32;
+                }),
+            }
             for (leaf, &slot) in leaves.into_iter().map(|leaf| leaf * SCALE).zip(slots) {
                 // Unlike `clamp`, this also makes a number of a NaN from a damaged cell.
                 self.tree.set(
@@ -97,14 +114,55 @@ impl Weighted {
             changed.retain(|&slot| self.tree.get(slot) > 0.0);
             self.weigh(&lanes, &changed);
         } else {
-            let all = pool.indexes.iter().zip(&pool.views);
-            all.flat_map(|(index, view)| index.all(view.lane as usize))
-                .for_each(|it| self.apply(&lanes, it));
+            self.weigh_all(pool);
         }
         self.slots = changed;
         self.tree.repair();
-        let unscaled = |leaf: f32| f64::from(leaf) / f64::from(SCALE);
+        let mut unit = 1.0 / f64::from(SCALE);
+        if self.options.alpha > 1.0 {
+            self.keep_in_range(pool);
+            unit *= self.reference.powf(self.options.alpha) / REFERENCE_WEIGHT;
+        }
+        let unscaled = |leaf: f32| f64::from(leaf) * unit;
         Supply { items, mass: unscaled(self.tree.total()), least: self.tree.least().map(unscaled) }
+    }
+
+    fn weigh_all(&mut self, pool: &Pool) {
+        every_item(pool).for_each(|change| self.apply(&pool.lanes, change));
+    }
+
+    /// Makes the highest priority the reference, if the leaves have come near the end of their range.
+    fn keep_in_range(&mut self, pool: &Pool) {
+        let total = self.tree.total();
+        if total > 0.0 && !SAFE_TOTALS.contains(&total) {
+            let slots = every_item(pool).flat_map(|change| {
+                change.rows().map(move |row| pool.lanes.lane(change.lane).slot(row))
+            });
+            let drawable = slots.filter(|&slot| self.tree.get(slot) > 0.0);
+            let priorities = drawable.map(|slot| pool.lanes.priority_at(slot));
+            self.reference = priorities.fold(f32::MIN_POSITIVE, f32::max).into();
+            self.weigh_all(pool);
+            self.tree.repair();
+        }
+    }
+
+    pub(super) fn forget_items(&mut self) {
+        self.tree.clear();
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.slots = Vec::new();
+    }
+
+    /// Takes back the uses of `picks`, so that they can be drawn again.
+    pub(super) fn give_back(&mut self, pool: &Pool, picks: &[Pick]) {
+        for &pick in picks {
+            let Some(uses) = &mut self.uses else { return };
+            let slot = uses.give_back(pool, pick);
+            if !pool.indexes[pick.view as usize].has_dropped(pick.row) {
+                self.weigh(&pool.lanes, &[slot]);
+            }
+        }
     }
 
     #[inline]
@@ -122,8 +180,9 @@ impl Weighted {
         plan: &mut Plan,
     ) -> Result<()> {
         let items = self.catch_up(pool).items;
-        let total = self.tree.total();
-        if total > 0.0 && self.options.replace && self.uses.is_none() {
+        let (total, is_free) = (self.tree.total(), self.options.replace && self.uses.is_none());
+        check_memory(n, if is_free { 32 } else { 96 })?;
+        if total > 0.0 && is_free {
             self.tree.draw(generator, n, &mut self.slots);
         } else if total > 0.0 && (self.options.replace || items >= n as u64) {
             self.draw_limited(pool, generator, n);
@@ -184,7 +243,7 @@ impl Weighted {
     pub(super) fn accept(&mut self, pool: &Pool, picks: &[Pick]) {
         let Some(uses) = &mut self.uses else { return };
         for pick in picks {
-            let slot = pool.views[pick.view as usize].window.slot(pick.row);
+            let slot = pool.slot(*pick);
             if uses.spend(slot, pick.row) {
                 self.tree.set(slot, 0.0);
             }

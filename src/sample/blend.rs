@@ -1,0 +1,320 @@
+//! Drawing one batch from the samplers of a mix, as one transaction over all of them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::output::Source;
+use super::plan::{check_memory, check_size};
+use super::tentative::deliver_oldest;
+#[cfg(feature = "python")]
+use super::tentative::{Prefetchable, Ticket};
+use super::{Feedback, Order, Sampler, Unit};
+use crate::batch::{Shape, memory};
+use crate::error::{bail, ensure};
+use crate::{Batch, Column, DType, Error, Result};
+
+/// A mix without its samplers, which Python shares with their other users.
+pub(crate) struct Blend {
+    pub feedbacks: Vec<Feedback>,
+    columns: Vec<(Arc<str>, DType)>,
+    weights: Option<Vec<f64>>,
+    /// The items that each source is owed, between -1 and 1.
+    owed: Vec<f64>,
+    /// What `owed` becomes with each batch that is not yet delivered.
+    undelivered: VecDeque<Vec<f64>>,
+    /// The source that last had too little. Asked first, it saves the others' work during a wait.
+    scarce: usize,
+}
+
+impl Blend {
+    pub fn new(samplers: &[&Sampler], weights: Option<&[f64]>) -> Result<Self> {
+        ensure!(!samplers.is_empty(), Schema, "a mix needs at least one sampler");
+        let first = layout(samplers[0]);
+        for (source, other) in samplers.iter().map(|sampler| layout(sampler)).enumerate() {
+            for (key, ..) in first.iter().chain(&other) {
+                let [one, other] = [&first, &other].map(|all| all.iter().find(|it| it.0 == *key));
+                let agree = one.zip(other).is_some_and(|(one, other)| {
+                    one.2 == other.2 && (one.1 == other.1 || one.1.is_float() && other.1.is_float())
+                });
+                let [one, other] = [one, other].map(|found| {
+                    found.map_or("missing".into(), |(_, dtype, shape)| format!("{dtype}{shape:?}"))
+                });
+                ensure!(
+                    agree,
+                    Schema,
+                    "{key:?} is {one} in sampler 0 and {other} in sampler {source}; give them one \
+                     unit, and the fields that they share"
+                );
+            }
+        }
+        let mut columns: Vec<_> = first.into_iter().map(|(key, dtype, _)| (key, dtype)).collect();
+        for (key, dtype) in &mut columns {
+            let outputs = samplers.iter().flat_map(|sampler| sampler.outputs.iter());
+            let types = outputs.filter(|output| output.key == *key).map(|output| output.dtype);
+            *dtype = types.max_by_key(|dtype| dtype.size()).unwrap_or(*dtype);
+        }
+        let weighted = samplers.iter().filter(|sampler| sampler.beta().is_some()).count();
+        columns.extend((weighted > 0).then(|| ("weight".into(), DType::F32)));
+        columns.extend((weighted == samplers.len()).then(|| ("probability".into(), DType::F32)));
+        let mut blend = Self {
+            feedbacks: samplers.iter().map(|sampler| sampler.feedback.clone()).collect(),
+            columns,
+            weights: None,
+            undelivered: VecDeque::new(),
+            owed: vec![0.0; samplers.len()],
+            scarce: 0,
+        };
+        blend.set_weights(weights).map(|()| blend)
+    }
+
+    pub fn weights(&self) -> Option<&[f64]> {
+        self.weights.as_deref()
+    }
+
+    pub fn set_weights(&mut self, weights: Option<&[f64]>) -> Result<()> {
+        if let Some(weights) = weights {
+            let total: f64 = weights.iter().sum();
+            ensure!(
+                weights.len() == self.feedbacks.len()
+                    && weights.iter().all(|&weight| weight >= 0.0)
+                    && total.is_normal(),
+                Schema,
+                "the weights {weights:?} do not fit; give {} finite ones that are not negative, \
+                 and not all 0",
+                self.feedbacks.len()
+            );
+        }
+        self.weights = weights.map(<[f64]>::to_vec);
+        Ok(())
+    }
+
+    /// The largest remainders round up, and what that leaves is owed to the next batch.
+    fn shares(&self, n: usize) -> Result<(Vec<usize>, Vec<f64>)> {
+        check_size(n as u64)?;
+        let length = |it: &Feedback| it.lanes.iter().map(|it| it.census().steps_held as f64).sum();
+        let lengths = || self.feedbacks.iter().map(length).collect();
+        let weights: Vec<f64> = self.weights.clone().unwrap_or_else(lengths);
+        let total: f64 = weights.iter().sum();
+        ensure!(
+            total > 0.0 || n == 0,
+            NotEnoughData,
+            "every buffer of the mix is empty; write more, or wait for it by giving a timeout"
+        );
+        let owed = self.undelivered.back().unwrap_or(&self.owed);
+        let due = weights.iter().zip(owed).map(|(&weight, owed)| match weight > 0.0 {
+            true => owed + n as f64 * (weight / total),
+            false => 0.0,
+        });
+        let mut owed: Vec<f64> = due.collect();
+        // Starting one lower, the shares never add up to more than n.
+        let mut shares: Vec<_> = owed.iter().map(|due| (due - 1.0).max(0.0) as usize).collect();
+        owed.iter_mut().zip(&shares).for_each(|(owed, &share)| *owed -= share as f64);
+        for _ in shares.iter().sum()..n {
+            let sources = (0..owed.len()).rev().filter(|&source| weights[source] > 0.0);
+            let most = sources.max_by(|&a, &b| owed[a].total_cmp(&owed[b])).unwrap_or(0);
+            (shares[most], owed[most]) = (shares[most] + 1, owed[most] - 1.0);
+        }
+        // Lengths change, and a source that drops out leaves its debt behind.
+        owed.iter_mut().for_each(|owed| *owed = owed.clamp(-1.0, 1.0));
+        Ok((shares, owed))
+    }
+
+    /// A sampler's share, in the types of the mix: one part, and more where a pass ends in it.
+    fn parts(&self, sampler: &mut Sampler, share: usize) -> Result<Vec<Batch>> {
+        let (mut parts, mut items) = (Vec::new(), 0);
+        while parts.is_empty() || items < share {
+            let part = match sampler.draw_tentative(share - items, None) {
+                // No pass can follow the one that has ended, so the batch is short.
+                Err(Error::NotEnoughData(_)) if items > 0 => break,
+                drawn => drawn?.map(|(part, _)| part).unwrap_or_default(),
+            };
+            items += part.len();
+            ensure!(
+                items == share || matches!(sampler.options.order, Order::Epochs(_)),
+                NotEnoughData,
+                "{items} items are eligible for a share of {share}; write more, or wait for it by \
+                 giving a timeout"
+            );
+            memory::reserve(&mut parts, 1)?;
+            parts.push(self.conform(part)?);
+        }
+        Ok(parts)
+    }
+
+    fn conform(&self, mut part: Batch) -> Result<Batch> {
+        let items = part.len();
+        check_memory(items, 8)?;
+        let columns = self.columns.iter().map(|(key, dtype)| {
+            let column = part.remove(key).map_or_else(|| Column::new(&vec![1.0_f32; items]), Ok)?;
+            Ok((key.clone(), column.cast(*dtype, key)?))
+        });
+        Ok(Batch { columns: columns.collect::<Result<_>>()? })
+    }
+
+    /// Spreads each source's items evenly over the batch, so that any slice of it is a mix too.
+    fn interleave(&self, parts: &[Vec<Batch>]) -> Result<Batch> {
+        let count = parts.iter().flatten().map(Batch::len).sum();
+        let mut items = memory::with_capacity(count)?;
+        for (source, parts) in parts.iter().enumerate() {
+            let count = parts.iter().map(Batch::len).sum::<usize>() as f64;
+            let rows = parts.iter().flat_map(|part| (0..part.len()).map(move |row| (part, row)));
+            items.extend(
+                rows.zip(0..).map(|(row, at)| ((f64::from(at) + 0.5) / count, source, row)),
+            );
+        }
+        items.sort_unstable_by(|a: &(f64, usize, _), b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
+        let mut batch = Batch::new();
+        for (at, (key, dtype)) in self.columns.iter().enumerate() {
+            // Only episodes differ, and only in their length.
+            let shapes = parts.iter().flatten().map(|part| part.columns[at].1.row_shape());
+            let shape = [&[items.len()], shapes.max().unwrap_or_default()].concat();
+            let mut column = Column::unfilled(*dtype, &shape)?;
+            for (to, &(.., (part, row))) in items.iter().enumerate() {
+                let row = part.columns[at].1.row(row);
+                let (steps, padding) = column.row_mut(to).split_at_mut(row.len());
+                steps.copy_from_slice(row);
+                padding.fill(if &**key == "id" { u8::MAX } else { 0 });
+            }
+            batch.insert(key, column)?;
+        }
+        let sources = memory::collect(items.iter().map(|item| item.1 as i64))?;
+        batch.insert("source", Column::new(&sources)?)?;
+        Ok(batch)
+    }
+}
+
+/// A mix with its samplers in hand.
+pub(crate) struct Blended<'a> {
+    pub blend: &'a mut Blend,
+    pub samplers: Vec<&'a mut Sampler>,
+}
+
+impl Blended<'_> {
+    /// Draws without waiting, or leaves every sampler as it was.
+    pub fn try_draw(&mut self, n: usize) -> Result<Batch> {
+        self.rewind();
+        let (shares, owed) = self.blend.shares(n)?;
+        let mut limited = self.samplers.iter().zip(&shares);
+        limited.try_for_each(|(sampler, &share)| sampler.check_still_ahead(share))?;
+        let batch = self.draw_tentative(&shares, owed).inspect_err(|error| {
+            // The writers that one sampler needs may be waiting for any sampler's rate limit.
+            if matches!(error, Error::NotEnoughData(_)) {
+                self.samplers.iter().for_each(|sampler| sampler.release_writers());
+            }
+        })?;
+        self.deliver_oldest().inspect_err(|_| self.rewind())?;
+        Ok(batch)
+    }
+
+    /// Fails if a sampler could never give its share of `n`, so that a wait would never end.
+    pub fn check_reachable(&self, n: usize) -> Result<()> {
+        // Where shares follow the lengths, one that is too large now may shrink.
+        if self.blend.weights.is_none() {
+            let most = |sampler: &&mut Sampler| match sampler.options.order {
+                Order::Epochs(_) => u64::MAX,
+                _ => sampler.most_items,
+            };
+            let most = self.samplers.iter().map(most).fold(0, u64::saturating_add);
+            ensure!(
+                n as u64 <= most,
+                Timeout,
+                "{n} items can never be drawn at once: the samplers of this mix have at most \
+                 {most} to give; draw fewer, or raise the capacities"
+            );
+            return Ok(());
+        }
+        let shares = self.samplers.iter().zip(self.blend.shares(n)?.0);
+        (shares.filter(|(sampler, _)| !matches!(sampler.options.order, Order::Epochs(_))))
+            .try_for_each(|(sampler, share)| sampler.check_room(share))
+    }
+
+    fn rewind(&mut self) {
+        self.blend.undelivered.clear();
+        self.samplers.iter_mut().for_each(|sampler| sampler.rewind());
+    }
+
+    /// Draws a batch that each sampler can still take back.
+    fn draw_tentative(&mut self, shares: &[usize], owed: Vec<f64>) -> Result<Batch> {
+        self.samplers.iter_mut().for_each(|sampler| sampler.begin_tentative());
+        let batch = self.gather(shares);
+        match batch {
+            Ok(_) => self.blend.undelivered.push_back(owed),
+            Err(_) => self.samplers.iter_mut().for_each(|sampler| sampler.undo_newest()),
+        }
+        batch
+    }
+
+    fn gather(&mut self, shares: &[usize]) -> Result<Batch> {
+        let (mut parts, scarce) = (vec![Vec::new(); shares.len()], self.blend.scarce);
+        for source in (scarce..shares.len()).chain(0..scarce) {
+            parts[source] = match self.blend.parts(self.samplers[source], shares[source]) {
+                Err(Error::NotEnoughData(cause)) => {
+                    self.blend.scarce = source;
+                    bail!(NotEnoughData, "sampler {source} of the mix: {cause}");
+                }
+                parts => parts?,
+            };
+        }
+        self.blend.interleave(&parts)
+    }
+
+    fn deliver_oldest(&mut self) -> Result<()> {
+        deliver_oldest(&mut self.samplers)?;
+        if let Some(owed) = self.blend.undelivered.pop_front() {
+            self.blend.owed = owed;
+        }
+        Ok(())
+    }
+
+    #[cfg(feature = "python")]
+    fn honours(&self, ticket: &Ticket) -> bool {
+        self.samplers.iter().all(|sampler| sampler.honours(ticket))
+    }
+}
+
+/// A mix has no passes of its own.
+#[cfg(feature = "python")]
+impl Prefetchable for Blended<'_> {
+    fn draw_now(&mut self, n: usize, _: Option<u64>) -> Result<Option<(Batch, u64)>> {
+        Ok(Some((self.try_draw(n)?, 0)))
+    }
+
+    fn check_wait(&self, n: usize) -> Result<()> {
+        self.check_reachable(n)
+    }
+
+    fn admit(&mut self, ticket: &Ticket) {
+        self.rewind();
+        self.samplers.iter_mut().for_each(|sampler| sampler.admit(ticket));
+    }
+
+    fn draw_ahead(
+        &mut self,
+        ticket: &Ticket,
+        n: usize,
+        _: Option<u64>,
+    ) -> Result<Option<(Batch, u64)>> {
+        if !self.honours(ticket) {
+            return Ok(None);
+        }
+        let (shares, owed) = self.blend.shares(n)?;
+        Ok(Some((self.draw_tentative(&shares, owed)?, 0)))
+    }
+
+    fn deliver(&mut self, ticket: &Ticket) -> Result<bool> {
+        if self.honours(ticket) { self.deliver_oldest().map(|()| true) } else { Ok(false) }
+    }
+}
+
+/// The keys that must agree, with the type and shape of one item. An episode has length 0.
+fn layout(sampler: &Sampler) -> Vec<(Arc<str>, DType, Shape)> {
+    let length = match &sampler.options.unit {
+        Unit::Transitions(_) => None,
+        Unit::Sequences(unit) => Some(unit.length.saturating_add(unit.burn_in)),
+        Unit::Episodes(_) => Some(0),
+    };
+    let outputs = sampler.outputs.iter();
+    (outputs.filter(|output| !matches!(output.source, Source::Weight | Source::Probability)))
+        .map(|it| (it.key.clone(), it.dtype, it.column_shape(1, length)[1..].into()))
+        .collect()
+}

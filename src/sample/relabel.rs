@@ -1,0 +1,313 @@
+//! Applying a [`Hindsight`] to a batch: choosing goals, and deriving rewards and flags from them.
+
+use std::ops::Range;
+
+use rand::RngExt;
+
+use super::gather::{Sink, discount, gather};
+use super::hindsight::GoalFunction;
+use super::order::Generator;
+use super::output::{Output, Slots, Source};
+use super::plan::{Plan, check_memory};
+use super::pool::{Pick, Pool};
+use super::view::View;
+use crate::batch::{memory, same_when_squeezed};
+use crate::error::{bail, ensure};
+use crate::lane::{Flags, Lanes};
+use crate::segment::NO_SLOT;
+use crate::{Column, DType, Goals, Hindsight, Result, Schema};
+
+/// A [`Hindsight`], checked against a schema.
+pub(super) struct Relabeller {
+    options: Hindsight,
+    achieved: usize,
+    desired: usize,
+    reward: usize,
+    /// For each position of the plan's main track, the slot of its new goal, if it has one.
+    goals: Vec<u32>,
+}
+
+/// The arguments of a goal function, copied from rows that may yet prove torn.
+struct Pairs {
+    /// Positions in an output, each with the number of pairs that it sums.
+    positions: Vec<(usize, u32)>,
+    achieved: Column,
+    desired: Column,
+}
+
+impl Pairs {
+    /// Calls `function`, which gives a value of `shape` for each pair.
+    fn ask(
+        &self,
+        function: &dyn GoalFunction,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Column> {
+        let shape = [&[self.achieved.rows()], shape].concat();
+        let given = function.answer(&self.achieved, &self.desired)?;
+        ensure!(
+            same_when_squeezed(given.shape(), &shape),
+            Schema,
+            "the {name} function gave {given:?} for {} pairs of goals; it must give shape {shape:?}",
+            shape[0]
+        );
+        given.reshaped(&shape)?.cast(dtype, name)
+    }
+}
+
+impl Relabeller {
+    /// Marks the outputs that it will rewrite.
+    pub fn new(options: &Hindsight, schema: &Schema, outputs: &mut [Output]) -> Result<Self> {
+        ensure!(options.k >= 0.0, Schema, "k is {}; use 0 or more", options.k);
+        ensure!(schema.has_episodes(), Schema, "a table has no episodes, which hindsight needs");
+        let goal = |key: &str| match schema.position(&format!("obs/{key}")) {
+            Some(leaf) if schema.leaves()[leaf].field.stack == 1 => Ok(leaf),
+            _ => bail!(
+                Schema,
+                "hindsight needs an observation {key:.300?} that is one array and no stack; name \
+                 the goals' keys among {:?}",
+                schema.observations().iter().map(|leaf| &leaf.key).take(32).collect::<Vec<_>>()
+            ),
+        };
+        let (achieved, desired) = (goal(&options.achieved)?, goal(&options.desired)?);
+        let [one, other] = [achieved, desired].map(|leaf| &schema.leaves()[leaf]);
+        ensure!(
+            achieved != desired
+                && (one.field.dtype, &one.field.shape) == (other.field.dtype, &other.field.shape),
+            Schema,
+            "{:?} cannot stand in for {:?}; the goals must be two fields of one shape and type",
+            one.key,
+            other.key
+        );
+        let Some(reward) = schema.position("reward") else {
+            bail!(Schema, "hindsight needs a reward that is one array, not a dict")
+        };
+        for output in outputs {
+            if let Source::Stored(leaf) | Source::Return(leaf, _) = output.source {
+                output.is_rewritten = leaf == desired || leaf == reward;
+            }
+        }
+        Ok(Self { options: options.clone(), achieved, desired, reward, goals: Vec::new() })
+    }
+
+    /// Picks a goal for each episode of each item, and adds the goals' rows to the plan's needs.
+    pub fn choose(
+        &mut self,
+        pool: &Pool,
+        picks: &[Pick],
+        plan: &mut Plan,
+        rng: &mut Generator,
+    ) -> Result<()> {
+        let lanes = &*pool.lanes;
+        self.goals.clear();
+        memory::reserve(&mut self.goals, plan.main.ids.len())?;
+        self.goals.resize(plan.main.ids.len(), NO_SLOT);
+        for (item, pick) in picks.iter().enumerate() {
+            let (view, positions) = (&pool.views[pick.view as usize], plan.positions(item));
+            let mut rest = positions.clone();
+            while let Some(start) = rest.find(|&at| plan.main.ids[at] >= 0) {
+                // Within an episode, a step's `obs` is the row of the step before it.
+                let follows = |at: usize| plan.main.obs[at] == plan.main.step[at - 1];
+                let is_shown = |at: usize| plan.main.obs[at] != NO_SLOT;
+                let end = (start + 1..positions.end).find(|&at| !is_shown(at) || !follows(at));
+                let run = start..end.unwrap_or(positions.end);
+                rest = run.end..positions.end;
+                if rng.random::<f64>() < 1.0 / (self.options.k + 1.0) {
+                    continue;
+                }
+                let last = plan.main.ids[run.clone()].iter().rev();
+                let last = last.filter_map(|&id| lanes.geometry.locate(id)).next();
+                let reach = plan.reach.get(item).map_or(1, |&steps| u64::from(steps));
+                let rows = last.and_then(|(_, row)| self.candidates(lanes, view, row, reach));
+                if let Some(row) = rows.map(|rows| rng.random_range(rows)) {
+                    memory::reserve(&mut plan.oldest, 1)?;
+                    plan.need(lanes, view, row);
+                    self.goals[run].fill(view.window.slot(row));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn trim(&mut self) {
+        self.goals = Vec::new();
+    }
+
+    /// The rows that may give a goal to `steps` steps from `row` on, if they all have successors.
+    fn candidates(&self, lanes: &Lanes, view: &View, row: u64, steps: u64) -> Option<Range<u64>> {
+        let place = lanes.place_at(view.window.slot(row));
+        let achieves = |later: u64| {
+            let (flags, its) = (view.flags(lanes, later), lanes.place_at(view.window.slot(later)));
+            its.episode == place.episode && flags.has(Flags::STEP) && !flags.has(Flags::NO_NEXT)
+        };
+        // Doubling and then halving costs the logarithm of the episode's length, not the lane's.
+        let (mut last, mut leap) = (Some(row + steps - 1).filter(|&last| achieves(last))?, 1);
+        while last + leap < view.end && achieves(last + leap) {
+            (last, leap) = (last + leap, 2 * leap);
+        }
+        while leap > 1 {
+            leap /= 2;
+            last += leap * u64::from(last + leap < view.end && achieves(last + leap));
+        }
+        let first = match self.options.goals {
+            Goals::Future => row,
+            Goals::Final => last,
+            Goals::Episode => row.saturating_sub(place.step).max(view.first).min(row),
+        };
+        Some(first..last + 1)
+    }
+
+    /// Gathers the plan with its new goals, rewards and flags, and says whether its rows were whole.
+    /// The user's functions are called only on rows that `is_whole` has vouched for.
+    pub fn gather(
+        &self,
+        pool: &Pool,
+        picks: &[Pick],
+        plan: &mut Plan,
+        outputs: &[Output],
+        sink: &mut dyn Sink,
+        is_whole: impl Fn(&Plan) -> bool,
+    ) -> Result<bool> {
+        let (lanes, mut ends) = (&*pool.lanes, Vec::new());
+        // An end can shorten a return, and so change the rows to gather.
+        let shows_end = |output: &&Output| {
+            matches!(output.source, Source::Flag(Flags::TERMINATED) | Source::Discount(_))
+        };
+        if let Some((function, output)) =
+            self.options.terminated.as_ref().zip(outputs.iter().find(shows_end))
+        {
+            let pairs = self.pairs(lanes, plan, output.slots)?;
+            if !is_whole(plan) {
+                return Ok(false);
+            }
+            ends = find_ends(&**function, &pairs, &mut plan.reach)?;
+            if !plan.reach.is_empty() {
+                plan.lay_out_returns(lanes, &pool.views, picks)?;
+            }
+        }
+        gather(lanes, plan, outputs, sink)?;
+        let mut rewards = None;
+        for (index, (output, out)) in outputs.iter().zip(sink.columns()).enumerate() {
+            match output.source {
+                Source::Flag(Flags::TERMINATED) => {
+                    ends.iter().for_each(|&(at, has_ended)| out[at] = has_ended.into());
+                }
+                Source::Discount(gamma) => {
+                    for &(at, has_ended) in &ends {
+                        let discount =
+                            if has_ended { 0.0 } else { gamma.powf(plan.reach[at].into()) };
+                        out.as_chunks_mut().0[at] = (discount as f32).to_ne_bytes();
+                    }
+                }
+                Source::Stored(leaf) if leaf == self.desired => {
+                    self.put_goals(lanes, plan, output, out)?
+                }
+                _ if output.is_rewritten => {
+                    rewards = Some((index, self.pairs(lanes, plan, output.slots)?))
+                }
+                _ => {}
+            }
+        }
+        if !is_whole(plan) {
+            return Ok(false);
+        }
+        if let Some((index, pairs)) = rewards.filter(|(_, pairs)| !pairs.positions.is_empty()) {
+            self.put_rewards(&lanes.schema, &pairs, &outputs[index], sink.column(index))?;
+        }
+        Ok(true)
+    }
+
+    /// The positions among `slots` that have a new goal, each with its own slot and the goal's.
+    fn relabelled<'a>(
+        &'a self,
+        plan: &'a Plan,
+        slots: Slots,
+    ) -> impl Iterator<Item = (usize, u32, u32)> {
+        let goal_of = move |at: usize| match slots.side {
+            true => plan.positions(at).find(|&at| plan.main.ids[at] >= 0),
+            false => Some(at),
+        };
+        let positions = slots.of(plan).iter().enumerate();
+        (positions.filter_map(move |(at, &slot)| Some((at, slot, self.goals[goal_of(at)?]))))
+            .filter(|&(_, slot, goal)| slot != NO_SLOT && goal != NO_SLOT)
+    }
+
+    fn achieved_at(&self, lanes: &Lanes, slots: &[u32]) -> Result<Column> {
+        let field = &lanes.schema.leaves()[self.achieved].field;
+        let mut column =
+            Column::unfilled(field.dtype, &[&[slots.len()], &field.shape[..]].concat())?;
+        lanes.strip(self.achieved).gather(slots, column.bytes_mut());
+        Ok(column)
+    }
+
+    fn put_goals(&self, lanes: &Lanes, plan: &Plan, output: &Output, out: &mut [u8]) -> Result<()> {
+        let goals = memory::collect(self.relabelled(plan, output.slots).map(|it| it.2))?;
+        let goals = self.achieved_at(lanes, &goals)?;
+        let width = lanes.schema.leaves()[self.achieved].width;
+        for (row, (at, ..)) in self.relabelled(plan, output.slots).enumerate() {
+            out[at * width..][..width].copy_from_slice(goals.row(row));
+        }
+        Ok(())
+    }
+
+    /// The goals of every relabelled step among `slots` or, in n-step returns, of all that it sums.
+    fn pairs(&self, lanes: &Lanes, plan: &Plan, slots: Slots) -> Result<Pairs> {
+        check_memory(plan.steps(), 80)?;
+        let mut rest = &plan.summed[..];
+        let summed = plan.reach.iter().map(|&steps| rest.split_off(..steps as usize));
+        let summed: Vec<_> = summed.map(Option::unwrap_or_default).collect();
+        let (mut positions, mut steps, mut goals) = (Vec::new(), Vec::new(), Vec::new());
+        for (at, slot, goal) in self.relabelled(plan, slots) {
+            if lanes.flags_at(slot).has(Flags::STEP) {
+                let own = summed.get(at).copied().unwrap_or(std::slice::from_ref(&slot));
+                positions.push((at, own.len() as u32));
+                steps.extend_from_slice(own);
+                goals.resize(steps.len(), goal);
+            }
+        }
+        let (achieved, desired) =
+            (self.achieved_at(lanes, &steps)?, self.achieved_at(lanes, &goals)?);
+        Ok(Pairs { positions, achieved, desired })
+    }
+
+    fn put_rewards(
+        &self,
+        schema: &Schema,
+        pairs: &Pairs,
+        output: &Output,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let (dtype, shape) = (output.dtype, &schema.leaves()[self.reward].field.shape);
+        let given = pairs.ask(&*self.options.reward, "reward", dtype, shape)?;
+        let gamma = if let Source::Return(_, gamma) = output.source { gamma } else { 0.0 };
+        let (width, mut rest) = (given.row_bytes(), given.bytes());
+        for &(at, steps) in &pairs.positions {
+            let own = rest.split_off(..steps as usize * width).unwrap_or_default();
+            discount(own, dtype, width, &[steps], gamma, dtype, &mut out[at * width..][..width]);
+        }
+        Ok(())
+    }
+}
+
+/// For each position of `pairs`, whether its new goal ends the episode. The `reach` of an n-step
+/// return is cut to the first step that does.
+fn find_ends(
+    function: &dyn GoalFunction,
+    pairs: &Pairs,
+    reach: &mut [u32],
+) -> Result<Vec<(usize, bool)>> {
+    if pairs.positions.is_empty() {
+        return Ok(Vec::new());
+    }
+    let given = pairs.ask(function, "terminated", DType::Bool, &[])?;
+    let mut rest = given.bytes();
+    memory::collect(pairs.positions.iter().map(|&(at, steps)| {
+        let own = rest.split_off(..steps as usize).unwrap_or_default();
+        let end = own.iter().position(|&has_ended| has_ended != 0);
+        if let Some((end, reach)) = end.zip(reach.get_mut(at)) {
+            *reach = end as u32 + 1;
+        }
+        (at, end.is_some())
+    }))
+}
