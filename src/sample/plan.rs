@@ -5,12 +5,12 @@ use std::ops::Range;
 use super::pool::Pick;
 use super::rule::{Rule, SequenceRule, StepRule};
 use super::view::View;
-use crate::Result;
 use crate::batch::memory;
 use crate::error::ensure;
 use crate::lane::{Copied, Flags, Lanes, Pins};
 use crate::schema::limits;
 use crate::segment::NO_SLOT;
+use crate::{Result, host};
 
 /// Positions of a batch: steps, closing rows and padding.
 #[derive(Clone, Default)]
@@ -163,19 +163,33 @@ impl Plan {
         let (flags, rule) = (lanes.all_flags(), *rule);
         self.reach.clear();
         memory::reserve(&mut self.reach, picks.len())?;
-        self.reach.extend(picks.iter().map(|pick| {
-            rule.reach(lanes, flags, &views[pick.view as usize], pick.row).unwrap_or(1) as u32
-        }));
+        // Measuring long returns takes time, so a batch that is too large is refused as it grows.
+        let mut steps = 0;
+        for picks in picks.chunks(((1 << 20) / rule.n_step).max(1) as usize) {
+            if steps > 0 {
+                self.make_room_to_sum(steps)?;
+                host::check()?;
+            }
+            self.reach.extend(picks.iter().map(|pick| {
+                let reach = rule.reach(lanes, flags, &views[pick.view as usize], pick.row);
+                steps += reach.unwrap_or(1) as usize;
+                reach.unwrap_or(1) as u32
+            }));
+        }
         self.side.reserve(picks.len())?;
         self.lay_out_returns(lanes, views, picks)
+    }
+
+    fn make_room_to_sum(&mut self, steps: usize) -> Result<()> {
+        check_size(steps as u64)?;
+        let more = steps.saturating_sub(self.summed.len());
+        memory::reserve(&mut self.summed, more)
     }
 
     /// Lists the steps that each transition sums, and its last, from `reach`.
     pub fn lay_out_returns(&mut self, lanes: &Lanes, views: &[View], picks: &[Pick]) -> Result<()> {
         let steps: usize = self.reach.iter().map(|&steps| steps as usize).sum();
-        check_size(steps as u64)?;
-        let more = steps.saturating_sub(self.summed.len());
-        memory::reserve(&mut self.summed, more)?;
+        self.make_room_to_sum(steps)?;
         self.summed.resize(steps, 0);
         let mut rest = &mut self.summed[..];
         for (pick, &reach) in picks.iter().zip(&self.reach) {
