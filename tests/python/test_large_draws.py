@@ -13,8 +13,9 @@ import resource
 import numpy as np
 import stepring as sr
 
-def used():
-    return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+def memory():
+    # The bytes mapped, and the bytes in use.
+    return [int(it) * resource.getpagesize() for it in open("/proc/self/statm").read().split()[:2]]
 
 number = sr.Field((), "int32")
 buffer = sr.create(None, sr.Schema(number, number), 2000)
@@ -24,12 +25,12 @@ for step in range(1500):
     writer.step(0, step, 1.0, False, False)
 sampler, ids = buffer.sampler(), np.ones(2**23, "int64")
 
-before = used()
+before = memory()[1]
 sampler.sample(2**20)
-batch_bytes = 2**20 * 26
-assert used() - before < batch_bytes + (16 << 20), used() - before
+# The batch's own 26 MB are kept for the next.
+assert memory()[1] - before < 42 << 20, memory()[1] - before
 
-resource.setrlimit(resource.RLIMIT_AS, (used() + (32 << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_AS, (memory()[0] + (32 << 20),) * 2)
 for call in [
     lambda: sampler.sample(2**25),
     lambda: sr.mix([sampler]).sample(2**25),
