@@ -1,142 +1,260 @@
-"""How DI-engine's records correspond to a buffer's rows. The schema alone decides."""
+"""How DI-engine's records correspond to a buffer's rows. The schema alone decides.
+
+The first record's arrays lie under `data` (or `tree`, for a treetensor) and `meta`. A value of
+another key, shape or dtype gets a column under `later`. Where a key's values are not all of the
+usual kind, a column under `kinds` says for each row what the value is and which column has it.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections import defaultdict
 from typing import Any
+from urllib.parse import quote, unquote
 
 import numpy as np
 
-import stepring as sr
+from . import Batch, Error, Field, Schema, SchemaError
+from ._ding_values import CONTAINERS, LEAVES, Kind, Part, is_mapping, take_apart
+from ._paths import flattened, nested
 
-from . import _arrays
-from ._extras import require
-
-base = require("ding.data.buffer", "ding")
-torch = require("torch", "ding")
-trees = require("treevalue.tree.common", "ding")
-ttorch = require("treetensor.torch", "ding")
-
-# A record's data lies under one of these keys, which says what type to give it back as.
-_PLAIN, _TREE = "data", "tree"
-# Meta keys that a sample computes, rather than stores.
-_COMPUTED = ("priority", "priority_IS", "priority_idx")
+_DATA, _TREE, _META, _LATER, _KINDS = "data", "tree", "meta", "later", "kinds"
 _BOOKKEEPING = ("collect_train_iter", "env_data_id")
+# An entry of `kinds` is 0 for the usual, or a Kind plus this times the number of the column.
+_PER_COLUMN = 16
+# Every row has room in every column, so shapes that keep changing would fill the memory.
+_MAX_COLUMNS = 8
 
 
-def is_nested(data: Any) -> bool:
-    return isinstance(data, Mapping | ttorch.Tensor)
+def parts_of(data: Any, meta: Any) -> list[Part]:
+    if type(data) in (list, tuple) and data and all(map(is_mapping, data)):
+        raise SchemaError("a whole episode cannot be a record: push single transitions")
+    return take_apart(data, _DATA) + meta_parts(meta)
 
 
-def stored(meta: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in meta.items() if key not in _COMPUTED}
+def meta_parts(meta: Any) -> list[Part]:
+    return take_apart(meta, _META)
 
 
-def _to_arrays(value: Any, path: str) -> Any:
-    if is_nested(value):
-        return {key: _to_arrays(inner, f"{path}/{key}") for key, inner in value.items()}
-    try:
-        # Through torch, so that Python's floats get the type that DI-engine would collate them to.
-        return _arrays.to_numpy(value if hasattr(value, "dtype") else torch.as_tensor(value))
-    except (RuntimeError, TypeError, ValueError):
-        raise sr.SchemaError(
-            f"{path!r} is a {type(value).__name__}: push single transitions, made of tensors, "
-            "arrays, numbers and dicts of them"
-        ) from None
+def first_schema(parts: list[Part]) -> Schema:
+    root = _TREE if parts[0][1] == Kind.TREE else _DATA
+    fields = {
+        root + path.removeprefix(_DATA) if _is_data(path) else path: _field_for(path, array)
+        for path, _, array in parts
+        if array is not None
+    }
+    return Schema.table(nested(fields | Layout(fields, False).new_fields(parts)))
 
 
-def _values(data: Any) -> Any:
-    values = _to_arrays(data, "data")
-    if isinstance(values, dict):
-        values.pop("priority", None)
-        values.pop("priority_IS", None)
-    return values
+def _is_data(path: str) -> bool:
+    return path.startswith(_DATA)
 
 
-def infer_schema(data: Any, meta: dict[str, Any]) -> sr.Schema:
-    root, values = _TREE if isinstance(data, ttorch.Tensor) else _PLAIN, _values(data)
-    fields = sr.Schema.from_example({root: values} | ({"meta": meta} if meta else {})).fields
-    return sr.Schema.table(fields | ({"meta": _mutable(fields["meta"])} if meta else {}))
+def _field_for(path: str, array: Any) -> Field:
+    dtype = array.dtype
+    if dtype.kind == "S":
+        dtype = np.dtype(f"S{max(32, 2 * dtype.itemsize)}")
+    return Field(array.shape, dtype, mutable=not _is_data(path))
 
 
-def _mutable(fields: Any) -> Any:
-    if isinstance(fields, sr.Field):
-        return sr.Field(fields.shape, fields.dtype, mutable=True)
-    return {key: _mutable(inner) for key, inner in fields.items()}
+def _holds(field: Field, array: Any) -> bool:
+    if field.shape != array.shape or field.dtype.kind != array.dtype.kind:
+        return False
+    spare = field.dtype.itemsize - array.dtype.itemsize
+    return bool(spare >= 0 if field.dtype.kind == "S" else spare == 0)
+
+
+def _column_for(group: str, path: str) -> str:
+    return f"{group}/{quote(path, safe='')}"
+
+
+def paths_of(columns: Any) -> set[str]:
+    """The keys of a record that these columns under `later` or `kinds` belong to."""
+    return {unquote(column.split("/")[1]) for column in columns}
+
+
+class Layout:
+    """Turns records into a schema's rows, and its batches into records."""
+
+    def __init__(self, fields: dict[str, Field], episodic: bool) -> None:
+        self._fields, self._episodic = fields, episodic
+        roots = {column.partition("/")[0] for column in fields} - {_META, _LATER, _KINDS}
+        # Another program chose this schema. Its fields are the data's keys, and stay as they are.
+        self._foreign = episodic or roots not in (set(), {_DATA}, {_TREE})
+        self._columns: dict[str, list[str]] = defaultdict(list)
+        self._kinds: dict[str, str] = {}
+        self._usual = {_DATA: Kind.DICT, _META: Kind.DICT}
+        implied = [f"next_{key}" for key in fields if key.partition("/")[0] == "obs"]
+        for column in [*fields, *([*implied, "done"] if episodic else [])]:
+            root, slash, inner = column.partition("/")
+            if root == _META:
+                self._add_first(column, column, Kind.NUMBER, Kind.DICT)
+            elif self._foreign:
+                is_text = column in fields and fields[column].dtype.kind == "S"
+                kind = Kind.SCALAR if is_text else Kind.TENSOR
+                self._add_first(f"{_DATA}/{column}", column, kind, Kind.DICT)
+            elif root == _KINDS:
+                self._kinds[unquote(inner)] = column
+            elif root != _LATER:
+                around = Kind.TREE if root == _TREE else Kind.DICT
+                self._add_first(_DATA + slash + inner, column, Kind.TENSOR, around)
+        for column in sorted(fields):
+            if column.startswith(f"{_LATER}/") and not self._foreign:
+                self._columns[unquote(column.split("/")[1])].append(column)
+        self._members: dict[str, list[str]] = defaultdict(list)
+        for path in sorted(self._usual.keys() | self._kinds.keys()):
+            self._members[path.rpartition("/")[0]].append(path)
+        self._plans: dict[Any, tuple[list[str], dict[str, Any]]] = {}
+
+    def _add_first(self, path: str, column: str, kind: Kind, around: Kind) -> None:
+        self._columns[path].append(column)
+        self._usual[path] = kind
+        while path := path.rpartition("/")[0]:
+            self._usual[path] = around
+
+    def has(self, path: str) -> bool:
+        return bool(self._columns.get(path))
+
+    def _place(self, path: str, array: Any) -> int | None:
+        """The number of the first of the path's columns that holds `array` exactly."""
+        fields = (self._fields[column] for column in self._columns.get(path, ()))
+        return next((at for at, field in enumerate(fields) if _holds(field, array)), None)
+
+    def _codes(self, parts: list[Part]) -> dict[str, int]:
+        """The entries of `kinds` that are not 0."""
+        roots = {path.partition("/")[0] for path, _, _ in parts}
+        codes: dict[str, int] = {
+            path: Kind.ABSENT for path in self._usual if path.partition("/")[0] in roots
+        }
+        for path, kind, array in parts:
+            place = 0 if array is None else self._place(path, array)
+            codes[path] = kind + _PER_COLUMN * (
+                len(self._columns[path]) if place is None else place
+            )
+        return {path: code for path, code in codes.items() if code != self._usual.get(path)}
+
+    def new_fields(self, parts: list[Part]) -> dict[str, Field]:
+        """What the schema lacks for this record."""
+        unusual = self._codes(parts).keys() - self._kinds.keys()
+        fields = {_column_for(_KINDS, path): Field((), "uint8", mutable=True) for path in unusual}
+        for path, _, array in parts:
+            if array is not None and self._place(path, array) is None:
+                if (count := len(self._columns[path])) == _MAX_COLUMNS:
+                    raise SchemaError(
+                        f"{path!r} has come in {count} shapes and types, and now as {array.dtype} "
+                        f"of shape {array.shape}: pad it to one shape"
+                    )
+                fields[f"{_column_for(_LATER, path)}/{count}"] = _field_for(path, array)
+        return fields
+
+    def row(self, parts: list[Part]) -> dict[str, Any] | None:
+        """The row for a record, or for its meta alone. None if that needs `new_fields`."""
+        if self._foreign:
+            return self._foreign_row(parts)
+        form = tuple(
+            (path, kind) if array is None else (path, kind, array.dtype, array.shape)
+            for path, kind, array in parts
+        )
+        if form not in self._plans:
+            if self.new_fields(parts):
+                return None
+            self._plans[form] = self._plan(parts)
+        columns, others = self._plans[form]
+        arrays = (array for _, _, array in parts if array is not None)
+        return nested(others | dict(zip(columns, arrays, strict=True)))
+
+    def _plan(self, parts: list[Part]) -> tuple[list[str], dict[str, Any]]:
+        """The columns that the arrays of such a record go to, and the values of all others."""
+        codes, has_data = self._codes(parts), _is_data(parts[0][0])
+        columns = [
+            self._columns[path][codes.get(path, 0) // _PER_COLUMN]
+            for path, _, array in parts
+            if array is not None
+        ]
+        others: dict[str, Any] = {
+            column: np.zeros(self._fields[column].shape, self._fields[column].dtype)
+            for path, held in self._columns.items()
+            for column in held
+            if column not in columns and (has_data or not _is_data(path))
+        }
+        for path, column in self._kinds.items():
+            if has_data or not _is_data(path):
+                others[column] = int(codes.get(path, 0))
+        return columns, others
+
+    def _foreign_row(self, parts: list[Part]) -> dict[str, Any]:
+        row = {path.removeprefix("data/"): array for path, _, array in parts if array is not None}
+        if self._episodic:
+            if _is_data(parts[0][0]):
+                row = {"terminated": row.pop("done", None), "truncated": False} | row
+            # Where there are episodes, they stand for the collector's own bookkeeping.
+            for key in {*_BOOKKEEPING, "meta/env"} - self._fields.keys():
+                row.pop(key, None)
+        return nested(row)
+
+    def values(self, batch: Batch, path: str) -> list[Any]:
+        """Each row's value at `path`, such as "data" or "meta", and `Kind.ABSENT` for none."""
+        usual, count = self._usual.get(path, Kind.ABSENT), len(batch.id)
+        codes = batch[self._kinds[path]].tolist() if path in self._kinds else [0] * count
+        members = {
+            inner.rpartition("/")[2]: self.values(batch, inner)
+            for inner in self._members.get(path, ())
+        }
+        values: list[Any] = [Kind.ABSENT] * count
+        for code in set(codes):
+            place, kind = divmod(code or usual, _PER_COLUMN)
+            rows = [row for row, other in enumerate(codes) if other == code]
+            if kind in LEAVES:
+                column = self._column(batch, self._columns[path][place])
+                made = LEAVES[Kind(kind)](column if len(rows) == count else column[rows])
+            elif kind in CONTAINERS:
+                make = CONTAINERS[Kind(kind)]
+                made = [
+                    make({k: its[row] for k, its in members.items() if its[row] is not Kind.ABSENT})
+                    for row in rows
+                ]
+            else:
+                made = [None if kind == Kind.NONE else Kind.ABSENT] * len(rows)
+            for row, value in zip(rows, made, strict=True):
+                values[row] = value
+        return values
+
+    @property
+    def batch_keys(self) -> list[str]:
+        """The keys of a batch that `values` needs."""
+        implied = ["next_obs", "terminated", "truncated"] if self._episodic else []
+        return [*{column.partition("/")[0] for column in self._fields}, *implied]
+
+    def _column(self, batch: Batch, column: str) -> Any:
+        if self._episodic and column == "done":
+            return batch.terminated | batch.truncated
+        return batch[column]
+
+    def group_columns(self, groupby: str) -> list[str]:
+        """The columns that `labels` needs."""
+        path = f"{_META}/{groupby}"
+        columns = self._columns.get(path, [])
+        if columns and all(self._fields[column].shape in ((), (1,)) for column in columns):
+            return [*columns, *([self._kinds[path]] if path in self._kinds else [])]
+        if self._episodic and groupby == "env":
+            return ["episode", "lane"]
+        raise Error(
+            f"the records' meta has no number or text {groupby!r} to group by: push them with one "
+            "(for 'env', give data_pusher group_by_env=True)"
+        )
+
+    def labels(self, batch: Batch, groupby: str) -> list[Any]:
+        """Arrays in which the rows of one group are equal."""
+        if (path := f"{_META}/{groupby}") not in self._kinds:
+            return [batch[column] for column in self.group_columns(groupby)]
+        numbers: dict[Any, int] = {}
+        labels = (
+            () if value is Kind.ABSENT else tuple(np.ravel(value).tolist())
+            for value in self.values(batch, path)
+        )
+        return [np.array([numbers.setdefault(label, len(numbers)) for label in labels], int)]
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(schema: sr.Schema) -> tuple[bool, list[str]]:
-    """Whether the schema has episodes, and its keys other than `meta`."""
-    return schema.has_episodes, [key for key in schema.fields if key != "meta"]
-
-
-def as_row(data: Any, meta: dict[str, Any], schema: sr.Schema) -> dict[str, Any]:
-    episodic, keys = _layout(schema)
-    values = _values(data)
-    row = {keys[0]: values} if keys in ([_PLAIN], [_TREE]) else dict(values)
-    if episodic:
-        row = {"terminated": row.pop("done", None), "truncated": False} | row
-        # Where there are episodes, they stand for the collector's own bookkeeping.
-        row = {key: value for key, value in row.items() if key in keys or key not in _BOOKKEEPING}
-        meta = {key: value for key, value in meta.items() if key != "env"}
-    return row | ({"meta": meta} if meta else {})
-
-
-def as_records(batch: sr.Batch, schema: sr.Schema, weights: Any = None) -> list[Any]:
-    data, wrap = _data_of(batch, schema)
-    meta = batch.meta.to_dict() if "meta" in batch else {}
-    if weights is not None:
-        meta["priority_IS"] = weights
-        if isinstance(data, dict):
-            data["priority_IS"] = np.asarray(weights, np.float32)[:, None]
-    datas = _unbind(data, len(batch), lambda column: _arrays.to_tensor(column).unbind())
-    metas = _unbind(meta, len(batch), np.ndarray.tolist)
-    return [
-        base.BufferedData(wrap(data), str(index), meta)
-        for data, index, meta in zip(datas, batch.id.tolist(), metas, strict=True)
-    ]
-
-
-def _data_of(batch: sr.Batch, schema: sr.Schema) -> tuple[Any, Callable[[Any], Any]]:
-    """The columns of the records' data, and what makes one row of them a record's."""
-    episodic, keys = _layout(schema)
-    columns = batch.to_dict()
-    if keys == [_TREE]:
-        return columns[_TREE], _as_tree
-    if keys == [_PLAIN]:
-        return columns[_PLAIN], _same
-    data = {key: columns[key] for key in keys}
-    if episodic:
-        data |= {"next_obs": columns["next_obs"], "done": batch.terminated | batch.truncated}
-    return data, _same
-
-
-def _as_tree(data: dict[str, Any]) -> Any:
-    # Given a dict, the constructor would take a millisecond to convert what are tensors already.
-    return ttorch.Tensor(trees.create_storage(data))
-
-
-def _same(data: Any) -> Any:
-    return data
-
-
-def group_keys(schema: sr.Schema, groupby: str) -> list[str]:
-    field = schema.fields.get("meta", {}).get(groupby)
-    if isinstance(field, sr.Field) and field.shape in ((), (1,)):
-        return [f"meta/{groupby}"]
-    if schema.has_episodes and groupby == "env":
-        return ["episode", "lane"]
-    raise sr.Error(
-        f"the records' meta has no number {groupby!r} to group by: push them with one "
-        "(for 'env', give data_pusher group_by_env=True)"
-    )
-
-
-def _unbind(columns: Any, rows: int, split: Callable[[Any], Any]) -> Any:
-    """Nested columns as a list of nested rows."""
-    if not isinstance(columns, dict):
-        return split(columns)
-    parts = {key: _unbind(inner, rows, split) for key, inner in columns.items()}
-    return [{key: part[row] for key, part in parts.items()} for row in range(rows)]
+def layout_of(schema: Schema) -> Layout:
+    return Layout(flattened(schema.fields), schema.has_episodes)

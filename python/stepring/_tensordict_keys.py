@@ -3,102 +3,211 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import Batch, Field, Schema, SchemaError
+from . import Batch, Field, Schema, SchemaError, _arrays
+from ._extras import require
+from ._paths import flattened, nested
+
+tensordict = require("tensordict", "torchrl")
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torchrl")
 
 _FLAGS = ("done", "terminated", "truncated")
 _SIGNALS = ("reward", *_FLAGS)
 # Entries with no counterpart in a schema live under this key, clear of the names it reserves.
 _OTHERS = "td/"
+# A Field cannot say that a tensor was bfloat16, or that a nested TensorDict has batch axes of its
+# own. A field `td_types/<key>/=<type>` says so by its name, which every snapshot keeps.
+_TYPES = "td_types/"
+# How ("next", "done") departs from "terminated or truncated". Zero says that it does not.
+_DONE = "td_done"
+_DONE_ALONE, _NOT_DONE = 1, 2
 
 
-def _observed(columns: dict[str, Any]) -> list[str]:
-    """The keys that a step has both before and after it."""
-    return [key for key in columns if f"next/{key}" in columns and key not in _SIGNALS]
+class Entries:
+    """A flat TensorDict's tensors as arrays, and the types that arrays do not keep."""
 
+    def __init__(self, data: Any) -> None:
+        self.columns: dict[str, Any] = {}
+        self.types: dict[str, str] = {}
+        self._add(data, "")
 
-def infer_schema(columns: dict[str, Any]) -> Schema:
-    """One with episodes for a single agent's steps, and a table for anything else."""
-    fields = {key: Field(column.shape[1:], column.dtype) for key, column in columns.items()}
-    observed = _observed(columns)
-    if not (
-        observed
-        and "action" in fields
-        and "action" not in observed
-        and all(fields[key] == fields[f"next/{key}"] for key in observed)
-        and all(getattr(fields.get(f"next/{key}"), "shape", ()) == (1,) for key in _SIGNALS)
-    ):
-        return Schema.table(_nested({_OTHERS + key: field for key, field in fields.items()}))
-    obs = _nested({key: fields.pop(key) for key in observed})
-    action, reward = fields.pop("action"), Field((), fields["next/reward"].dtype)
-    implied = {f"next/{key}" for key in (*observed, *_SIGNALS)}
-    # A plain writer may leave mutable fields out, so it can feed a trainer without knowing them.
-    extras = {
-        _OTHERS + key: Field(field.shape, field.dtype, mutable=True)
-        for key, field in fields.items()
-        if key not in implied
-    }
-    lone = observed == ["observation"]
-    return Schema(obs["observation"] if lone else obs, action, reward, _nested(extras))
+    def _add(self, data: Any, prefix: str) -> None:
+        for name, value in data.items():
+            key = prefix + name
+            if "/" in name:
+                raise SchemaError(f'{key!r} cannot be a key: rename it without "/"')
+            if isinstance(value, torch.Tensor) and not value.is_nested:
+                self.columns[key] = column = _arrays.to_numpy(value)
+                if column.itemsize != value.itemsize:
+                    self.types[key] = str(value.dtype)
+            elif isinstance(value, tensordict.TensorDictBase):
+                if value.batch_dims > 1 or value.is_empty():
+                    self.types[key] = ",".join(map(str, value.shape[1:]))
+                self._add(value, f"{key}/")
+            else:
+                raise SchemaError(f"{key!r} is not a dense tensor: exclude() it, or encode it")
 
+    def fields(self) -> dict[str, Field]:
+        return {key: Field(column.shape[1:], column.dtype) for key, column in self.columns.items()}
 
-def _nested(flat: dict[str, Field]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for path, field in flat.items():
-        *parents, last = path.split("/")
-        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, nested)[last] = field
-    return nested
+    def other_fields(self, keys: Any, mutable: bool) -> dict[str, Field]:
+        """The fields for `keys` outside a step's own, and for the types."""
+        fields = self.fields()
+        others = {
+            _OTHERS + key: Field(fields[key].shape, fields[key].dtype, mutable=mutable)
+            for key in keys
+        }
+        mark = Field((), "bool", mutable=True)
+        return others | {f"{_TYPES}{key}/={name}": mark for key, name in self.types.items()}
 
-
-def _paths(fields: Any, path: str) -> Iterator[str]:
-    if isinstance(fields, Field):
-        yield path
-    else:
-        for key, inner in fields.items():
-            yield from _paths(inner, f"{path}/{key}" if path else key)
-
-
-@functools.lru_cache(maxsize=64)
-def _names(schema: Schema) -> dict[str, str]:
-    """The TensorDict's key for each key of a batch."""
-    names = {path: path.removeprefix(_OTHERS) for path in _paths(schema.fields, "")}
-    if schema.has_episodes:
-        for path in _paths(schema.obs, "obs"):
-            names[path] = path.partition("/")[2] or "observation"
-            names[f"next_{path}"] = f"next/{names[path]}"
-        for path in (*_paths(schema.reward, "reward"), "terminated", "truncated"):
-            names[path] = f"next/{path}"
-    return names
-
-
-def as_rows(columns: dict[str, Any], schema: Schema) -> Batch:
-    names = _names(schema)
-    implied = {"next/done", *_FLAGS} if schema.has_episodes else set()
-    unknown = columns.keys() - names.values() - implied
-    missing = names.values() - columns.keys()
-    if unknown or missing:
-        raise SchemaError(
-            f"the buffer's keys are fixed, and this TensorDict lacks {sorted(missing)} and adds "
-            f"{sorted(unknown)}: give it the keys {sorted(names.values())}"
+    def schema(self) -> Schema:
+        """One with episodes for a single agent's steps, and a table for anything else."""
+        fields = self.fields()
+        observed = [key for key in fields if f"next/{key}" in fields and key not in _SIGNALS]
+        if not (
+            observed
+            and "action" in fields
+            and "action" not in observed
+            and all(fields[key] == fields[f"next/{key}"] for key in observed)
+            and all(fields.get(f"next/{key}") == Field((1,), "bool") for key in _FLAGS)
+            and getattr(fields.get("next/reward"), "shape", ()) == (1,)
+        ):
+            return Schema.table(nested(self.other_fields(fields, mutable=False)))
+        obs = nested({key: fields[key] for key in observed})
+        own = {"action", *observed, *(f"next/{key}" for key in (*observed, *_SIGNALS))}
+        # A plain writer may leave mutable fields out, and so feed a trainer without them.
+        extras = self.other_fields(fields.keys() - own, mutable=True)
+        return Schema(
+            obs["observation"] if observed == ["observation"] else obs,
+            fields["action"],
+            Field((), fields["next/reward"].dtype),
+            nested(extras | {_DONE: Field((), "uint8", mutable=True)}),
         )
-    rows = Batch({path: columns[key] for path, key in names.items()})
-    if schema.has_episodes and "next/done" in columns:
-        unexplained = np.logical_and(columns["next/done"], np.logical_not(rows.terminated))
-        rows["truncated"] = np.logical_or(rows.truncated, unexplained)
-    return rows
 
 
-def as_entries(batch: Batch, schema: Schema) -> dict[str, Any]:
-    entries = {key: batch[path] for path, key in _names(schema).items()}
-    if schema.has_episodes:
-        entries["next/done"] = batch.terminated | batch.truncated
-        for key in _SIGNALS:
-            if f"next/{key}" in entries and entries[f"next/{key}"].ndim == 1:
-                entries[f"next/{key}"] = entries[f"next/{key}"][:, None]
-        for key in _FLAGS:
-            entries.setdefault(key, np.zeros((len(batch), 1), bool))
-    return entries
+class Layout:
+    """Turns entries into a schema's rows, and its batches into TensorDicts."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._episodic = schema.has_episodes
+        self._fields = flattened(schema.fields)
+        self._types = dict(
+            path.removeprefix(_TYPES).rsplit("/=", 1)
+            for path in self._fields
+            if path.startswith(_TYPES)
+        )
+        self._keys = dict(self._keys_by_path())
+        self._known = {*self._keys.values(), *(["next/done"] if self._episodic else [])}
+        # Steps that did not come from TorchRL get the flags that its envs put before a step.
+        foreign = self._episodic and _DONE not in self._fields
+        self._implied = set(_FLAGS) - self._known if foreign else set()
+
+    def _keys_by_path(self) -> Iterator[tuple[str, str]]:
+        for path in self._fields:
+            root, _, inner = path.partition("/")
+            if self._episodic and root == "obs":
+                yield path, inner or "observation"
+                yield f"next_{path}", f"next/{inner or 'observation'}"
+            elif self._episodic and root == "reward":
+                yield path, f"next/{path}"
+            elif path != _DONE and not path.startswith(_TYPES):
+                yield path, path.removeprefix(_OTHERS)
+        if self._episodic:
+            yield from ((flag, f"next/{flag}") for flag in ("terminated", "truncated"))
+
+    def new_keys(self, entries: Entries) -> set[str]:
+        return entries.columns.keys() - self._known - self._implied
+
+    def new_fields(self, entries: Entries) -> dict[str, Field]:
+        """What the schema lacks for these entries. A key keeps the type that it came with first."""
+        keys = self.new_keys(entries)
+        return {
+            path: field
+            for path, field in entries.other_fields(keys, mutable=True).items()
+            if path.removeprefix(_TYPES).rsplit("/=", 1)[0] not in self._types.keys() | self._known
+        }
+
+    def rows(self, entries: Entries, count: int) -> dict[str, Any]:
+        """Columns by path. An entry that is left out is zero, unless every step needs it."""
+        columns = entries.columns
+        rows = {path: columns[key] for path, key in self._keys.items() if key in columns}
+        if missing := self._keys.keys() - rows.keys():
+            needed = [self._keys[path] for path in missing if not path.startswith(_OTHERS)]
+            if needed or not rows:
+                lacking = sorted(needed or self._keys.values())
+                raise SchemaError(f"this TensorDict lacks {lacking}, which the buffer's steps have")
+        for path in rows.keys() & self._fields.keys():
+            if rows[path].dtype != self._fields[path].dtype:
+                rows[path] = _converted(rows[path], self._fields[path].dtype, self._keys[path])
+        if self._episodic and "next/done" in columns:
+            done, terminated, truncated = (columns[f"next/{flag}"] != 0 for flag in _FLAGS)
+            flagged = terminated | truncated
+            rows["truncated"] = truncated | (done & ~terminated)
+            if _DONE in self._fields:
+                rows[_DONE] = _DONE_ALONE * (done & ~flagged) + _NOT_DONE * (flagged & ~done)
+        for path in self._fields.keys() - rows.keys():
+            rows[path] = np.zeros((count, *self._fields[path].shape), self._fields[path].dtype)
+        return rows
+
+    def changes(self, entries: Entries, held: Batch) -> dict[str, Any]:
+        """The columns by path in which `entries` differ from the steps `held`."""
+        paths = {key: path for path, key in self._keys.items()}
+        before, changes = self._columns(held), {}
+        for key, column in entries.columns.items():
+            field = self._fields.get(paths.get(key, ""))
+            if field is not None and field.mutable:
+                changes[paths[key]] = column
+            elif key in before and not np.array_equal(column, before[key], equal_nan=True):
+                raise SchemaError(
+                    f"{key!r} cannot change once it is written, as Buffer.update rewrites only "
+                    "mutable fields: extend() the buffer with the new steps instead"
+                )
+        return changes
+
+    def _columns(self, batch: Batch) -> dict[str, Any]:
+        columns = {key: batch[path] for path, key in self._keys.items()}
+        if self._episodic:
+            columns["next/done"] = batch.terminated | batch.truncated
+            if _DONE in self._fields and (departure := batch[_DONE]).any():
+                columns["next/done"] &= departure != _NOT_DONE
+                columns["next/truncated"] = batch.truncated & (departure != _DONE_ALONE)
+            for key in (f"next/{signal}" for signal in _SIGNALS):
+                if key in columns and columns[key].ndim == 1:
+                    columns[key] = columns[key][:, None]
+            columns |= {key: np.zeros((len(batch.id), 1), bool) for key in self._implied}
+        return columns
+
+    def tensordict(self, batch: Batch, added: Mapping[str, Any], device: Any) -> Any:
+        columns = self._columns(batch) | dict(added)
+        tensors = {key: _arrays.to_tensor(column) for key, column in columns.items()}
+        data = tensordict.TensorDict(nested(tensors), [len(batch.id)], device=device)
+        # Inner TensorDicts come first: one cannot have fewer batch axes than the one around it.
+        for key, name in sorted(self._types.items(), key=lambda item: -len(item[0])):
+            parts = tuple(key.split("/"))
+            if name.startswith("torch."):
+                dtype = getattr(torch, name.removeprefix("torch."), None)
+                if isinstance(dtype, torch.dtype):
+                    data[parts] = data[parts].to(dtype)
+            else:
+                if parts not in data.keys(True):
+                    data[parts] = {}
+                data[parts].batch_size = [len(data), *map(int, filter(None, name.split(",")))]
+        return data
+
+
+def _converted(column: Any, dtype: Any, key: str) -> Any:
+    """Envs are written one by one, so a value that does not fit must be found before the first."""
+    try:
+        return _arrays.fit(column, np.empty(column.shape, dtype))
+    except ValueError as error:
+        raise SchemaError(f"{key!r} came first as {dtype}, and {error}: give it one type") from None
+
+
+layout_of = functools.lru_cache(maxsize=64)(Layout)

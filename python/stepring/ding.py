@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,10 +13,14 @@ import numpy as np
 
 import stepring as sr
 
-from ._deferred import Deferred, Location, refuse
+from . import _arrays, _core
+from ._adapters import Name, lane_bits
 from ._ding_groups import draw_windows
-from ._ding_records import as_records, as_row, group_keys, infer_schema, is_nested, stored
+from ._ding_records import Layout, first_schema, layout_of, meta_parts, parts_of, paths_of
+from ._ding_values import Part, is_mapping
 from ._extras import require
+from ._handles import HandleInChildren
+from ._step_store import StepStore, refuse
 
 if TYPE_CHECKING:
     import ding.data.buffer as base
@@ -25,6 +31,10 @@ else:
 
 __all__ = ["Buffer"]
 
+# The keys that the priority middleware keeps in a meta. Here the buffer's priorities give them.
+_COMPUTED = ("priority", "priority_IS", "priority_idx")
+# The middleware adds 1e-5 to an updated priority, and the buffer adds 1e-6 itself.
+_EPSILON = 9e-6
 _DELETING_MIDDLEWARE = {
     "_use_time_check": "use_time_check deletes records: give the Buffer max_use= instead",
     "_staleness_check": "staleness_check deletes records: use a smaller size or sample_range",
@@ -32,22 +42,27 @@ _DELETING_MIDDLEWARE = {
 
 
 class _Priorities(middleware.PriorityExperienceReplay):  # type: ignore[misc]
-    """Keeps that middleware's settings and its place, where the fetcher looks, but no trees."""
+    """Takes that middleware's place, where the fetcher looks, and leaves the work to the buffer.
+
+    It shares the original's attributes, so a user sees and sets the annealed exponent there.
+    """
+
+    IS_weight_power_factor: float
 
     def __init__(self, settings: Any) -> None:
+        self.__dict__ = settings.__dict__
         self.alpha = settings.priority_power_factor
         self.order = sr.Prioritized(self.alpha, settings.IS_weight_power_factor, normalize="buffer")
-        self.IS_weight = settings.IS_weight
-        self.IS_weight_power_factor = settings.IS_weight_power_factor
-        self.delta_anneal = settings.delta_anneal if settings.IS_weight else 0
 
     def __call__(self, action: str, chain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return chain(*args, **kwargs)
 
-    def next_beta(self) -> float:
-        beta: float = self.IS_weight_power_factor
-        self.IS_weight_power_factor = min(1.0, beta + self.delta_anneal)
-        return beta
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not key.endswith("_tree")}
+
+    def anneal(self) -> None:
+        if self.IS_weight:
+            self.IS_weight_power_factor = min(1.0, self.IS_weight_power_factor + self.delta_anneal)
 
 
 class _Group(list[Any]):
@@ -58,12 +73,12 @@ class _Group(list[Any]):
         vars(self).update(index=records[0].index, meta=records[0].meta)
 
 
-class Buffer(base.Buffer):  # type: ignore[misc]
+class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
     """Takes the place of `DequeBuffer`.
 
-    The first record fixes the keys and shapes of `size` rows, split over `lanes`, one for each
-    process that pushes. If the buffer `name` exists it is used instead, and `size` may be left
-    out. `max_use` does the work of the middleware `use_time_check`.
+    It holds `size` records, split over `lanes`, one for each process that pushes. The buffer `name`
+    is joined while its run goes on. One that an earlier run left needs `resume`, or no `size`.
+    `max_use` does the work of the middleware `use_time_check`.
     """
 
     def __init__(
@@ -71,16 +86,17 @@ class Buffer(base.Buffer):  # type: ignore[misc]
         size: int | None = None,
         sliced: bool = False,
         *,
-        name: Location | None = None,
+        name: Name = None,
+        resume: bool = False,
         lanes: int | None = None,
         max_use: int | None = None,
         seed: int | None = None,
         **unsupported: Any,
     ) -> None:
         refuse(unsupported, {})
-        self._rows = Deferred(name, size, lanes, {"seed": seed, "max_uses": max_use})
-        self._rows.check(sr.Uniform())
-        super().__init__(self.buffer.capacity if size is None else size)
+        self._steps = StepStore(name, size, lanes, {"seed": seed, "max_uses": max_use}, resume)
+        self._steps.check(sr.Uniform())
+        super().__init__(self._steps.size)
         self.sliced = sliced
         self._max_use = max_use
         self._random = np.random.default_rng(seed)
@@ -89,7 +105,7 @@ class Buffer(base.Buffer):  # type: ignore[misc]
     @property
     def buffer(self) -> sr.Buffer:
         """The stepring buffer, which exists from the first push on."""
-        return self._rows.get()
+        return self._steps.expose()
 
     def use(self, func: Callable[..., Any]) -> Buffer:
         """Add middleware. `PriorityExperienceReplay` turns on the buffer's own priorities."""
@@ -97,22 +113,24 @@ class Buffer(base.Buffer):  # type: ignore[misc]
             raise sr.SchemaError(refusal)
         if isinstance(func, middleware.PriorityExperienceReplay):
             func = _Priorities(func)
-            self._rows.check(func.order)
+            self._steps.check(func.order)
             self._priorities = func
         super().use(func)
         return self
 
     @base.apply_middleware("push")  # type: ignore[untyped-decorator]
     def push(self, data: Any, meta: dict[str, Any] | None = None) -> Any:
-        """Write a record. Its priority may be in `meta` or in `data`."""
-        meta = {} if meta is None else meta
-        priority = meta.get("priority", data.get("priority", None) if is_nested(data) else None)
-        buffer = self._rows.find()
-        if buffer is None:
-            buffer = self._rows.open(infer_schema(data, stored(meta)))
-        row = as_row(data, stored(meta), buffer.schema)
-        written = self._rows.writer().add(row, priority=priority)
-        return base.BufferedData(data, str(written), meta)
+        """Write a record. Its priority may be in `meta` or, without a meta, in `data`."""
+        if meta is None:
+            moves = self._priorities is not None and is_mapping(data) and "priority" in data
+            meta = {"priority": data.pop("priority")} if moves else {}
+        parts = parts_of(data, self._stored(meta))
+        if self._steps.find() is None:
+            self._steps.open(first_schema(parts))
+        index = self._steps.add(self._row(parts), self._priority_in(meta))
+        if self._priorities is not None:
+            meta.update(self._priority_meta(self._steps.read([index]))[0] | meta)
+        return base.BufferedData(data, str(index), meta)
 
     @base.apply_middleware("sample")  # type: ignore[untyped-decorator]
     def sample(
@@ -135,32 +153,39 @@ class Buffer(base.Buffer):  # type: ignore[misc]
             raise sr.Error("max_use cannot go with groupby or sample_range: leave one out")
         try:
             if indices or not size:
-                return self._records(self.buffer.get([int(index) for index in indices or ()]))
+                return self._records(self._steps.read([int(index) for index in indices or ()]))
             if groupby or sample_range:
-                return self._sample_listed(size, replace, sample_range, groupby, unroll_len)
-            if self._priorities is None:
-                return self._records(self._rows.sampler(sr.Uniform(replace=replace)).sample(size))
-            sampler = self._rows.sampler(self._priorities.order)
-            sampler.beta = self._priorities.next_beta()
-            batch = sampler.sample(size)
-            return self._records(batch, batch.weight)
+                records = self._sample_listed(size, replace, sample_range, groupby, unroll_len)
+            else:
+                records = self._sample_records(size, replace)
         except sr.NotEnoughData:
             if ignore_insufficient:
                 return []
             raise
+        if self._priorities is not None:
+            self._priorities.anneal()
+        return records
 
     @base.apply_middleware("update")  # type: ignore[untyped-decorator]
     def update(self, index: str, data: Any = None, meta: dict[str, Any] | None = None) -> bool:
-        """Rewrite a record's meta and priority. False if the record is gone."""
+        """Replace a record's meta, or set only its priority. False if the record is gone."""
         if data is not None:
             raise sr.SchemaError("a record's data cannot change: keep what does in its meta")
-        step, meta = int(index), meta or {}
-        if (values := stored(meta)) and not self.buffer.update(step, {"meta": values}):
+        if self._steps.find() is None:
             return False
-        if "priority" in meta:
-            return bool(self.buffer.update_priorities(step, float(meta["priority"])))
+        priority = None if meta is None else self._priority_in(meta)
+        stored = self._stored(meta or {})
+        if (
+            meta is not None
+            and (stored or priority is None)
+            and (row := self._row(meta_parts(stored)))
+        ):
+            self._steps.get().update(self._steps.ids_of(int(index)), row)
+        step = self._steps.ids_of(int(index))
+        if priority is not None:
+            return bool(self._steps.get().update_priorities(step, abs(priority) + _EPSILON))
         try:
-            self.buffer.get(step)
+            self._steps.read([int(index)])
         except KeyError:
             return False
         return True
@@ -171,57 +196,108 @@ class Buffer(base.Buffer):  # type: ignore[misc]
 
     @base.apply_middleware("clear")  # type: ignore[untyped-decorator]
     def clear(self) -> None:
-        """Drop every record."""
-        self._rows.clear()
+        """Drop the records that it pushed or loaded."""
+        self._steps.clear()
 
     def save_data(self, file_name: str) -> None:
-        """Write a snapshot. Before the first push there is nothing to describe, and no file."""
-        if (buffer := self._rows.find()) is not None:
-            os.makedirs(os.path.dirname(file_name) or ".", exist_ok=True)
-            buffer.save(file_name)
+        """Write a snapshot."""
+        _core.make_folder(os.path.dirname(os.path.expanduser(file_name)) or ".")
+        self._steps.save(file_name)
 
     def load_data(self, file_name: str) -> None:
-        """Replace the records with those of a snapshot, or any file that `stepring.load` reads."""
-        self._rows.load(file_name, lanes=1)
+        """Replace its records with those of a snapshot, or any file that `stepring.load` reads."""
+        self._steps.load(file_name, lanes=1)
 
     def count(self) -> int:
         """The number of records held."""
-        return len(self._rows)
+        return len(self._steps)
 
     def get(self, idx: int) -> Any:
         """The record at a position, counting lane after lane, oldest first."""
         if not -self.count() <= idx < self.count():
             raise IndexError(f"there is no position {idx} among {self.count()} records")
-        return self.get_by_index(self._list().id[idx])
+        return self._records(self._steps.get().get(self._steps.listing().id[[idx]]))[0]
 
     def get_by_index(self, index: str) -> Any:
         """The record with this `index`."""
-        return self._records(self.buffer.get([int(index)]))[0]
+        return self._records(self._steps.read([int(index)]))[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._records(self.buffer.read()) if self.count() else ())
+        if not self.count():
+            return iter(())
+        return iter(self._records(self._steps.listing(*self._layout.batch_keys)))
 
     def __copy__(self) -> Buffer:
         view: Buffer = object.__new__(type(self))
         view.__dict__ = self.__dict__ | {"_middleware": [], "_priorities": None}
         return view
 
-    def _list(self, *keys: str) -> sr.Batch:
-        """The id, priority and `keys` of every record."""
-        return self.buffer.read(fields=["priority", *keys])
+    def _pickled(self, as_handle: bool) -> dict[str, Any]:
+        """The first release's pickles have the same attributes, and `_rows` for the steps."""
+        return vars(self) | {"_steps": self._steps.state(as_handle)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attributes = dict(state)
+        steps = attributes.pop("_rows").store_state() if "_rows" in state else state["_steps"]
+        self.__dict__ = attributes
+        self._steps = StepStore.from_state(steps)
+
+    @property
+    def _layout(self) -> Layout:
+        return layout_of(self._steps.get().schema)
+
+    def _row(self, parts: list[Part]) -> dict[str, Any]:
+        while (row := self._layout.row(parts)) is None:
+            fields = self._layout.new_fields(parts)
+            self._steps.add_fields(fields, paths_of(fields))
+        return row
+
+    def _stored(self, meta: dict[str, Any]) -> dict[str, Any]:
+        if self._priorities is None and not (meta.keys() & _COMPUTED and self._is_fixed()):
+            return meta
+        return {key: value for key, value in meta.items() if key not in _COMPUTED}
+
+    def _is_fixed(self) -> bool:
+        """A process that feeds a prioritized learner's buffer need not have the middleware."""
+        buffer = self._steps.find()
+        return (
+            buffer is not None
+            and not self._layout.has("meta/priority")
+            and not self._steps.can_add_fields()
+        )
+
+    def _priority_in(self, meta: dict[str, Any]) -> float | None:
+        """Without the middleware the key is the user's own, and counts only if it is a number."""
+        if "priority" not in meta:
+            return None
+        with contextlib.suppress(TypeError, ValueError):
+            if math.isfinite(priority := float(meta["priority"])):
+                return priority
+        if self._priorities is not None:
+            raise sr.SchemaError(f"a priority is a finite number, not {meta['priority']!r}")
+        return None
+
+    def _sample_records(self, size: int, replace: bool) -> list[Any]:
+        if self._priorities is None:
+            return self._records(self._steps.sampler(sr.Uniform(replace=replace)).sample(size))
+        keys = [*self._layout.batch_keys, "priority"]
+        sampler = self._steps.sampler(self._priorities.order, keys)
+        sampler.beta = self._priorities.IS_weight_power_factor
+        batch = sampler.sample(size)
+        return self._records(batch, batch.weight)
 
     def _sample_listed(
         self, size: int, replace: bool, span: slice | None, groupby: str | None, length: int | None
     ) -> list[Any]:
         """Choose among ids, for groups and ranges: neither need follow the lanes."""
-        keys = group_keys(self.buffer.schema, groupby) if groupby else []
-        held = self._list(*keys)[span or slice(None)]
-        labels = [held[key] for key in keys] or [np.arange(len(held))]
-        beta = 0.0 if self._priorities is None else self._priorities.next_beta()
+        keys = self._layout.group_columns(groupby) if groupby else []
+        held = self._steps.listing(*keys)[span or slice(None)]
+        labels = self._layout.labels(held, groupby) if groupby else [np.arange(len(held))]
+        beta = 0.0 if self._priorities is None else self._priorities.IS_weight_power_factor
         mass = None if self._priorities is None else held.priority**self._priorities.alpha
         windows, odds = draw_windows(self._random, labels, size, replace, length, self.sliced, mass)
         try:
-            batch = self.buffer.get(held.id[np.concatenate(windows)])
+            batch = self._steps.get().get(held.id[np.concatenate(windows)])
         except KeyError:
             raise sr.NotEnoughData("another process overwrote the chosen records: retry") from None
         lengths = [len(window) for window in windows]
@@ -232,7 +308,24 @@ class Buffer(base.Buffer):  # type: ignore[misc]
         return [_Group(list(itertools.islice(rest, length))) for length in lengths]
 
     def _records(self, batch: sr.Batch, weights: Any = None) -> list[Any]:
-        if self._priorities is None:
-            return as_records(batch, self.buffer.schema)
-        weights = weights if self._priorities.IS_weight else None
-        return as_records(batch, self.buffer.schema, weights)
+        datas, metas = self._layout.values(batch, "data"), self._layout.values(batch, "meta")
+        if self._priorities is not None:
+            for meta, added in zip(metas, self._priority_meta(batch), strict=True):
+                meta.update(added)
+            if weights is not None and self._priorities.IS_weight:
+                tensors = _arrays.to_tensor(np.asarray(weights, np.float32)[:, None]).unbind()
+                for data, meta, weight, tensor in zip(
+                    datas, metas, weights.tolist(), tensors, strict=True
+                ):
+                    meta["priority_IS"] = weight
+                    if is_mapping(data):
+                        data["priority_IS"] = tensor
+        indices = map(str, self._steps.index_of(batch.id).tolist())
+        return list(map(base.BufferedData, datas, indices, metas))
+
+    def _priority_meta(self, batch: sr.Batch) -> list[dict[str, Any]]:
+        places = (batch.id >> lane_bits(self._steps.get().lanes)) % self.size
+        return [
+            {"priority": priority, "priority_idx": place}
+            for priority, place in zip(batch.priority.tolist(), places.tolist(), strict=True)
+        ]

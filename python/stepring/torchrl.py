@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import tempfile
+import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import Batch, Buffer, Prioritized, SchemaError, Uniform, _arrays
-from ._deferred import Deferred, Location, refuse
+from . import Batch, Buffer, FormatError, SchemaError, _arrays, _core
+from ._adapters import Name
 from ._extras import require
-from ._tensordict_keys import as_entries, as_rows, infer_schema
+from ._handles import HandleInChildren
+from ._step_store import StepStore, refuse
+from ._tensordict_keys import Entries, layout_of
+from ._torchrl_sampler import AdjustableSampler
 
 tensordict = require("tensordict", "torchrl")
 if TYPE_CHECKING:
@@ -23,13 +28,23 @@ else:
 
 __all__ = ["ReplayBuffer"]
 
+_OTHER_SAMPLERS = (
+    "give alpha and beta for priorities, or make a sampler from the `buffer` attribute"
+)
 _REMEDIES = {
-    "storage": "give the size instead",
-    "sampler": "give alpha and beta for priorities, or make a sampler from the `buffer` attribute",
-    "transform": "apply it to the samples",
-    "generator": "give a seed instead",
+    **dict.fromkeys(("storage", "set_storage"), "give the size instead"),
+    **dict.fromkeys(("sampler", "set_sampler", "sample_unit"), _OTHER_SAMPLERS),
+    **dict.fromkeys(
+        ("transform", "append_transform", "insert_transform"), "apply it to the samples"
+    ),
+    **dict.fromkeys(("generator", "set_rng"), "give a seed instead"),
     "eps": "priorities are stored as |value| + 1e-6",
 }
+_NOT_OURS = (
+    "this is not a stepring buffer's checkpoint: load it into a TorchRL buffer, and extend() this "
+    "one with that[:]"
+)
+_ROWS_FILE, _STATE_FILE = "rows.h5", "state.json"
 
 
 @dataclasses.dataclass
@@ -38,23 +53,23 @@ class _Storage:
 
     device: Any
     initialized: bool
+    max_size: int
 
 
-class ReplayBuffer:
+class ReplayBuffer(HandleInChildren):
     """Takes and gives TensorDicts, like `TensorDictReplayBuffer`; with `alpha`, by priority.
 
-    The first TensorDict fixes the fields of `size` rows, in a lane for each of its envs unless
-    `lanes` is given. If the buffer `name` exists it is used instead, and `size` may be left out.
-    Samples are put on `device`.
+    It holds `size` steps, in a lane for each env of the first TensorDict unless `lanes` is given.
+    The buffer `name` is joined while its run goes on. One that an earlier run left needs `resume`,
+    or no `size`. Samples are put on `device`.
     """
-
-    shared = True
 
     def __init__(
         self,
         size: int | None = None,
         *,
-        name: Location | None = None,
+        name: Name = None,
+        resume: bool = False,
         lanes: int | None = None,
         batch_size: int | None = None,
         alpha: float | None = None,
@@ -62,87 +77,126 @@ class ReplayBuffer:
         priority_key: str | tuple[str, ...] = "td_error",
         device: Any = "cpu",
         seed: int | None = None,
+        shared: bool = False,
         **unsupported: Any,
     ) -> None:
         refuse(unsupported, _REMEDIES)
-        if (alpha is None) != (beta is None):
-            raise SchemaError("priorities need both alpha and beta: give both, or neither")
-        self._order: Prioritized | Uniform = Uniform()
-        if alpha is not None and beta is not None:
-            self._order = Prioritized(alpha, beta, normalize="buffer")
-        self._rows = Deferred(name, size, lanes, {"seed": seed})
-        self._rows.check(self._order)
+        self._steps = StepStore(name, size, lanes, {"seed": seed}, resume)
+        self._sampler = AdjustableSampler(self._steps, alpha, beta)
         self.batch_size, self.priority_key = batch_size, priority_key
         self.device = torch.device(device)
-        self._written_before = 0
+        self._sample_calls = self._samples_returned = 0
+        self.share(shared)
 
     @property
     def buffer(self) -> Buffer:
         """The stepring buffer, which exists from the first write on."""
-        return self._rows.get()
+        return self._steps.expose()
 
     @property
     def sampler(self) -> Any:
-        """This process's stepring sampler, whose `beta` can be set."""
-        return self._rows.sampler(self._order)
+        """This process's sampler, whose `alpha` and `beta` can be set."""
+        return self._sampler
 
     @property
     def storage(self) -> _Storage:
-        """Tells TorchRL the device, and whether the fields are known yet."""
-        return _Storage(self.device, self._rows.find() is not None)
+        """Tells TorchRL the device and size, and whether the fields are known yet."""
+        return _Storage(self.device, self._steps.find() is not None, self._steps.size)
 
     _storage = storage
 
     @property
+    def shared(self) -> bool:
+        """Whether child processes may write to it."""
+        return self._steps.shared
+
+    def share(self, shared: bool = True) -> ReplayBuffer:
+        """Let child processes write to it, as TorchRL's collectors do. Its keys are then fixed."""
+        if shared:
+            self._steps.share()
+        return self
+
+    @property
     def write_count(self) -> int:
         """The steps that all processes have written since `empty`."""
-        buffer = self._rows.find()
-        return 0 if buffer is None else buffer.steps_written - self._written_before
+        return self._steps.steps_written
+
+    def stats(self) -> dict[str, Any]:
+        """The counts that TorchRL's buffers give. Those of samples are this process's."""
+        held, size = len(self), self._steps.size
+        return dict.fromkeys(("size", "storage_size", "sampleable_size"), held) | {
+            "write_count": self.write_count,
+            "sample_calls": self._sample_calls,
+            "samples_returned": self._samples_returned,
+            "prefetch_queue_size": 0,
+            "initialized": True,
+            "capacity": size,
+            "utilization": held / size,
+        }
 
     def add(self, data: Any) -> Any:
         """Write one step, or one for each env. Gives their ids."""
-        return self.extend(_checked(data).unsqueeze(-1)).squeeze(-1)
+        index = self.extend(_checked(data).unsqueeze(-1)).squeeze(-1)
+        return index if index.ndim else int(index)
 
-    def extend(self, data: Any) -> Any:
+    def extend(self, data: Any, *, update_priority: bool | None = None) -> Any:
         """Write steps, with time on the last batch axis and envs on any before. Gives their ids."""
         if not _checked(data).batch_dims:
             raise SchemaError("this TensorDict has no batch size: set one, or add() a single step")
-        if not data.numel():
+        if 0 in data.shape:
             return torch.zeros(data.shape, dtype=torch.int64)
-        flat, steps = data.reshape(-1), data.shape[-1]
-        columns = _columns(flat.exclude("index", "priority_weight", self.priority_key))
-        buffer = self._rows.find()
-        if buffer is None:
-            buffer = self._rows.open(infer_schema(columns), len(flat) // steps)
-        rows = as_rows(columns, buffer.schema)
-        priorities = self._priorities(flat)
-        if priorities is not None:
-            rows["priority"] = priorities
-        parts = rows.split(steps)
-        writers = [self._rows.writer(env) for env in range(len(parts))]
-        ids = [writer.extend(part) for writer, part in zip(writers, parts, strict=True)]
-        return torch.from_numpy(np.concatenate(ids)).reshape(data.shape)
+        flat = data.reshape(-1)
+        envs, priorities = len(flat) // data.shape[-1], self._priorities(flat)
+        if priorities is not None and not priorities.isfinite().all():
+            if self._sampler.alpha is not None and update_priority is not False:
+                raise SchemaError(f"{self.priority_key!r} is not finite, and cannot be a priority")
+            priorities = None
+        entries = self._entries(flat, envs)
+        rows = Batch(self._layout.rows(entries, len(flat)))
+        if priorities is not None and update_priority is not False:
+            rows["priority"] = _arrays.to_numpy(priorities)
+        return torch.from_numpy(self._steps.extend(rows, envs)).reshape(data.shape)
 
-    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        **unsupported: Any,
+    ) -> Any:
         """Draw steps with their `index` and, by priority, their `priority_weight`."""
+        refuse({key: value for key, value in unsupported.items() if value is not None}, {})
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise SchemaError("give a batch_size, to sample() or to the ReplayBuffer")
-        data = self._tensordict(self.sampler.sample(batch_size))
+        if wait:
+            self._steps.wait_for_buffer(timeout)
+        batch = self._sampler.current().sample(batch_size, timeout=timeout if wait else 0)
+        data = self._tensordict(batch)
+        self._sample_calls += 1
+        self._samples_returned += len(data)
         if return_info:
-            return data, {key: data[key] for key in ("index", "priority_weight") if key in data}
+            return data, {key: data[key] for key in self._added_keys}
         return data
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether there is a step to draw. Draws replace, so one is enough for any batch."""
+        return len(self) > 0
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of the steps with these ids, skipping those that are gone."""
-        index, priority = torch.as_tensor(index).reshape(-1), torch.as_tensor(priority).reshape(-1)
-        if len(priority) == 1:
-            priority = priority.expand_as(index)
-        self.buffer.update_priorities(index, priority)
+        ids, priority = (
+            self._steps.ids_of(_arrays.to_numpy(index).ravel()),
+            _arrays.to_numpy(priority),
+        )
+        priority = np.broadcast_to(priority.ravel(), ids.shape) if priority.size == 1 else priority
+        self._steps.get().update_priorities(ids, priority.ravel())
 
     def update_tensordict_priority(self, data: Any) -> None:
         """Set a sample's priorities from its `priority_key`, where a loss has put its errors."""
-        if isinstance(self._order, Prioritized):
+        if self._sampler.alpha is not None:
             flat = data.reshape(-1)
             if (priorities := self._priorities(flat)) is None:
                 raise SchemaError(
@@ -151,89 +205,221 @@ class ReplayBuffer:
                 )
             self.update_priority(flat["index"], priorities)
 
-    def empty(self) -> None:
-        """Drop every step, and give this process's lanes back."""
-        self._rows.clear()
-        self._written_before += self.write_count
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Drop the steps that it wrote or loaded, and give this process's lanes back."""
+        self._steps.clear()
+        if empty_write_count:
+            self._steps.uncounted -= self.write_count
 
-    def share(self) -> ReplayBuffer:
-        """Do nothing: the rows are always in shared memory."""
-        return self
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder with the steps and counters or, to a path in `.h5`, the steps alone."""
+        path = Path(path).expanduser()
+        if path.is_file() or (path.suffix in (".h5", ".hdf5") and not path.is_dir()):
+            return self._steps.save(path)
+        _core.make_folder(path)
+        self._steps.save(path / _ROWS_FILE)
+        progress = json.dumps(self._progress())
+        _core.replace_file(path / _STATE_FILE, lambda draft: draft.write_text(progress))
 
-    def dumps(self, path: Location) -> None:
-        """Write a snapshot to the file `path`."""
-        self.buffer.save(path)
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """Replace its steps with those that `dumps` wrote, or any that `stepring.load` reads."""
+        path, progress = Path(path).expanduser(), {}
+        if (path / _ROWS_FILE).is_file():
+            if (path / _STATE_FILE).is_file():
+                progress = _parsed((path / _STATE_FILE).read_text(errors="replace"))
+            path /= _ROWS_FILE
+        elif (path / "buffer_metadata.json").exists():
+            raise SchemaError(_NOT_OURS)
+        self._steps.load(path, keep_fields=True)
+        self._resume(progress)
 
-    def loads(self, path: Location) -> None:
-        """Replace the rows with those of a snapshot, or of any file that `stepring.load` reads."""
-        self._rows.load(path)
+    save = dump = dumps
+    load = loads
 
     def state_dict(self) -> dict[str, Any]:
-        """The rows and priorities, as a snapshot's bytes in a tensor."""
-        if self._rows.find() is None:
-            return {}
-        with tempfile.TemporaryDirectory() as folder:
-            self.dumps(path := Path(folder, "rows.h5"))
-            return {"snapshot": torch.from_numpy(np.fromfile(path, np.uint8))}
+        """The steps and priorities, as a snapshot's bytes in a tensor, and the counters."""
+        snapshot = self._steps.snapshot()
+        rows = {} if snapshot is None else {"snapshot": torch.from_numpy(snapshot.copy())}
+        return rows | {"progress": json.dumps(self._progress())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replace the rows with those of a `state_dict`."""
-        if not state:
-            return self.empty()
-        if "snapshot" not in state:
-            raise SchemaError(
-                "this is not a stepring buffer's state: load it into a TorchRL buffer, "
-                "and extend() this one with that[:]"
-            )
-        with tempfile.TemporaryDirectory() as folder:
-            _arrays.to_numpy(state["snapshot"]).tofile(path := Path(folder, "rows.h5"))
-            self.loads(path)
+        """Replace its steps with those of a `state_dict`."""
+        if state and not ("snapshot" in state or "progress" in state):
+            raise SchemaError(_NOT_OURS)
+        progress = _parsed(state["progress"]) if "progress" in state else {}
+        if "snapshot" in state:
+            self._steps.load_snapshot(_arrays.to_numpy(state["snapshot"]), keep_fields=True)
+        else:
+            self.empty()
+        self._resume(progress)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._steps)
 
     def __iter__(self) -> Iterator[Any]:
         while True:
             yield self.sample()
 
     def __getitem__(self, index: Any) -> Any:
-        """The steps with these ids; a slice goes over all steps, lane after lane, oldest first."""
-        if isinstance(index, slice):
-            return self._tensordict(self.buffer.read()[index])
-        ids = _arrays.to_numpy(index)
-        return self._tensordict(self.buffer.get(ids.ravel())).reshape(torch.Size(ids.shape))
+        """The steps with these ids. A key, slice, mask or negative number goes over all steps."""
+        if _is_key(index):
+            return self[:][index]
+        index = self._index_for(index)
+        return self._tensordict(self._steps.read(index.ravel())).reshape(torch.Size(index.shape))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Rewrite the entries that may change. The others must be as they were."""
+        if _is_key(index):
+            self.set_(index, value)
+            return
+        index = self._index_for(index)
+        if _checked(value).shape != index.shape:
+            value = value.expand(*index.shape)
+        if index.size:
+            flat = value.reshape(-1)
+            # A refusal must come before any new key is added.
+            self._layout.changes(Entries(flat.exclude("index")), self._steps.read(index.ravel()))
+            entries = self._entries(flat)
+            changes = self._layout.changes(entries, self._steps.read(index.ravel()))
+            if changes:
+                self._steps.get().update(self._steps.ids_of(index.ravel()), Batch(changes))
+
+    def set_at_(self, key: Any, value: Any, index: Any) -> ReplayBuffer:
+        """Rewrite one entry of some steps."""
+        index = self._index_for(index)
+        self[index] = tensordict.TensorDict({key: value}, index.shape)
+        return self
+
+    def set_(self, key: Any, value: Any) -> ReplayBuffer:
+        """Rewrite one entry of all steps."""
+        return self.set_at_(key, value, slice(None))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _REMEDIES:
+            raise AttributeError(f"stepring does not support {name}: {_REMEDIES[name]}")
+        raise AttributeError(f"stepring's ReplayBuffer has no {name!r}")
 
     def __repr__(self) -> str:
-        return f"stepring.torchrl.ReplayBuffer({self._rows.find()!r}, {self._order!r})"
+        return f"stepring.torchrl.ReplayBuffer({self._steps.find()!r}, {self._sampler.order!r})"
+
+    def _progress(self) -> dict[str, Any]:
+        """What a checkpoint holds besides the steps. These keys must open for ever."""
+        draws = self._steps.is_seeded and self._steps.find() is not None
+        return {
+            "write_count": self.write_count,
+            "sample_calls": self._sample_calls,
+            "samples_returned": self._samples_returned,
+            "batch_size": None if self.batch_size is None else int(self.batch_size),
+            "alpha": self._sampler.alpha,
+            "beta": self._sampler.beta,
+            "sampler": self._sampler.current().state_dict() if draws else None,
+        }
+
+    def _resume(self, progress: dict[str, Any]) -> None:
+        if not progress:
+            return
+        self._steps.uncounted += progress["write_count"] - self.write_count
+        self._sample_calls = progress["sample_calls"]
+        self._samples_returned = progress["samples_returned"]
+        self.batch_size = progress["batch_size"] or self.batch_size
+        if self._sampler.alpha is not None and progress["alpha"] is not None:
+            self._sampler.alpha, self._sampler.beta = progress["alpha"], progress["beta"]
+        if progress["sampler"] is not None:
+            # The same draws cannot follow in another order, or from steps that lie elsewhere.
+            with contextlib.suppress(SchemaError):
+                self._sampler.current().load_state_dict(progress["sampler"])
+
+    def _pickled(self, as_handle: bool) -> dict[str, Any]:
+        progress = self._progress() | ({"sampler": None} if as_handle else {})
+        public = {key: value for key, value in vars(self).items() if key not in _PRIVATE}
+        return {"steps": self._steps.state(as_handle), "progress": progress, "attributes": public}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "steps" not in state:
+            state = _from_first_release(state)
+        vars(self).update(state["attributes"], _sample_calls=0, _samples_returned=0)
+        self._steps = StepStore.from_state(state["steps"])
+        progress = state["progress"]
+        self._sampler = AdjustableSampler(self._steps, progress["alpha"], progress["beta"])
+        if "write_count" in progress:
+            # The store has its own count, which others may have added to by now.
+            self._resume(progress | {"write_count": self.write_count})
+
+    @property
+    def _layout(self) -> Any:
+        return layout_of(self._steps.get().schema)
+
+    @property
+    def _added_keys(self) -> tuple[str, ...]:
+        return ("index",) if self._sampler.alpha is None else ("index", "priority_weight")
+
+    def _entries(self, flat: Any, envs: int = 1) -> Entries:
+        """The entries of `flat`, once the buffer has a field for each."""
+        entries = Entries(flat.exclude(*self._added_keys))
+        if self._steps.find() is None:
+            self._steps.open(entries.schema(), envs)
+        if new := self._layout.new_keys(entries):
+            # These two have done their work by now, so a buffer with fixed keys can do without.
+            served = {"priority_weight", "/".join(np.atleast_1d(self.priority_key))}
+            if not new <= served or self._steps.can_add_fields():
+                self._steps.add_fields(self._layout.new_fields(entries), new)
+        return entries
+
+    def _index_for(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            if len(index) != 1:
+                raise SchemaError(f"steps lie along one axis, and {index!r} has {len(index)}")
+            (index,) = index
+        if index is Ellipsis or isinstance(index, slice):
+            return self._steps.index_of(self._steps.listing().id[index])
+        index = _arrays.to_numpy(index)
+        if index.dtype == bool:
+            return self._index_for(...)[index]
+        if index.size and index.dtype.kind not in "iu":
+            raise SchemaError(f"an index is made of whole numbers, not of {index.dtype}")
+        index = index.astype(np.int64)
+        if (from_end := index < 0).any():
+            index[from_end] = self._index_for(...)[index[from_end]]
+        return index
 
     def _priorities(self, flat: Any) -> Any:
         errors = flat.get(self.priority_key, None)
         return None if errors is None else errors.detach().reshape(len(flat), -1).abs().amax(1)
 
     def _tensordict(self, batch: Batch) -> Any:
-        entries = as_entries(batch, self.buffer.schema) | {"index": batch.id}
+        added = {"index": self._steps.index_of(batch.id)}
         if "weight" in batch:
-            entries["priority_weight"] = batch.weight
-        return tensordict.TensorDict(
-            Batch(entries).to_torch().to_dict(), [len(batch)], device=self.device
-        )
+            added["priority_weight"] = batch.weight
+        return self._layout.tensordict(batch, added, self.device)
+
+
+_PRIVATE = ("_steps", "_sampler", "_sample_calls", "_samples_returned")
+
+
+def _from_first_release(old: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "steps": old["_rows"].store_state() | {"uncounted": -old["_written_before"]},
+        "progress": {key: getattr(old["_order"], key, None) for key in ("alpha", "beta")},
+        "attributes": {key: old[key] for key in ("batch_size", "priority_key", "device")},
+    }
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    keys = ("write_count", "sample_calls", "samples_returned", "batch_size", "alpha", "beta")
+    try:
+        progress = json.loads(text)
+        return {key: progress[key] for key in (*keys, "sampler")}
+    except (KeyError, TypeError, ValueError) as error:
+        raise FormatError(
+            f"the checkpoint's counters are damaged ({error!r}): load its {_ROWS_FILE} alone"
+        ) from None
+
+
+def _is_key(index: Any) -> bool:
+    return isinstance(index[0] if isinstance(index, tuple) and index else index, str)
 
 
 def _checked(data: Any) -> Any:
     if not isinstance(data, tensordict.TensorDictBase):
         raise SchemaError(f"this buffer takes a TensorDict, not {type(data).__name__}")
     return data
-
-
-def _columns(data: Any, prefix: str = "") -> dict[str, Any]:
-    columns: dict[str, Any] = {}
-    for key, value in data.items():
-        if "/" in key:
-            raise SchemaError(f'{prefix + key!r} cannot be a key: rename it without "/"')
-        if isinstance(value, tensordict.TensorDictBase):
-            columns |= _columns(value, f"{prefix}{key}/")
-        elif isinstance(value, torch.Tensor) and not value.is_nested:
-            columns[prefix + key] = _arrays.to_numpy(value)
-        else:
-            raise SchemaError(f"{prefix + key!r} is not a dense tensor: exclude() it, or encode it")
-    return columns

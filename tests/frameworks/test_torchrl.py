@@ -1,7 +1,7 @@
 """stepring.torchrl, under TorchRL's collectors, losses and trainer, and beside its own buffers."""
 
 import io
-import pickle
+import multiprocessing
 
 import gymnasium as gym
 import pytest
@@ -112,8 +112,10 @@ def test_a_collector_writes_to_it(extend_buffer):
     assert buffer.sample(3)["collector", "traj_ids"].shape == (3,)
 
 
-def test_collector_processes_write_to_it():
-    buffer = ReplayBuffer(500, lanes=2)
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(("lanes", "held"), [(2, [50, 50]), (None, [100])])
+def test_collector_processes_write_to_it(lanes, held):
+    buffer = ReplayBuffer(100, lanes=lanes)
     collector = MultiSyncCollector(
         [cartpole] * 2, None, frames_per_batch=20, total_frames=100, replay_buffer=buffer
     )
@@ -121,8 +123,10 @@ def test_collector_processes_write_to_it():
         list(collector)
     finally:
         collector.shutdown()
-    assert [lane["steps"] for lane in buffer.buffer.stats()["lanes"]] == [50, 50]
-    assert buffer.write_count == 100
+    assert [lane["steps"] for lane in buffer.buffer.stats()["lanes"]] == held
+    assert len(buffer) == buffer.write_count == 100
+    buffer.empty()
+    assert len(buffer) == 0
 
 
 def test_rows_and_priorities_survive_a_checkpoint(tmp_path):
@@ -138,7 +142,8 @@ def test_rows_and_priorities_survive_a_checkpoint(tmp_path):
     buffer.extend(data[:7])
     buffer.load_state_dict(state)
     for restored in (fresh, buffer):
-        assert_same(restored[:], data)
+        assert_same(restored[:].exclude("td_error"), data)
+        assert restored["td_error"].tolist() == list(range(60))
         assert restored.buffer.read().priority.tolist() == priorities
         restored.extend(data[:3])
         assert len(restored) == 63
@@ -179,13 +184,22 @@ def test_mistakes_name_their_cause():
     with pytest.raises(sr.SchemaError, match="note"):
         buffer.extend(rollout(3).set_non_tensor("note", "text"))
     buffer.extend(rollout(3))
-    with pytest.raises(sr.SchemaError, match="surprise"):
-        buffer.extend(rollout(3).set("surprise", torch.ones(3)))
     with pytest.raises(sr.SchemaError, match="td_error"):
         buffer.update_tensordict_priority(buffer.sample(2))
-    with pytest.raises(sr.NoFreeLane, match="lanes="):
-        pickle.loads(pickle.dumps(buffer)).extend(rollout(3))
+    with pytest.raises(sr.SchemaError, match="surprise"):
+        buffer.share().extend(rollout(3).set("surprise", torch.ones(3)))
     assert len(buffer) == 3
+
+
+def test_a_handle_needs_a_lane_of_its_own_if_their_number_was_given():
+    buffer, (sender, receiver) = ReplayBuffer(100, lanes=1), multiprocessing.Pipe()
+    buffer.extend(rollout(3))
+    sender.send(buffer)
+    handle = receiver.recv()
+    with pytest.raises(sr.NoFreeLane, match="lanes="):
+        handle.extend(rollout(3))
+    buffer.extend(rollout(3))
+    assert len(handle) == 6
 
 
 @pytest.mark.timeout(300)
