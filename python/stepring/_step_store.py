@@ -23,6 +23,7 @@ from . import (
 )
 from ._adapters import (
     Name,
+    as_given,
     chunks,
     most_lane_rows,
     scratch_file,
@@ -370,8 +371,7 @@ class StepStore:
 
 
 def _as_written(steps: Batch) -> Batch:
-    """A write adds 1e-6 to each priority, which those of steps that were read have already."""
-    steps["priority"] = np.maximum(steps.priority.astype(float) - 1e-6, 0)
+    steps["priority"] = as_given(steps.priority)
     return steps
 
 
