@@ -59,16 +59,14 @@ class GrowingWriter:
         if rows >= most or not self.can_move:
             self.room = sys.maxsize
             return None
-        stack, spare, used, starts_per_step = (
-            deepest_stack(buffer.schema),
-            rows - self._steps,
-            0,
-            0.0,
+        stack, spare = deepest_stack(buffer.schema), rows - self._steps
+        ids, starts, ends = self._newest(buffer)
+        starts, ends = starts[ends > starts], ends[ends > starts]
+        spans = (ids[ends - 1] - ids[starts] >> lane_bits(buffer.lanes)) + 1
+        used, starts_per_step = (
+            int(spans.max(initial=0)),
+            (spans / (ends - starts)).max(initial=1) - 1,
         )
-        for ids in self._newest_ids(buffer):
-            if len(ids):
-                span = int(ids[-1] - ids[0] >> lane_bits(buffer.lanes)) + 1
-                used, starts_per_step = max(used, span), max(starts_per_step, span / len(ids) - 1)
         # A step that begins an episode takes a row, and up to a whole stack before it.
         free = rows - used - stack
         # Growing a little early keeps these counts rare, as each reads every id.
@@ -88,10 +86,11 @@ class GrowingWriter:
     def rejoin(self, obs: Any, envs: Any = None) -> Moved | None:
         """Let restored episodes go on, if the first observations written after it may do so.
 
-        A restore cuts every open episode, and only a move opens them again.
+        A restore cuts every open episode, and only a move opens them again. A cut does no harm,
+        so it is not worth leaving behind whoever else holds the buffer.
         """
         buffer = self._rows.get()
-        if buffer.name is not None or not self.can_move:
+        if self._rows.is_watched or not self.can_move:
             return None
         row_of = {env: row for row, env in enumerate(range(buffer.lanes) if envs is None else envs)}
         for lane, ids in enumerate(self._newest_ids(buffer)):
@@ -139,9 +138,16 @@ class GrowingWriter:
         order = np.argsort(ids)
         return Moved(ids[order], np.concatenate(after)[order])
 
+    def _newest(self, buffer: Buffer) -> tuple[Ints, Ints, Ints]:
+        """All ids, and where each lane's newest `steps` start and end among them."""
+        held = buffer.read(fields=["lane"])
+        counts = np.bincount(held.lane, minlength=buffer.lanes)
+        ends = np.cumsum(counts)
+        return held.id, ends - np.minimum(counts, self._steps), ends
+
     def _newest_ids(self, buffer: Buffer) -> list[Ints]:
-        lanes = range(buffer.lanes)
-        return [buffer.read(lane, fields=["priority"]).id[-self._steps :] for lane in lanes]
+        ids, starts, ends = self._newest(buffer)
+        return [ids[start:end] for start, end in zip(starts, ends, strict=True)]
 
 
 def _ends_with(stored: Any, given: Any, row: int) -> bool:
