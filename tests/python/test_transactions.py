@@ -1,4 +1,4 @@
-"""A draw that fails changes nothing, and a batch that is drawn ahead counts once it is delivered."""
+"""A draw that fails changes nothing, and one made ahead counts once it is delivered."""
 
 import gc
 import itertools

@@ -1,6 +1,5 @@
 """Worked examples of transitions, stacks, n-step returns, sequences and episodes."""
 
-import itertools
 import contextlib
 import itertools
 import warnings
