@@ -146,3 +146,43 @@ fn refuse_nested(schema: &Schema, format: &str, keys: &[&str]) -> Result<()> {
         None => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Once};
+
+    use super::*;
+    use crate::{DType, FOREVER, Field, Host, Location, Step, with_host};
+
+    /// Once the export is under way, ends the last lane with a step that has no successor.
+    struct Collector(Buffer, Once);
+
+    impl Host for Collector {
+        fn progress(&self, _task: &str, _done: u64, _total: u64) {
+            self.1.call_once(|| {
+                let mut step = self.0.read().unwrap();
+                step.column_mut("has_next").unwrap().bytes_mut().fill(0);
+                let _first = self.0.writer(FOREVER).unwrap();
+                self.0.writer(FOREVER).unwrap().extend(&step).unwrap();
+            });
+        }
+    }
+
+    #[test]
+    fn an_export_starts_over_for_steps_that_its_layout_cannot_hold() -> Result<()> {
+        let number = Field::scalar(DType::I64);
+        let schema = Schema::new([("obs", number.clone()), ("action", number)])?;
+        let buffer = Buffer::options(&schema, 40).lanes(2).create(Location::Temporary)?;
+        for mut writer in [buffer.writer(FOREVER)?, buffer.writer(FOREVER)?] {
+            writer.reset(1)?;
+            writer.step(Step::new(0, 2, 0.0, true, false))?;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("steps.h5");
+        let collector = Arc::new(Collector(buffer.clone(), Once::new()));
+        with_host(collector, || buffer.export(&path, ExportFormat::D4rl))?;
+        let steps = crate::load(&path, Location::Temporary)?.read()?;
+        assert_eq!(steps.column("has_next")?.as_slice::<bool>()?, [true, true, false, false]);
+        Ok(())
+    }
+}
