@@ -162,7 +162,7 @@ impl Crew {
         let Claim { lanes, locks, pens, timeout, .. } = &mut self.claim;
         let restarts = |row| autoreset == Autoreset::SameStep && input.flags(row).has(Flags::ENDED);
         let (mut finals, mut steps, mut wait) = (Vec::new(), 0, Wait::new(*timeout));
-        let has_successors = !matches!(envs.rows, Rows::One) || !input.flags(0).has(Flags::NO_NEXT);
+        let has_successors = !input.gives_has_next();
         ensure!(
             has_successors || input.flags(0).has(Flags::ENDED),
             Schema,

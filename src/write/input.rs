@@ -300,6 +300,12 @@ impl<'p, 'a> Input<'p, 'a> {
         self.set(self.ports.terminated + 2, false.into())
     }
 
+    /// Whether `has_next` was set. In a step, only [`Self::set_no_successor`] does that.
+    #[inline]
+    pub(super) fn gives_has_next(&self) -> bool {
+        self.cells[self.ports.terminated + 2].is_some()
+    }
+
     /// Lets the extras be set again.
     pub fn forget_extras(&mut self) {
         let extras = (0..self.ports.obs).filter(|&port| self.ports.is_extra(port));
