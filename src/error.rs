@@ -27,9 +27,17 @@ pub enum Error {
     /// Too few items are eligible.
     #[error("{0}")]
     NotEnoughData(String),
-    /// A file or a segment is damaged, foreign or of a newer version.
+    /// A file or a segment is damaged or foreign.
     #[error("{0}")]
     Format(String),
+    /// A file or a segment is whole, and only a later release can read it.
+    #[error("{what} needs {needs}, which this release lacks; upgrade stepring")]
+    Newer {
+        /// The file or the buffer.
+        what: String,
+        /// A format version or a feature.
+        needs: String,
+    },
     /// A wait ran out, or could never end.
     #[error("{0}")]
     Timeout(String),

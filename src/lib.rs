@@ -22,6 +22,7 @@ mod schema;
 mod segment;
 #[cfg(feature = "hdf5")]
 mod store;
+mod values;
 mod write;
 
 pub use batch::{Batch, Column, Record, Value, discounted_returns, gae};

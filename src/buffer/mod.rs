@@ -17,7 +17,8 @@ pub use stats::{LaneStats, Stats};
 use crate::lane::Lanes;
 use crate::sample::{self, Output};
 use crate::segment::{FOREVER, Segment, Wait};
-use crate::write::{Crew, Fleet, Wanted};
+use crate::values::Values;
+use crate::write::{Fleet, Wanted, WriterCore};
 use crate::{
     Autoreset, Batch, Error, Location, Result, SamplerOptions, Schema, VectorWriter, Writer,
 };
@@ -29,18 +30,23 @@ use crate::{
 #[derive(Clone)]
 pub struct Buffer {
     pub(crate) lanes: Arc<Lanes>,
+    pub(crate) values: Arc<Values>,
     read_outputs: Arc<[Output]>,
 }
 
 impl Buffer {
-    fn new(lanes: Arc<Lanes>) -> Self {
-        Self { read_outputs: sample::of_read(&lanes.schema).into(), lanes }
+    /// Reads a segment's description. Its lanes then have to `begin` or be joined.
+    fn new(segment: Segment) -> Result<Self> {
+        let schema = Schema::from_json(segment.schema_json()).map_err(|_| segment.damaged())?;
+        let lanes = Lanes::new(segment, schema)?;
+        let (values, read_outputs) =
+            (Values::new(lanes.clone())?, sample::of_read(&lanes.schema).into());
+        Ok(Self { lanes, values, read_outputs })
     }
 
     pub(crate) fn from_segment(segment: Segment, is_observer: bool) -> Result<Self> {
-        let lanes = Lanes::new(segment);
-        lanes.join(is_observer)?;
-        Ok(Self::new(lanes))
+        let buffer = Self::new(segment)?;
+        buffer.lanes.join(is_observer).map(|()| buffer)
     }
 
     /// Begins to describe a buffer of `capacity` rows over all lanes.
@@ -57,7 +63,7 @@ impl Buffer {
 
     /// Its name or path.
     pub fn location(&self) -> &Location {
-        &self.lanes.location
+        self.lanes.location()
     }
 
     /// What its rows hold.
@@ -67,17 +73,17 @@ impl Buffer {
 
     /// Rows over all lanes.
     pub fn capacity(&self) -> usize {
-        self.lanes() * self.lanes.geometry.lane_capacity as usize
+        self.lanes() * self.lanes.lane_capacity() as usize
     }
 
     /// How many lanes it has.
     pub fn lanes(&self) -> usize {
-        self.lanes.geometry.lanes
+        self.lanes.count()
     }
 
     /// The size of its file.
     pub fn nbytes(&self) -> usize {
-        self.lanes.geometry.file_bytes
+        self.lanes.segment().header.file_bytes as usize
     }
 
     /// The steps held: those whose row, and every frame of whose `obs`, is still there.
@@ -138,7 +144,7 @@ impl Buffer {
 
     /// Has `stepring gc` leave the buffer alone while no process has it open.
     pub fn keep(&self) {
-        self.lanes.control().kept.store(1, Relaxed);
+        self.lanes.segment().control().kept.store(1, Relaxed);
     }
 
     /// Copies every step held, lane after lane, oldest first.
@@ -146,13 +152,13 @@ impl Buffer {
     /// Besides the fields it has `id`, `lane` and `priority` and, with episodes, `episode`, `step`
     /// and `has_next`.
     pub fn read(&self) -> Result<Batch> {
-        sample::read(&self.lanes, 0..self.lanes(), &self.read_outputs)
+        sample::read(&self.values, 0..self.lanes(), &self.read_outputs)
     }
 
     /// Like [`read`](Self::read), for one lane.
     pub fn read_lane(&self, lane: usize) -> Result<Batch> {
         sample::read(
-            &self.lanes,
+            &self.values,
             self.lanes.checked_lane(lane)?.index..lane + 1,
             &self.read_outputs,
         )
@@ -169,26 +175,26 @@ impl Buffer {
             Some(lane) => self.lanes.checked_lane(lane)?.index..lane + 1,
             None => 0..self.lanes(),
         };
-        sample::read(&self.lanes, chosen, &sample::narrowed(&self.read_outputs, &keys)?)
+        sample::read(&self.values, chosen, &sample::narrowed(&self.read_outputs, &keys)?)
     }
 
     /// The steps with these ids, as [`read`](Self::read) shows them, and zeros for -1.
     ///
     /// Fails with [`Error::Gone`] if one is not held.
     pub fn get(&self, ids: &[i64]) -> Result<Batch> {
-        sample::get(&self.lanes, ids, &self.read_outputs)
+        sample::get(&self.values, ids, &self.read_outputs)
     }
 
     /// Claims the free lane that was written least.
     ///
     /// `timeout` bounds the wait for one, and each later wait for a reader or a rate limit.
     pub fn writer(&self, timeout: Duration) -> Result<Writer> {
-        Ok(Writer { crew: Crew::new(&self.lanes, Wanted::Any(1), timeout)? })
+        Ok(Writer { core: WriterCore::new(&self.values, Wanted::Any(1), timeout)? })
     }
 
     /// Like [`writer`](Self::writer), for the given lane.
     pub fn lane_writer(&self, lane: usize, timeout: Duration) -> Result<Writer> {
-        Ok(Writer { crew: Crew::new(&self.lanes, Wanted::Lane(lane), timeout)? })
+        Ok(Writer { core: WriterCore::new(&self.values, Wanted::Lane(lane), timeout)? })
     }
 
     /// Claims a lane for each of `envs` environments, or none.
@@ -198,13 +204,13 @@ impl Buffer {
         autoreset: Autoreset,
         timeout: Duration,
     ) -> Result<VectorWriter> {
-        let crew = Crew::new(&self.lanes, Wanted::Any(envs), timeout)?;
-        Ok(VectorWriter { fleet: Fleet::new(crew, autoreset) })
+        let core = WriterCore::new(&self.values, Wanted::Any(envs), timeout)?;
+        Ok(VectorWriter { fleet: Fleet::new(core, autoreset) })
     }
 
     /// Begins to describe a sampler, by default of uniform transitions.
     pub fn sampler(&self) -> SamplerOptions {
-        SamplerOptions::new(&self.lanes)
+        SamplerOptions::new(&self.values)
     }
 
     /// Draws `n` transitions uniformly. A [`sampler`](Self::sampler) that is kept is faster.

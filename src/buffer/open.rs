@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::Buffer;
 use crate::error::ensure;
-use crate::lane::Lanes;
+use crate::lane::Geometry;
 use crate::sample::setters;
-use crate::segment::{FOREVER, Geometry, Job, Locks, Segment, Token, Wait};
-use crate::{Error, Location, Result, Schema};
+use crate::segment::{Blueprint, FOREVER, Job, Locks, Segment, Token, Wait};
+use crate::{Error, Location, Result, Schema, values};
 
 /// Creates a buffer with the steps of a file.
 type Restorer = fn(&CreateOptions, &Path, Location) -> Result<Buffer>;
@@ -60,14 +60,13 @@ impl CreateOptions {
     pub(crate) fn draft(&self, location: &Location) -> Result<Buffer> {
         let geometry = Geometry::plan(&self.schema, self.capacity, self.lanes)?;
         ensure!(self.mode <= 0o777, Schema, "the mode {:#o} is no set of permissions", self.mode);
-        let lanes = Lanes::new(Segment::create(
-            location.clone(),
-            self.schema.clone(),
-            geometry,
-            self.mode,
-        )?);
-        lanes.begin()?;
-        Ok(Buffer::new(lanes))
+        let schema = &self.schema;
+        let mut blueprint =
+            Blueprint::new(schema.to_json(), &schema.required_features(), schema.leaves().len());
+        geometry.lay_out(schema.has_mutable(), &mut blueprint);
+        values::lay_out(schema, geometry.slots(), &mut blueprint);
+        let buffer = Buffer::new(Segment::create(location.clone(), blueprint, self.mode)?)?;
+        buffer.lanes.begin().map(|()| buffer)
     }
 
     /// Fails unless `existing` has this schema and size.
@@ -110,7 +109,7 @@ pub(crate) fn find_or_make(
     }
     let buffer = make()?;
     buffer.flush()?;
-    while !buffer.lanes.publish()? {
+    while !buffer.lanes.segment().publish()? {
         if let Some(found) = find()? {
             return Ok(found);
         }
@@ -181,7 +180,7 @@ impl AttachOptions {
             match segment.and_then(|segment| Buffer::from_segment(segment, self.observing)) {
                 Err(missing @ Error::NotFound(_)) => wait.pause(missing)?,
                 // `gc` may have removed it just before we came to count as attached.
-                Ok(buffer) if !buffer.lanes.is_published() && tries < 2 => tries += 1,
+                Ok(buffer) if !buffer.lanes.segment().is_published() && tries < 2 => tries += 1,
                 attached => return attached,
             }
         }

@@ -1,7 +1,5 @@
 //! What a buffer holds and who writes it.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use serde::Serialize;
 
 use super::Buffer;
@@ -90,7 +88,7 @@ impl Buffer {
             episodes: lanes.iter().map(|lane| lane.episodes).sum(),
             mean_return: mean(&recent, |episode| episode.total_reward),
             mean_length: mean(&recent, |episode| episode.length as f64),
-            samples: self.lanes.control().drawn.load(Relaxed),
+            samples: self.lanes.drawn(),
             lanes,
         })
     }

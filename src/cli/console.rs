@@ -71,7 +71,7 @@ impl Console {
         *self.followed.lock() = None;
         if !matches!(ended, Err(Error::Interrupted)) {
             return ended;
-        } else if !buffer.lanes.is_published() {
+        } else if !buffer.lanes.segment().is_published() {
             self.warn(&format!("{} has been removed, so this ends", buffer.location()))?;
         }
         std::thread::sleep(ECHO);
@@ -106,7 +106,8 @@ impl Host for Console {
     }
 
     fn check(&self) -> Result<()> {
-        let is_removed = self.followed.lock().as_ref().is_some_and(|it| !it.lanes.is_published());
+        let is_removed =
+            self.followed.lock().as_ref().is_some_and(|it| !it.lanes.segment().is_published());
         if self.signalled.load(Relaxed) || is_removed { Err(Error::Interrupted) } else { Ok(()) }
     }
 

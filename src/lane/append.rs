@@ -1,10 +1,11 @@
 //! The writing side of a lane: making room, and committing.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::protocol::Pin;
+use super::protocol::{Pin, Room};
 use super::{Finished, Lane, Lanes};
 use crate::error::{bail, ensure};
 use crate::segment::{Locks, Token, Wait, kill_point, thread_mark};
@@ -24,13 +25,15 @@ pub(crate) struct Appender {
     stalled_since: Option<Instant>,
     /// While nothing is published, the newest episodes that the withheld rows have finished.
     withheld: Option<VecDeque<Finished>>,
+    /// A load fills its lanes in turn, so those that are still empty are no reason for a warning.
+    pub is_loading: bool,
 }
 
 impl Appender {
     /// Goes on where the lane's last writer stopped. The caller owns the lane.
     pub fn resume(lane: Lane<'_>) -> Self {
         kill_point("claim.locked");
-        let end = lane.window().end;
+        let end = lane.held().end;
         lane.forget_finished_after(end);
         lane.head.writer_pid.store(std::process::id().into(), Relaxed);
         let mut appender = Self {
@@ -41,6 +44,7 @@ impl Appender {
             limit: 0,
             stalled_since: None,
             withheld: None,
+            is_loading: false,
         };
         kill_point("claim.uncut");
         appender.cut(lane);
@@ -52,6 +56,7 @@ impl Appender {
     }
 
     /// Makes room for `rows` more. With those not yet committed, they must fit the spare rows.
+    /// If that frees slots of old rows, it gives the new rows that will have them.
     #[inline]
     pub fn reserve(
         &mut self,
@@ -59,9 +64,9 @@ impl Appender {
         locks: &Locks,
         rows: u64,
         wait: &mut Wait,
-    ) -> Result<()> {
+    ) -> Result<Option<Range<u64>>> {
         let end = self.next + rows;
-        if end <= self.limit { Ok(()) } else { self.reclaim(lanes, locks, end, wait) }
+        if end <= self.limit { Ok(None) } else { self.reclaim(lanes, locks, end, wait).map(Some) }
     }
 
     /// Takes the next reserved row, and gives its number and slot.
@@ -69,7 +74,7 @@ impl Appender {
     pub fn advance(&mut self, lanes: &Lanes) -> (u64, u32) {
         debug_assert!(self.next < self.limit);
         let taken = (self.next, self.next_slot);
-        let slots = lanes.geometry.lane_slots as u32;
+        let slots = lanes.geometry.ring.slots as u32;
         self.next += 1;
         self.next_slot += 1;
         if self.next_slot == (self.lane as u32 + 1) * slots {
@@ -125,34 +130,35 @@ impl Appender {
     }
 
     #[cold]
-    fn reclaim(&mut self, lanes: &Lanes, locks: &Locks, end: u64, wait: &mut Wait) -> Result<()> {
-        let (lane, geometry) = (lanes.lane(self.lane), &lanes.geometry);
-        let (capacity, slots) = (geometry.lane_capacity, geometry.lane_slots);
-        let (reclaimed, _) = lane.counters().load();
+    fn reclaim(
+        &mut self,
+        lanes: &Lanes,
+        locks: &Locks,
+        end: u64,
+        wait: &mut Wait,
+    ) -> Result<Range<u64>> {
+        let (lane, ring) = (lanes.lane(self.lane), lanes.geometry.ring);
         ensure!(
-            reclaimed <= self.committed && end < geometry.row_limit(),
+            lane.head.reclaimed.load(Relaxed) <= self.committed && end < ring.row_limit,
             Format,
             "the counters of lane {} of {} are damaged; restore it from a snapshot",
             self.lane,
-            lanes.location
+            lanes.location()
         );
-        let wanted = (end + geometry.spare() / 2).saturating_sub(slots);
-        let target = wanted.min(self.committed.saturating_sub(capacity)).max(reclaimed);
-        lane.counters().reclaim(target);
-        lane.before_overwriting(self.limit.saturating_sub(slots))?;
-        let mut free_below = target;
-        for slot in lanes.pinning_slots() {
-            let wait = |pin| self.wait_for_reader(lanes, locks, slot, pin, wait);
-            let pinned =
-                lanes.pin_words(slot).outwait(lane.index, end.saturating_sub(slots), wait)?;
-            free_below = pinned.map_or(free_below, |row| row.min(free_below));
-        }
-        kill_point("reclaim.cleared");
+        let free_below = lane.counters().make_room(
+            ring,
+            Room { lane: self.lane, committed: self.committed, had: self.limit, needed: end },
+            || lanes.segment.sync_word(&lane.head.reclaimed),
+            || lanes.pinning_slots().map(|slot| (slot, lanes.pin_words(slot))),
+            |slot, pin| self.wait_for_reader(lanes, locks, slot, pin, wait),
+        )?;
         self.stalled_since = None;
         // Stopping at the end of the first lap brings us back here to look at the other lanes.
-        self.limit = if end <= capacity { capacity } else { free_below + slots };
-        lane.read_ahead(self.next.max(slots)..self.limit);
-        if end > capacity { warn_of_unused_lanes(lanes, self.lane) } else { Ok(()) }
+        self.limit = if end <= ring.capacity { ring.capacity } else { free_below };
+        if end > ring.capacity && !self.is_loading {
+            warn_of_unused_lanes(lanes, self.lane)?;
+        }
+        Ok(self.next.max(ring.slots)..self.limit)
     }
 
     fn wait_for_reader(
@@ -186,7 +192,7 @@ impl Appender {
         wait.pause(Error::Timeout(format!(
             "lane {lane} of {} is full up to rows that process {} holds in a lease, a snapshot or \
              a recording; let it finish, or end it",
-            lanes.location,
+            lanes.location(),
             reader.pid.load(Relaxed)
         )))
     }
@@ -197,13 +203,14 @@ fn warn_of_unused_lanes(lanes: &Lanes, wrapping: usize) -> Result<()> {
     if wrapped.load(Relaxed) != 0 || wrapped.swap(1, Relaxed) != 0 {
         return Ok(());
     }
-    let is_unused = |lane: &Lane<'_>| lane.index != wrapping && lane.window().end == 0;
+    let is_unused = |lane: &Lane<'_>| lane.index != wrapping && lane.held().end == 0;
     match lanes.iter().filter(is_unused).count() {
         0 => Ok(()),
         unused => host::warn(&format!(
             "lane {wrapping} of {} is overwriting its oldest steps while {unused} of {} lanes were \
              never written; capacity is split evenly, so create as many lanes as you have envs",
-            lanes.location, lanes.geometry.lanes
+            lanes.location(),
+            lanes.geometry.lanes
         )),
     }
 }

@@ -4,10 +4,10 @@
 //! whole, and of those only the ones that `reclaimed` has not given up. An update leaves the synced
 //! copy of a row's mutable fields alone, so that `recover.rs` can go back to it.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::protocol::Counters;
 use super::{Lane, Lanes};
 use crate::segment::{Locks, Token, Wait, kill_point};
 use crate::{Error, Result};
@@ -18,31 +18,30 @@ const PATIENCE_OF_A_DROP: Duration = Duration::from_secs(10);
 impl Lanes {
     /// Waits until every step committed so far would survive a reboot.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
-        if !self.is_durable() {
+        if !self.segment.is_durable() {
             return Ok(());
         }
         let _updating = self.lock_updates(timeout)?;
         let censuses: Vec<_> = self.iter().map(Lane::census).collect();
-        self.sync()?;
-        for (lane, census) in self.iter().zip(censuses) {
+        self.segment.sync()?;
+        for (lane, census) in self.iter().zip(&censuses) {
             lane.head.earlier_steps.store(census.steps_written, Relaxed);
             lane.head.earlier_episodes.store(census.episodes_begun, Relaxed);
-            lane.head.flushed.store(census.window.end, Relaxed);
-            kill_point("flush.marked");
         }
-        // A writer that reclaims now sees `flushed`, or its `reclaimed` goes to the disk with it.
-        fence(SeqCst);
-        self.sync()?;
+        Counters::mark_flushed(
+            self.iter().map(Lane::counters).zip(censuses.iter().map(|it| it.held.end)),
+        );
+        self.segment.sync()?;
         self.control().updates_flushed.store(1, Relaxed);
         self.end_update_period()
     }
 
     /// Flushes a buffer that has a name on a disk, unless nothing is new. Whoever closes calls it.
     pub fn flush_if_kept(&self, timeout: Duration) -> Result<()> {
-        let is_new = |lane: Lane<'_>| lane.head.flushed.load(Relaxed) != lane.window().end;
+        let is_new = |lane: Lane<'_>| lane.head.flushed.load(Relaxed) != lane.held().end;
         let has_news =
             || self.control().updates_flushed.load(Relaxed) == 0 || self.iter().any(is_new);
-        if self.is_durable() && self.is_published() && has_news() {
+        if self.segment.is_durable() && self.segment.is_published() && has_news() {
             self.flush(timeout)
         } else {
             Ok(())
@@ -50,10 +49,10 @@ impl Lanes {
     }
 
     /// Keeps out whoever else would rewrite mutable fields, or flush them.
-    pub(super) fn lock_updates(&self, timeout: Duration) -> Result<Locks> {
-        let (locks, mut wait) = (self.locks()?, Wait::new(timeout));
+    pub fn lock_updates(&self, timeout: Duration) -> Result<Locks> {
+        let (locks, mut wait) = (self.segment.locks()?, Wait::new(timeout));
         while !locks.try_lock(&Token::Updating)? {
-            let location = &self.location;
+            let location = self.location();
             wait.pause(Error::Timeout(format!(
                 "another process is updating or flushing {location}"
             )))?;
@@ -63,16 +62,23 @@ impl Lanes {
 
     /// Gives the period that an update stamps its rows with. `was_updated_in` says whether one of
     /// its flushed rows has a period's stamp, and so has its synced value in the copy to be filled.
-    pub(super) fn before_updating(&self, was_updated_in: impl FnOnce(u32) -> bool) -> Result<u32> {
+    /// `sync_values` must put the mutable fields on the disk.
+    pub fn before_updating(
+        &self,
+        was_updated_in: impl FnOnce(u32) -> bool,
+        sync_values: impl FnOnce() -> std::io::Result<()>,
+    ) -> Result<u32> {
         let control = self.control();
-        if !self.is_durable() {
+        if !self.segment.is_durable() {
             return Ok(0);
         }
         control.updates_flushed.store(0, Relaxed);
         let period = control.update_period.load(Relaxed);
         // The two differ if a process died while it ended a period.
         if period != control.synced_period.load(Relaxed) || was_updated_in(period as u32) {
-            self.sync_mutable()?;
+            sync_values()
+                .and_then(|()| self.versions.sync())
+                .map_err(|error| self.segment.sync_failure(error))?;
             self.end_update_period()?;
         }
         Ok(control.update_period.load(Relaxed) as u32)
@@ -84,7 +90,7 @@ impl Lanes {
         let next = control.update_period.load(Relaxed).wrapping_add(1);
         control.synced_period.store(next, Relaxed);
         kill_point("flush.period");
-        self.sync_word(&control.synced_period)?;
+        self.segment.sync_word(&control.synced_period)?;
         control.update_period.store(next, Relaxed);
         Ok(())
     }
@@ -100,10 +106,8 @@ impl Drop for Lanes {
 }
 
 impl Lane<'_> {
-    /// Before flushed rows from `row` on are overwritten, the disk must know that they are gone.
-    pub(super) fn before_overwriting(self, row: u64) -> Result<()> {
-        let at_risk =
-            row < self.head.flushed.load(Relaxed) && self.head.reclaimed.load(Relaxed) > row;
-        if at_risk { self.segment.sync_word(&self.head.reclaimed) } else { Ok(()) }
+    /// Whether a crash would leave this row.
+    pub fn is_flushed(self, row: u64) -> bool {
+        self.lanes.segment.is_durable() && row < self.head.flushed.load(Relaxed)
     }
 }

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::Lane;
+use super::held::Census;
 use super::protocol::Stamped;
-use super::rows::{Census, capped};
+use super::rows::capped;
 use crate::segment::layout::LedgerEntry;
 
 /// An episode that terminated or was truncated.
@@ -36,10 +37,15 @@ fn stamped(entry: &LedgerEntry) -> Stamped<'_, 3> {
     Stamped { stamp: &entry.end, words: [&entry.number, &entry.length, &entry.total_reward] }
 }
 
-impl Lane<'_> {
+impl<'a> Lane<'a> {
+    fn ledger(self) -> &'a [LedgerEntry] {
+        let entries = self.lanes.geometry.ledger_entries;
+        &self.lanes.ledgers[self.index * entries..][..entries]
+    }
+
     /// For the lane's writer, before it commits the episode's last row. The entry counts from then.
     pub fn record_finished(self, episode: Finished) {
-        let ledger = self.segment.ledger(self.index);
+        let ledger = self.ledger();
         let Finished { end, number, length, total_reward } = episode;
         stamped(&ledger[number as usize % ledger.len()])
             .write(end, [number, length, total_reward.to_bits()]);
@@ -47,7 +53,7 @@ impl Lane<'_> {
 
     /// The newest episodes that were finished by row `end`, oldest first.
     pub fn finished(self, end: u64) -> Vec<Finished> {
-        let entries = self.segment.ledger(self.index).iter().filter_map(|it| stamped(it).read());
+        let entries = self.ledger().iter().filter_map(|it| stamped(it).read());
         let episodes = entries.map(|(end, [number, length, total_reward])| Finished {
             end,
             number: capped(number),
@@ -63,9 +69,9 @@ impl Lane<'_> {
     pub fn census_with_finished(self) -> (Census, Vec<Finished>) {
         loop {
             let census = self.census();
-            let recent = self.finished(census.window.end);
+            let recent = self.finished(census.held.end);
             // A fast writer may have replaced every entry that was finished by then.
-            if !recent.is_empty() || self.finished(self.window().end).is_empty() {
+            if !recent.is_empty() || self.finished(self.held().end).is_empty() {
                 return (census, recent);
             }
         }
@@ -73,7 +79,7 @@ impl Lane<'_> {
 
     /// Drops the entry of an episode whose writer died before committing it.
     pub(super) fn forget_finished_after(self, end: u64) {
-        let ledger = self.segment.ledger(self.index).iter().map(stamped);
+        let ledger = self.ledger().iter().map(stamped);
         ledger.filter(|it| it.read().is_some_and(|(own, _)| own > end)).for_each(Stamped::erase);
     }
 }

@@ -119,7 +119,6 @@ impl Lineage {
 
     /// For each of `lanes` lanes, the row below which an id means the same step in both. None if
     /// they are unrelated, or a restore has renumbered the rows.
-    #[allow(dead_code)]
     pub fn shared_rows(&self, other: &Self, lanes: usize) -> Option<Vec<u64>> {
         let (ours, theirs) = self.since_common_branch(other)?;
         ours.iter().chain(theirs).try_fold(vec![u64::MAX; lanes], |rows, branch| {
@@ -211,14 +210,18 @@ pub(crate) struct Provenance {
 
 impl Lanes {
     pub fn provenance(&self) -> Result<Provenance> {
-        let json = self.trailer()?;
+        let json = self.segment.trailer()?;
         if json.is_empty() {
             let created_at = f64::from_bits(self.control().created_at.load(Relaxed));
-            let lineage = Lineage::new(self.identity, self.identity, created_at);
+            let lineage = Lineage::new(
+                self.segment.header.identity,
+                self.segment.header.identity,
+                created_at,
+            );
             return Ok(Provenance { lineage, source: None });
         }
         serde_json::from_slice(&json).map_err(|_| {
-            let location = &self.location;
+            let location = self.location();
             Error::Format(format!(
                 "the lineage of {location} is damaged; restore it from a snapshot"
             ))
@@ -231,7 +234,7 @@ impl Lanes {
 
     /// Only for a process that has the buffer to itself.
     pub fn set_provenance(&self, provenance: &Provenance) -> Result<()> {
-        self.set_trailer(
+        self.segment.set_trailer(
             &serde_json::to_vec(provenance).expect("text and numbers always serialise"),
         )
     }

@@ -1,44 +1,55 @@
-//! The protocol of the lanes: counters, pins, row metadata, priority cells and versions.
+//! The protocol by which processes share the lanes, and the only code that turns a row into its
+//! slot or its id.
+//!
+//! It owns counters, pins, priorities, versions and each row's flags and place. It uses `segment`,
+//! and knows nothing of the fields' values. A writer's [`Appender`] reserves a row, and commits it
+//! once it is filled. A reader loads a lane's [`HeldRows`], copies from their slots, and then asks
+//! whether they stayed intact, or holds [`Pins`] so that they do. `protocol` has every memory
+//! ordering.
 
 mod append;
 mod flush;
+mod geometry;
+mod held;
 mod ledger;
 mod lineage;
-mod mutable;
 mod owners;
-mod pace;
 mod pins;
 mod priority;
 mod protocol;
+mod rate_limit;
 mod recover;
 mod rows;
 #[cfg(feature = "hdf5")]
-mod stretch;
+mod saved;
 
-use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 
 pub(crate) use append::Appender;
+pub(crate) use geometry::{Geometry, Ids, NO_SLOT};
+pub(crate) use held::{HeldRows, Lane};
 pub(crate) use ledger::Finished;
 pub(crate) use lineage::{Inheritance, Kinship, Lineage, Moment, Provenance, SourceFile};
 pub(crate) use owners::Owners;
-pub(crate) use pace::Pacer;
-pub use pace::RateLimit;
 pub(crate) use pins::Pins;
 #[cfg(feature = "hdf5")]
 pub(crate) use priority::PRIORITY_EPSILON;
 pub(crate) use priority::{Follower, stored_priority};
-pub(crate) use protocol::Copied;
-pub(crate) use rows::{AllFlags, Flags, Lane, Place, Window};
+pub(crate) use protocol::{Copied, Version};
+pub use rate_limit::RateLimit;
+pub(crate) use rate_limit::RateLimiter;
+pub(crate) use rows::{AllFlags, Flags, Place};
 #[cfg(feature = "hdf5")]
-pub(crate) use stretch::Stretch;
+pub(crate) use saved::SavedLane;
 
-use crate::Result;
 use crate::error::ensure;
-use crate::segment::Segment;
+use crate::segment::layout::{Control, Head, LedgerEntry, READERS};
+use crate::segment::{Region, Segment};
+use crate::{Location, Result, Schema};
 
 /// What `protocol` is built on. The model checker has a module of its own in this place.
 mod sync {
@@ -47,9 +58,18 @@ mod sync {
     pub(crate) use crate::segment::kill_point;
 }
 
-/// A segment, seen as lanes. Every handle, writer, sampler and lease of a buffer shares one.
+/// A segment's lanes. Every handle, writer, sampler and lease of a buffer in a process shares one.
 pub(crate) struct Lanes {
+    pub schema: Schema,
     segment: Segment,
+    geometry: Geometry,
+    heads: Region<Head>,
+    ledgers: Region<LedgerEntry>,
+    flags: Region<AtomicU8>,
+    places: rows::WordColumn<3>,
+    priorities: rows::WordColumn<1>,
+    /// Empty without mutable fields.
+    versions: Region<AtomicU64>,
     /// Reader slots that this process has claimed and is not using. Only ever tried, never waited
     /// for: a fork may have copied it locked.
     idle_readers: Mutex<Vec<pins::Reader>>,
@@ -59,38 +79,92 @@ pub(crate) struct Lanes {
 }
 
 impl Lanes {
-    pub fn new(segment: Segment) -> Arc<Self> {
-        let (last_reader, flushes_when_dropped) = (0.into(), false.into());
-        Arc::new(Self {
+    /// Checks the header's sizes and offsets. The caller then has to `begin` or `join`.
+    pub fn new(segment: Segment, schema: Schema) -> Result<Arc<Self>> {
+        let header = &segment.header;
+        let geometry = Geometry::read(&schema, header).ok_or_else(|| segment.damaged())?;
+        let (lanes, slots) = (geometry.lanes, geometry.slots());
+        segment.region::<AtomicU64>(header.readers, READERS * geometry.reader_bytes() / 8)?;
+        Ok(Arc::new(Self {
+            heads: segment.region(header.heads, lanes)?,
+            ledgers: segment.region(header.ledgers, lanes * geometry.ledger_entries)?,
+            flags: segment.region(header.flags, slots)?,
+            places: rows::WordColumn::new(&segment, header.places, header.place_stride, slots)?,
+            priorities: rows::WordColumn::new(
+                &segment,
+                header.priorities,
+                header.priority_stride,
+                slots,
+            )?,
+            versions: segment
+                .region(header.versions, if schema.has_mutable() { slots } else { 0 })?,
+            schema,
             segment,
+            geometry,
             idle_readers: Mutex::default(),
-            last_reader,
-            flushes_when_dropped,
-        })
+            last_reader: 0.into(),
+            flushes_when_dropped: false.into(),
+        }))
+    }
+
+    pub fn segment(&self) -> &Segment {
+        &self.segment
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.segment.location
+    }
+
+    #[inline(always)]
+    fn control(&self) -> &Control {
+        self.segment.control()
+    }
+
+    /// How many lanes there are.
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.geometry.lanes
+    }
+
+    /// The most rows that a lane holds.
+    #[inline]
+    pub fn lane_capacity(&self) -> u64 {
+        self.geometry.ring.capacity
+    }
+
+    /// Over all lanes. Every slot but [`NO_SLOT`] is below this.
+    pub fn slots(&self) -> usize {
+        self.geometry.slots()
+    }
+
+    #[inline(always)]
+    pub fn ids(&self) -> Ids {
+        self.geometry.ids
     }
 
     #[inline]
     pub fn lane(&self, index: usize) -> Lane<'_> {
-        Lane::new(&self.segment, index)
+        Lane { lanes: self, index, head: &self.heads[index] }
     }
 
     /// The lane that a user names.
     pub fn checked_lane(&self, index: usize) -> Result<Lane<'_>> {
-        let (lanes, location) = (self.geometry.lanes, &self.location);
+        let (lanes, location) = (self.count(), self.location());
         ensure!(index < lanes, Schema, "{location} has no lane {index}; use 0 to {}", lanes - 1);
         Ok(self.lane(index))
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Lane<'_>> {
-        (0..self.geometry.lanes).map(|index| self.lane(index))
+        (0..self.count()).map(|index| self.lane(index))
     }
-}
 
-impl Deref for Lanes {
-    type Target = Segment;
+    /// The items that samplers have drawn, for display.
+    pub fn drawn(&self) -> u64 {
+        self.control().drawn.load(Relaxed)
+    }
 
     #[inline]
-    fn deref(&self) -> &Segment {
-        &self.segment
+    pub fn count_drawn(&self, items: usize) {
+        self.control().drawn.fetch_add(items as u64, Relaxed);
     }
 }

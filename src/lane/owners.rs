@@ -5,9 +5,10 @@
 //! call, which is quadratic in the lanes.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Lane;
+use super::protocol::Owner;
 use crate::Result;
 use crate::segment::{Job, Token};
 
@@ -20,13 +21,14 @@ pub(crate) struct Owners {
 impl Owners {
     fn is_alive(&mut self, lane: Lane<'_>, owner: u64) -> Result<bool> {
         if owner != 0 && !self.is_alive.contains_key(&owner) {
-            self.is_alive.insert(owner, lane.segment.is_held(&Token::Worker(Job::Writing, owner))?);
+            self.is_alive
+                .insert(owner, lane.lanes.segment.is_held(&Token::Worker(Job::Writing, owner))?);
         }
         Ok(owner != 0 && self.is_alive[&owner])
     }
 
     pub fn has_writer(&mut self, lane: Lane<'_>) -> Result<bool> {
-        self.is_alive(lane, lane.head.owner.load(Acquire))
+        self.is_alive(lane, Owner(&lane.head.owner).id())
     }
 
     /// The id of the live process that writes this lane, as that process knows it.
@@ -37,17 +39,16 @@ impl Owners {
 
     /// Gives a lane without a live writer to `writer`, who must have locked that id.
     pub fn try_claim(&mut self, lane: Lane<'_>, writer: u64) -> Result<bool> {
-        let owner = lane.head.owner.load(Acquire);
-        Ok(!self.is_alive(lane, owner)?
-            && lane.head.owner.compare_exchange(owner, writer, AcqRel, Relaxed).is_ok())
+        let owner = Owner(&lane.head.owner).id();
+        Ok(!self.is_alive(lane, owner)? && Owner(&lane.head.owner).replace(owner, writer))
     }
 
     /// Cuts the episode that a dead writer left open. Says whether there was one.
     pub fn cut_if_abandoned(&mut self, lane: Lane<'_>) -> Result<bool> {
-        let window = lane.window();
-        let (end, is_open) = (window.end, !window.cut && lane.segment.schema.has_episodes());
+        let held = lane.held();
+        let (end, is_open) = (held.end, !held.cut && lane.lanes.schema.has_episodes());
         // Whoever has the lane next begins a new episode, so the cut is true even if we are late.
-        let abandoned = is_open && end > 0 && !self.has_writer(lane)? && lane.window().end == end;
+        let abandoned = is_open && end > 0 && !self.has_writer(lane)? && lane.held().end == end;
         Ok(abandoned && lane.head.cut_at.fetch_max(end, Relaxed) < end)
     }
 }
@@ -56,11 +57,12 @@ impl Lane<'_> {
     /// For the lane's owner.
     pub fn disown(self) {
         self.head.writer_pid.store(0, Relaxed);
-        self.head.owner.store(0, Release);
+        Owner(&self.head.owner).give_up();
     }
 
-    /// Cuts the episode that a dead writer left open. Says whether there was one.
-    pub fn cut_if_abandoned(self) -> Result<bool> {
-        Owners::default().cut_if_abandoned(self)
+    /// Whether a writer has it, or died without giving it up.
+    #[cfg(feature = "cli")]
+    pub fn was_left_claimed(self) -> bool {
+        Owner(&self.head.owner).id() != 0
     }
 }

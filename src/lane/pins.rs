@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use super::Lanes;
 use super::protocol::{Copied, Pin, PinWords};
 use crate::Result;
 use crate::error::bail;
-use crate::segment::layout::READERS;
-use crate::segment::{Locks, Segment, Token, kill_point, thread_mark};
+use crate::segment::layout::{READERS, ReaderHead};
+use crate::segment::{Locks, Token, kill_point, thread_mark};
 
 /// Reader slots that a process keeps for its next use, of those that it has finished with.
 const IDLE_READERS: usize = 4;
@@ -30,7 +31,7 @@ impl Lanes {
                 return Ok(reader);
             }
         }
-        let locks = self.locks()?;
+        let locks = self.segment.locks()?;
         for slot in std::iter::once(self.last_reader.load(Relaxed)).chain(0..READERS) {
             if locks.try_lock(&Token::Reader(slot))? {
                 self.last_reader.store(slot, Relaxed);
@@ -45,7 +46,7 @@ impl Lanes {
             NoSpace,
             "all {READERS} reader slots of {} are taken by leases, snapshots and processes that \
              update it; end some leases, or close the buffer where it is no longer needed",
-            self.location
+            self.location()
         )
     }
 
@@ -60,7 +61,17 @@ impl Lanes {
     }
 }
 
-impl Segment {
+impl Lanes {
+    /// A reader slot's head, its pin for each lane, and its log.
+    #[inline]
+    pub(super) fn reader(&self, slot: usize) -> (&ReaderHead, &[AtomicU64], &[AtomicU32]) {
+        let (segment, geometry) = (&self.segment, &self.geometry);
+        let head = segment.header.readers as usize + slot * geometry.reader_bytes();
+        let pins = head + size_of::<ReaderHead>();
+        let log = segment.slice(pins + geometry.pin_bytes(), geometry.log_entries);
+        (&segment.slice(head, 1)[0], segment.slice(pins, geometry.lanes), log)
+    }
+
     #[inline]
     pub(super) fn pin_words(&self, slot: usize) -> PinWords<'_> {
         let (head, lanes, _) = self.reader(slot);
@@ -85,13 +96,13 @@ impl Segment {
     pub fn obstructing_pids(&self) -> Result<Vec<Option<u32>>> {
         let mut pids = vec![None; self.geometry.lanes];
         for slot in self.pinning_slots() {
-            if !self.is_held_alone(&Token::Reader(slot))? {
+            if !self.segment.is_held_alone(&Token::Reader(slot))? {
                 continue;
             }
-            for (lane, (pid, head)) in pids.iter_mut().zip(self.heads()).enumerate() {
+            for (lane, (pid, head)) in pids.iter_mut().zip(&*self.heads).enumerate() {
                 let needed = head.committed.load(Relaxed).saturating_add(self.depth() + 1);
                 let obstructs =
-                    |pin: Pin| needed > pin.row.saturating_add(self.geometry.lane_slots);
+                    |pin: Pin| needed > pin.row.saturating_add(self.geometry.ring.slots);
                 if self.pin_words(slot).find(lane).is_some_and(obstructs) {
                     pid.get_or_insert(self.reader(slot).0.pid.load(Relaxed) as u32);
                 }
@@ -113,7 +124,7 @@ pub(super) fn set_bits(words: impl Iterator<Item = u64>) -> impl Iterator<Item =
 
 /// Rows that no writer will overwrite while this lives.
 ///
-/// It begins with every row. Load windows, say what you [`need`](Self::need) of them, and
+/// It begins with every row. Load the rows that are held, say what you [`need`](Self::need) of them, and
 /// [`narrow`](Self::narrow) soon: until then, every writer that runs out of spare rows waits.
 pub(crate) struct Pins {
     lanes: Arc<Lanes>,
@@ -122,6 +133,7 @@ pub(crate) struct Pins {
     slot: usize,
     /// The lanes that have a pin of their own.
     needed: Vec<u32>,
+    is_narrowed: bool,
 }
 
 impl Pins {
@@ -129,7 +141,7 @@ impl Pins {
         Self::take(lanes, 0)
     }
 
-    /// Pins that a writer breaks once they have stalled it for `max_stall`. See [`Self::held`].
+    /// Pins that a writer breaks once they have stalled it for `max_stall`. See [`Self::were_kept`].
     pub fn revocable(lanes: &Arc<Lanes>, max_stall: Duration) -> Result<Self> {
         Self::take(lanes, max_stall.as_millis().clamp(1, u32::MAX.into()) as u32)
     }
@@ -139,7 +151,13 @@ impl Pins {
         let slot = reader.slot;
         lanes.reader(slot).0.thread.store(thread_mark(), Relaxed);
         lanes.pin_words(slot).pin_all(patience_ms);
-        Ok(Self { lanes: lanes.clone(), reader: Some(reader), slot, needed: Vec::new() })
+        Ok(Self {
+            lanes: lanes.clone(),
+            reader: Some(reader),
+            slot,
+            needed: Vec::new(),
+            is_narrowed: false,
+        })
     }
 
     pub fn lanes(&self) -> &Arc<Lanes> {
@@ -154,6 +172,7 @@ impl Pins {
     /// Asks to keep `lane` from `row` on. Only before [`Self::narrow`].
     #[inline]
     pub fn need(&mut self, lane: usize, row: u64) {
+        assert!(!self.is_narrowed, "a pin that falls now may come too late for the writer");
         let words = self.lanes.pin_words(self.slot);
         let pinned = words.lanes[lane].load(Relaxed).checked_sub(1);
         if pinned.is_none() {
@@ -163,7 +182,8 @@ impl Pins {
     }
 
     /// Lets go of all that was not asked for.
-    pub fn narrow(&self) {
+    pub fn narrow(&mut self) {
+        self.is_narrowed = true;
         self.lanes.pin_words(self.slot).narrow();
     }
 
@@ -173,13 +193,22 @@ impl Pins {
     }
 
     /// Whether everything copied so far was whole: false once revocable pins were broken.
-    pub fn held(&self) -> bool {
+    pub fn were_kept(&self) -> bool {
         self.lanes.pin_words(self.slot).held(Copied::now())
     }
 
-    /// Pinned rows of an immutable field, in place. Not for revocable pins.
-    pub fn view(&self, leaf: usize, slot: u32, rows: usize) -> &[u8] {
-        self.lanes.strip(leaf).frozen(slot, rows)
+    /// Whether so many neighbouring slots of `lanes` have rows that are committed, and that no
+    /// writer can overwrite for as long as these pins are borrowed.
+    pub fn keep_unchanged(&self, lanes: &Lanes, slot: u32, count: usize) -> bool {
+        let (lane, ring) = (lanes.lane_of(slot), lanes.geometry.ring);
+        let is_ours = std::ptr::eq(lanes, &*self.lanes) && self.are_ours() && lane < lanes.count();
+        let pin = is_ours.then(|| lanes.pin_words(self.slot).find(lane)).flatten();
+        pin.filter(|pin| pin.patience_ms() == 0 && self.is_narrowed).is_some_and(|pin| {
+            let position = u64::from(slot) % ring.slots;
+            let row = pin.row + (position + ring.slots - pin.row % ring.slots) % ring.slots;
+            position + count as u64 <= ring.slots
+                && row + count as u64 <= lanes.lane(lane).counters().held(ring).end
+        })
     }
 }
 

@@ -6,12 +6,12 @@ use smallvec::{SmallVec, smallvec};
 
 use super::pins::{Reader, set_bits};
 use super::protocol::{Log, PriorityCell};
-use super::{Lanes, Window};
+use super::{HeldRows, Lanes};
 use crate::Result;
 use crate::batch::memory;
 use crate::error::ensure;
 use crate::segment::layout::READERS;
-use crate::segment::{Segment, kill_point, prefetch};
+use crate::segment::{kill_point, prefetch};
 
 /// What is added to a priority that a user gives.
 pub(crate) const PRIORITY_EPSILON: f64 = 1e-6;
@@ -31,7 +31,7 @@ pub(crate) fn stored_priority(value: f64) -> Result<f32> {
     Ok(stored)
 }
 
-impl Segment {
+impl Lanes {
     /// The priority of a step that is written without one: the largest so far.
     #[inline]
     pub fn default_priority(&self) -> f32 {
@@ -58,20 +58,20 @@ impl Segment {
 }
 
 impl Lanes {
-    /// Finds the rows of `ids` that are in the held part of their lanes, loading few windows.
-    /// `found` gets the id's position, its lane, its row and the lane's window.
+    /// Finds the rows of `ids` that are in the held part of their lanes, loading few counters.
+    /// `found` gets the id's position, its lane, its row, and the rows that the lane holds.
     #[inline]
-    pub fn find_held(&self, ids: &[i64], mut found: impl FnMut(usize, usize, u64, &Window)) {
+    pub fn find_held(&self, ids: &[i64], mut found: impl FnMut(usize, usize, u64, &HeldRows)) {
         const CACHED: usize = 32;
-        let mut cache = [(usize::MAX, Window::default()); CACHED];
+        let mut cache = [(usize::MAX, HeldRows::default()); CACHED];
         for (at, &id) in ids.iter().enumerate() {
-            let Some((lane, row)) = self.geometry.locate(id) else { continue };
-            let (cached, window) = &mut cache[lane % CACHED];
+            let Some((lane, row)) = self.ids().locate(id) else { continue };
+            let (cached, held) = &mut cache[lane % CACHED];
             if *cached != lane {
-                (*cached, *window) = (lane, self.lane(lane).window());
+                (*cached, *held) = (lane, self.lane(lane).held());
             }
-            if window.holds(row) {
-                found(at, lane, row, window);
+            if held.holds(row) {
+                found(at, lane, row, held);
             }
         }
     }
@@ -94,11 +94,10 @@ impl Lanes {
             // A masked loss is often NaN at padding.
             stored.push(if id == -1 { 0.0 } else { stored_priority(value)? });
         }
-        let cells = self.priorities();
         let mut changes = memory::with_capacity(ids.len())?;
-        self.find_held(ids, |at, _, row, window| {
-            let slot = window.slot(row);
-            prefetch(&cells[slot as usize]);
+        self.find_held(ids, |at, _, row, held| {
+            let slot = held.slot(row);
+            prefetch(&self.priorities.at(slot)[0]);
             changes.push((slot, stored[at], row));
         });
         if changes.is_empty() {
@@ -122,7 +121,6 @@ impl Lanes {
     /// Logs and sets the priority of each slot that still has the row given, and counts those.
     #[inline]
     fn set_priorities(&self, reader: &Reader, changes: &[(u32, f32, u64)]) -> usize {
-        let cells = self.priorities();
         let (logging, bit) = (&self.control().logging[reader.slot / 64], 1 << (reader.slot % 64));
         if logging.load(Relaxed) & bit == 0 {
             logging.fetch_or(bit, Relaxed);
@@ -132,7 +130,7 @@ impl Lanes {
         for chunk in changes.chunks(log.chunk()) {
             log.record(chunk.iter().map(|&(slot, ..)| slot), || {
                 for &(slot, priority, row) in chunk {
-                    if PriorityCell(&cells[slot as usize]).update(row, priority) {
+                    if PriorityCell(&self.priorities.at(slot)[0]).update(row, priority) {
                         (count, largest) = (count + 1, largest.max(priority));
                         kill_point("priority.swapping");
                     }
@@ -151,17 +149,17 @@ pub(crate) struct Follower {
 
 impl Follower {
     /// Starts from now: cells read after this are up to date but for what it will report.
-    pub fn new(segment: &Segment) -> Self {
+    pub fn new(lanes: &Lanes) -> Self {
         let mut follower = Self { cursors: Box::new([0; READERS]) };
-        follower.follow(segment, |_| {});
+        follower.follow(lanes, |_| {});
         follower
     }
 
     /// Visits the slots, untrusted, whose priorities may have changed. False if any may have.
-    pub fn follow(&mut self, segment: &Segment, mut visit: impl FnMut(u32)) -> bool {
-        let slots = set_bits(segment.control().logging.iter().map(|word| word.load(Relaxed)));
+    pub fn follow(&mut self, lanes: &Lanes, mut visit: impl FnMut(u32)) -> bool {
+        let slots = set_bits(lanes.control().logging.iter().map(|word| word.load(Relaxed)));
         // Counting, unlike `all`, moves every cursor.
-        slots.filter(|&slot| !segment.log(slot).follow(&mut self.cursors[slot], &mut visit)).count()
+        slots.filter(|&slot| !lanes.log(slot).follow(&mut self.cursors[slot], &mut visit)).count()
             == 0
     }
 }

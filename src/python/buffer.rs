@@ -62,7 +62,7 @@ impl Buffer {
     }
 
     fn handle(&self) -> String {
-        self.0.lanes.handle()
+        self.0.lanes.segment().handle()
     }
 
     /// The name, schema, capacity, lanes and bytes.

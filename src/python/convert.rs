@@ -32,7 +32,7 @@ impl From<Error> for PyErr {
             Error::Episode(_) => "EpisodeError",
             Error::Schema(_) => "SchemaError",
             Error::NotEnoughData(_) => "NotEnoughData",
-            Error::Format(_) => "FormatError",
+            Error::Format(_) | Error::Newer { .. } => "FormatError",
             Error::Timeout(_) => "Timeout",
             Error::Gone(_) => "Gone",
             Error::Closed(_) => "Closed",

@@ -37,7 +37,7 @@ impl From<crate::Writer> for Writer {
     fn from(writer: crate::Writer) -> Self {
         Self {
             lane: writer.lane(),
-            timeout: writer.crew.timeout(),
+            timeout: writer.core.timeout(),
             writer: Shared::new("writer", writer),
         }
     }
@@ -73,15 +73,15 @@ impl Writer {
     ) -> Result<i64> {
         let (py, loans) = (action.py(), Loans::new());
         let step = Step { parts: [action, next_obs, reward, terminated, truncated], priority };
-        let crew = &mut self.writer.lock_within(py, self.timeout)?.crew;
+        let core = &mut self.writer.lock_within(py, self.timeout)?.core;
         let last = match info {
             Some(info) if !step.surely_goes_on() => final_obs(info, None)
-                .map_err(|error| crew.fail(&Selection::SINGLE, error.into()))?,
+                .map_err(|error| core.fail(&Selection::SINGLE, error.into()))?,
             _ => None,
         };
         let autoreset = if last.is_some() { Autoreset::SameStep } else { Autoreset::Disabled };
         let mut id = [-1];
-        crew.step(
+        core.step(
             &Selection::SINGLE,
             autoreset,
             &mut id,
@@ -113,14 +113,14 @@ impl Writer {
         let ids = self
             .writer
             .lock_within(py, self.timeout)?
-            .crew
+            .core
             .extend(|input| put_rows(input, &loans, &rows, priority))?;
         Ok(PyArray1::from_vec(py, ids))
     }
 
     /// Cut the open episode, after a step that could not be given to `step`.
     fn _cut(&self, py: Python<'_>) -> Result<()> {
-        self.writer.lock(py).map(|mut writer| writer.crew.cut(&Selection::SINGLE))
+        self.writer.lock(py).map(|mut writer| writer.core.cut(&Selection::SINGLE))
     }
 
     /// Cut the open episode and free the lane. A buffer that was given a path is flushed.
@@ -160,7 +160,7 @@ impl From<crate::VectorWriter> for VectorWriter {
     fn from(writer: crate::VectorWriter) -> Self {
         Self {
             lanes: writer.lanes(),
-            timeout: writer.fleet.crew.timeout(),
+            timeout: writer.fleet.core.timeout(),
             has_warned: AtomicBool::new(false),
             fleet: Shared::new("writer", writer.fleet),
         }
@@ -290,8 +290,8 @@ impl VectorWriter {
             (rows.py(), Loans::new(), count(env, "env")?, self.lanes.len());
         ensure!(env < envs, Schema, "env is {env}, and this writer has {envs}; count from 0");
         let rows = columns_of(rows)?;
-        let crew = &mut self.fleet.lock_within(py, self.timeout)?.crew;
-        let ids = crew.extend_env(env, |input| put_rows(input, &loans, &rows, priority))?;
+        let core = &mut self.fleet.lock_within(py, self.timeout)?.core;
+        let ids = core.extend_env(env, |input| put_rows(input, &loans, &rows, priority))?;
         Ok(PyArray1::from_vec(py, ids))
     }
 
@@ -307,7 +307,7 @@ impl VectorWriter {
 
     /// Cut the open episodes and free the lanes. A buffer that was given a path is flushed.
     fn close(&self, py: Python<'_>) -> Result<()> {
-        self.fleet.close(py)?.map_or(Ok(()), |fleet| py.detach(|| fleet.crew.close()))
+        self.fleet.close(py)?.map_or(Ok(()), |fleet| py.detach(|| fleet.core.close()))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

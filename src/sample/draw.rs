@@ -45,7 +45,7 @@ impl Sampler {
     /// Leases `n` items without waiting.
     pub(crate) fn try_lease(&mut self, n: usize) -> Result<Lease> {
         let (lanes, outputs) = (self.pool.lanes.clone(), self.outputs.clone());
-        let copies = outputs.iter().filter(|output| output.in_place(&lanes).is_none());
+        let copies = outputs.iter().filter(|output| output.in_place(&self.pool.values).is_none());
         let copies: Vec<_> = copies.cloned().collect();
         self.commit(n, |sampler| {
             let (mut pins, mut copied) = (Pins::new(&lanes)?, Batch::new());
@@ -54,7 +54,13 @@ impl Sampler {
             sampler.pay(sampler.picks.len(), false)?;
             sampler.gather(&copies, &mut copied, true)?;
             let plan = std::mem::take(&mut sampler.plan);
-            Ok(Lease { pins, plan, outputs: outputs.clone(), copied })
+            Ok(Lease {
+                pins,
+                values: sampler.pool.values.clone(),
+                plan,
+                outputs: outputs.clone(),
+                copied,
+            })
         })
     }
 
@@ -71,7 +77,7 @@ impl Sampler {
             Timeout,
             "{n} items can never be drawn at once: even when {} is full, this sampler has at most \
              {most} to give; draw fewer, or raise the capacity",
-            self.pool.lanes.location
+            self.pool.lanes.location()
         );
         Ok(())
     }
@@ -186,7 +192,7 @@ impl Sampler {
         let is_whole = |plan: &Plan| is_pinned || plan.was_intact(&pool.lanes);
         let was_whole = match &mut self.relabeller {
             Some(relabeller) => relabeller.gather(pool, picks, plan, outputs, sink, is_whole)?,
-            None => gather(&pool.lanes, plan, outputs, sink).map(|()| is_whole(plan))?,
+            None => gather(&pool.values, plan, outputs, sink).map(|()| is_whole(plan))?,
         };
         self.check_interrupt()?;
         Ok(was_whole)
@@ -209,31 +215,30 @@ impl Sampler {
 
     /// Fails, before any work, if the rate limit refused the last batch and would refuse this one.
     pub(super) fn check_still_ahead(&self, n: usize) -> Result<()> {
-        self.pacer.as_ref().map_or(Ok(()), |pacer| pacer.check_again(&self.pool.lanes, n))
+        self.limiter.as_ref().map_or(Ok(()), |limiter| limiter.check_again(&self.pool.lanes, n))
     }
 
     /// Pays the rate limit for `items`, in place of any payment that is not yet settled.
     #[inline]
     pub(super) fn pay(&mut self, items: usize, may_overdraw: bool) -> Result<()> {
-        let pacer = self.pacer.as_mut().filter(|_| items > 0);
-        pacer.map_or(Ok(()), |pacer| pacer.spend(&self.pool.lanes, items, may_overdraw))
+        let limiter = self.limiter.as_mut().filter(|_| items > 0);
+        limiter.map_or(Ok(()), |limiter| limiter.spend(&self.pool.lanes, items, may_overdraw))
     }
 
     pub(super) fn refund(&mut self) {
-        self.pacer.iter_mut().for_each(|pacer| pacer.refund(&self.pool.lanes));
+        self.limiter.iter_mut().for_each(|limiter| limiter.refund(&self.pool.lanes));
     }
 
     /// Notes that `items` have reached the caller.
     #[inline]
     pub(super) fn settle(&mut self, items: usize) {
-        self.pacer.iter_mut().for_each(|pacer| pacer.settle());
-        let drawn = &self.pool.lanes.control().drawn;
-        drawn.fetch_add(items as u64, std::sync::atomic::Ordering::Relaxed);
+        self.limiter.iter_mut().for_each(|limiter| limiter.settle());
+        self.pool.lanes.count_drawn(items);
     }
 
     /// Releases the writers that this sampler's rate limit holds back, since only they can end a
     /// shortage of data.
     pub(super) fn release_writers(&self) {
-        self.pacer.iter().for_each(|pacer| pacer.forgive(&self.pool.lanes));
+        self.limiter.iter().for_each(|limiter| limiter.forgive(&self.pool.lanes));
     }
 }

@@ -4,12 +4,12 @@ use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
 use super::fields::copy_fields;
-use super::mutable::{Wanted, copy_mutable};
 use super::output::{Output, Source};
 use super::plan::Plan;
 use crate::batch::{Number, memory};
+use crate::lane::NO_SLOT;
 use crate::lane::{Flags, Lanes};
-use crate::segment::NO_SLOT;
+use crate::values::{Access, Request, Values};
 use crate::{Batch, Column, DType, Result};
 
 /// Where a batch goes.
@@ -48,13 +48,14 @@ impl Sink for Batch {
 
 /// Fills every output. The rows may be torn until the plan says otherwise.
 pub(super) fn gather(
-    lanes: &Lanes,
+    values: &Values,
     plan: &Plan,
     outputs: &[Output],
     sink: &mut dyn Sink,
 ) -> Result<()> {
+    let lanes = &*values.lanes;
     sink.prepare(outputs, plan.items, plan.length)?;
-    copy_fields(lanes, plan, outputs, sink);
+    copy_fields(values, plan, outputs, sink)?;
     let all_flags = lanes.all_flags();
     for (output, out) in outputs.iter().zip(sink.columns()) {
         let (slots, ids) = (output.slots.of(plan), &output.slots.track(plan).ids);
@@ -65,7 +66,7 @@ pub(super) fn gather(
             Source::Return(leaf, _) if lanes.schema.leaves()[leaf].field.mutable => {}
             Source::Return(leaf, _) => {
                 let mut rewards = room_for_rewards(lanes, plan, leaf)?;
-                lanes.strip(leaf).gather(&plan.summed, &mut rewards);
+                values.gather_one(leaf, &plan.summed, &mut rewards)?;
                 sum_rewards(lanes, plan, output, &rewards, out);
             }
             Source::Discount(gamma) => {
@@ -73,20 +74,20 @@ pub(super) fn gather(
                 let powers = std::iter::successors(Some(1.0), |power| Some(power * gamma));
                 let powers: SmallVec<[f64; 16]> = powers.take(most + 1).collect();
                 let discounts = plan.side.step.iter().zip(&plan.reach).map(|(&last, &reach)| {
-                    f32::from(!all_flags.at(last).has(Flags::TERMINATED))
+                    f32::from(!all_flags.at(last).intersects(Flags::TERMINATED))
                         * powers[reach as usize] as f32
                 });
                 put(out, discounts);
             }
-            Source::Flag(flag) => put(out, flags().map(|flags| flags.has(flag))),
-            Source::HasNext => {
-                put(out, flags().map(|it| it.has(Flags::STEP) && !it.has(Flags::NO_NEXT)))
-            }
-            Source::Id => out.copy_from_slice(bytemuck::cast_slice(ids)),
-            Source::Lane => put(
+            Source::Flag(flag) => put(out, flags().map(|flags| flags.intersects(flag))),
+            Source::HasNext => put(
                 out,
-                ids.iter().map(|&id| lanes.geometry.locate(id).map_or(0, |it| it.0 as i64)),
+                flags().map(|it| it.intersects(Flags::STEP) && !it.intersects(Flags::NO_NEXT)),
             ),
+            Source::Id => out.copy_from_slice(bytemuck::cast_slice(ids)),
+            Source::Lane => {
+                put(out, ids.iter().map(|&id| lanes.ids().locate(id).map_or(0, |it| it.0 as i64)))
+            }
             Source::Episode => put(out, places().map(|place| place.episode)),
             Source::Step => put(out, places().map(|place| place.step)),
             Source::Priority => put(out, slots.iter().map(|&slot| lanes.priority_at(slot))),
@@ -98,7 +99,7 @@ pub(super) fn gather(
             Source::Weight => put(out, plan.weight.iter().copied()),
         }
     }
-    if lanes.versions().is_empty() { Ok(()) } else { gather_mutable(lanes, plan, outputs, sink) }
+    if lanes.schema.has_mutable() { gather_mutable(values, plan, outputs, sink) } else { Ok(()) }
 }
 
 #[inline]
@@ -110,17 +111,18 @@ fn put<T: NoUninit>(out: &mut [u8], values: impl Iterator<Item = T>) {
 
 /// Fills the outputs that come from mutable leaves.
 fn gather_mutable(
-    lanes: &Lanes,
+    values: &Values,
     plan: &Plan,
     outputs: &[Output],
     sink: &mut dyn Sink,
 ) -> Result<()> {
+    let lanes = &*values.lanes;
     let is_mutable = |leaf: usize| lanes.schema.leaves()[leaf].field.mutable;
     let (mut wanted, mut returns) = (Vec::new(), Vec::new());
     for (output, out) in outputs.iter().zip(sink.columns()) {
         match output.source {
             Source::Stored(leaf) if is_mutable(leaf) => {
-                wanted.push(Wanted { leaf, slots: output.slots.of(plan), out });
+                wanted.push(Request::new(leaf, output.slots.of(plan), out));
             }
             Source::Return(leaf, _) if is_mutable(leaf) => {
                 returns.push((leaf, room_for_rewards(lanes, plan, leaf)?, output, out));
@@ -128,12 +130,10 @@ fn gather_mutable(
             _ => {}
         }
     }
-    wanted.extend(returns.iter_mut().map(|(leaf, rewards, ..)| Wanted {
-        leaf: *leaf,
-        slots: &plan.summed,
-        out: rewards,
-    }));
-    copy_mutable(lanes, &mut wanted)?;
+    wanted.extend(
+        returns.iter_mut().map(|(leaf, rewards, ..)| Request::new(*leaf, &plan.summed, rewards)),
+    );
+    values.gather(&mut wanted, Access::Scattered)?;
     for (_, rewards, output, out) in returns {
         sum_rewards(lanes, plan, output, &rewards, out);
     }

@@ -112,7 +112,7 @@ impl Index {
         view: &View,
         report: &mut impl FnMut(Change),
     ) {
-        let seen = (view.first, view.end, view.window.end, view.window.cut);
+        let seen = (view.first, view.end, view.held.end, view.held.cut);
         if std::mem::replace(&mut self.seen, seen) != seen {
             let (lane, stride) = (view.lane as usize, self.stride);
             let lowest = rule.lowest_anchor(lanes, view);
@@ -156,9 +156,9 @@ impl Index {
         let (from, mut found) = (self.decided, smallvec::SmallVec::new());
         let (mut end, mut undecided, mut later) = (view.end, view.end, 0);
         while end > from {
-            let (last, slot) = (end - 1, view.window.slot(end - 1));
+            let (last, slot) = (end - 1, view.held.slot(end - 1));
             let (flags, place) = (lanes.flags_at(slot), lanes.place_at(slot));
-            if !flags.has(Flags::STEP) {
+            if !flags.intersects(Flags::STEP) {
                 end = end.saturating_sub(place.lead.max(1));
                 continue;
             }

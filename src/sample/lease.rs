@@ -5,20 +5,20 @@ use std::sync::Arc;
 
 use ndarray::{ArrayD, ArrayViewD, CowArray, IxDyn, ShapeBuilder};
 
-use super::fields::{copy, frames};
 use super::output::{Output, Source};
 use super::plan::Plan;
 use crate::batch::{Shape, byte_count, typed};
 use crate::error::{bail, ensure};
 use crate::lane::Pins;
-use crate::segment::NO_SLOT;
-use crate::{Batch, Column, DType, Element, Error, Result};
+use crate::values::{Access, InPlace, Request, Values};
+use crate::{Batch, Column, Element, Error, Result};
 
 /// Items whose rows no writer overwrites until this is dropped, so that they need no copy.
 ///
 /// A writer that comes round to them waits, so hold a lease briefly.
 pub struct Lease {
     pub(super) pins: Pins,
+    pub(super) values: Arc<Values>,
     pub(super) plan: Plan,
     pub(super) outputs: Arc<[Output]>,
     /// Mutable and computed keys, for all items, in the order of the outputs.
@@ -100,40 +100,31 @@ impl Lease {
             "this lease belongs to the process that this one was forked from; take a new one here"
         );
         ensure!(item < self.len(), Schema, "item {item} is not among the {} leased", self.len());
-        let lanes = self.pins.lanes();
         let shape = Shape::from_slice(&output.column_shape(1, self.plan.length)[1..]);
-        let Some(leaf) = output.in_place(lanes) else {
+        let Some(leaf) = output.in_place(&self.values) else {
             let row = self.copied.column(&output.key)?.take(&[item])?;
             return row.reshaped(&shape).map(Leased::Copied);
         };
         let positions = if output.slots.side { item..item + 1 } else { self.plan.positions(item) };
         let slots = &output.slots.of(&self.plan)[positions];
-        let (stored, frames) = (&lanes.schema.leaves()[leaf], frames(lanes, leaf, slots));
-        let stack = stored.field.stack;
-        let is_in_line = |(at, &slot): (usize, &u32)| {
-            slot != NO_SLOT && slot as usize == frames[0] as usize + at / stack + at % stack
-        };
-        // Other fields' bytes between bools would make the whole range no valid bools.
-        let stride = lanes.strip(leaf).stride();
-        let is_typed = output.dtype != DType::Bool || frames.len() == 1 || stride == stored.width;
-        if is_typed && frames.iter().enumerate().all(is_in_line) {
-            let row_axes = shape.len() - stored.field.shape.len();
+        if let Some(InPlace { bytes, stride }) = self.values.view(&self.pins, leaf, slots)? {
+            let row_axes = shape.len() - self.values.lanes.schema.leaves()[leaf].field.shape.len();
             let within = |axis: usize| byte_count(output.dtype, &shape[axis + 1..]).unwrap_or(0);
             let strides =
                 (0..shape.len()).map(|axis| if axis < row_axes { stride } else { within(axis) });
-            let bytes = self.pins.view(leaf, frames[0], slots.len() + stack - 1);
             return Ok(Leased::InPlace { bytes, strides: strides.collect(), shape });
         }
         let mut column = Column::unfilled(output.dtype, &shape)?;
-        copy(lanes, leaf, lanes.strip(leaf), slots, true, column.bytes_mut());
+        self.values.gather(&mut [Request::new(leaf, slots, column.bytes_mut())], Access::Runs)?;
         Ok(Leased::Copied(column))
     }
 }
 
 impl Output {
     /// The leaf, if a lease can point at this output.
-    pub(super) fn in_place(&self, lanes: &crate::lane::Lanes) -> Option<usize> {
-        self.immutable_leaf(lanes).filter(|_| !self.is_rewritten)
+    pub(super) fn in_place(&self, values: &Values) -> Option<usize> {
+        self.immutable_leaf(&values.lanes)
+            .filter(|&leaf| values.has_views(leaf) && !self.is_rewritten)
     }
 
     /// The leaf, if this output begins as a plain copy of one that never changes.

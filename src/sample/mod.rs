@@ -13,7 +13,6 @@ mod hindsight;
 mod index;
 mod lease;
 mod mix;
-mod mutable;
 mod options;
 mod order;
 mod output;
@@ -32,7 +31,6 @@ mod view;
 mod waiting;
 
 pub(crate) use feedback::{Feedback, flat_ids};
-pub(crate) use fields::runs;
 #[cfg(feature = "python")]
 pub(crate) use gather::Sink;
 pub use hindsight::{Goals, Hindsight};

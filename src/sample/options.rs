@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::unit::{setters, strings, variants};
 use super::{Hindsight, Sampler, Transitions, Unit};
-use crate::lane::Lanes;
+use crate::values::Values;
 use crate::{RateLimit, Result};
 
 /// In which order items are drawn. Each kind converts into this.
@@ -147,7 +147,7 @@ impl Epochs {
 /// The options of a [`Sampler`], from [`Buffer::sampler`](crate::Buffer::sampler).
 #[derive(Clone)]
 pub struct SamplerOptions {
-    pub(super) source: Arc<Lanes>,
+    pub(super) source: Arc<Values>,
     pub(crate) unit: Unit,
     pub(crate) order: Order,
     pub(crate) seed: Option<u64>,
@@ -162,7 +162,7 @@ pub struct SamplerOptions {
 }
 
 impl SamplerOptions {
-    pub(crate) fn new(source: &Arc<Lanes>) -> Self {
+    pub(crate) fn new(source: &Arc<Values>) -> Self {
         Self {
             source: source.clone(),
             unit: Transitions::new().into(),

@@ -7,9 +7,10 @@ use super::rule::{Rule, SequenceRule, StepRule};
 use super::view::View;
 use crate::batch::memory;
 use crate::error::ensure;
+use crate::lane::NO_SLOT;
 use crate::lane::{Copied, Flags, Lanes, Pins};
 use crate::schema::limits;
-use crate::segment::NO_SLOT;
+use crate::values::Access;
 use crate::{Result, host};
 
 /// Positions of a batch: steps, closing rows and padding.
@@ -41,13 +42,12 @@ impl Track {
     /// Adds consecutive steps of one episode.
     #[inline]
     pub fn push_steps(&mut self, lanes: &Lanes, view: &View, rows: Range<u64>) {
-        let (bits, lane, count) =
-            (lanes.geometry.lane_bits, i64::from(view.lane), rows.end - rows.start);
-        self.ids.extend(rows.clone().map(|row| (row as i64) << bits | lane));
+        let (ids, lane, count) = (lanes.ids(), view.lane as usize, rows.end - rows.start);
+        self.ids.extend(rows.clone().map(|row| ids.of(lane, row)));
         // A table has no row before its oldest, and needs none.
         let before = rows.start.saturating_sub(lanes.depth().min(1));
         for (list, first) in [(&mut self.step, rows.start), (&mut self.obs, before)] {
-            view.window.slots(first, count).into_iter().for_each(|slots| list.extend(slots));
+            view.held.slots(first, count).into_iter().for_each(|slots| list.extend(slots));
         }
     }
 
@@ -60,13 +60,12 @@ impl Track {
         picks: impl ExactSizeIterator<Item = Pick>,
     ) {
         self.pad_to(picks.len());
-        let bits = lanes.geometry.lane_bits;
+        let ids = lanes.ids();
         let positions = self.ids.iter_mut().zip(&mut self.step).zip(&mut self.obs);
         for (((id, step), obs), Pick { view, row }) in positions.zip(picks) {
             let view = &views[view as usize];
-            let slot = view.window.slot(row);
-            (*id, *step, *obs) =
-                ((row as i64) << bits | i64::from(view.lane), slot, view.window.before(slot));
+            let slot = view.held.slot(row);
+            (*id, *step, *obs) = (ids.of(view.lane as usize, row), slot, view.held.before(slot));
         }
     }
 
@@ -114,7 +113,7 @@ impl Plan {
         let behind = rule.burn_in() + lanes.depth();
         self.oldest.extend(picks.iter().map(|pick| {
             let view = &views[pick.view as usize];
-            (view.lane, pick.row.saturating_sub(behind).max(view.window.start))
+            (view.lane, pick.row.saturating_sub(behind).max(view.held.start))
         }));
         let anchored = || picks.iter().map(|pick| (&views[pick.view as usize], pick.row));
         match rule {
@@ -122,8 +121,7 @@ impl Plan {
             Rule::Sequences(rule) => {
                 self.set_length(rule.burn_in + rule.length)?;
                 self.side.reserve(picks.len())?;
-                anchored()
-                    .for_each(|(view, row)| lanes.all_flags().prefetch(view.window.slot(row)));
+                anchored().for_each(|(view, row)| lanes.all_flags().prefetch(view.held.slot(row)));
                 anchored().for_each(|(view, row)| self.sequence(lanes, rule, view, row));
             }
             Rule::Episodes { max_length } => {
@@ -193,10 +191,10 @@ impl Plan {
         self.summed.resize(steps, 0);
         let mut rest = &mut self.summed[..];
         for (pick, &reach) in picks.iter().zip(&self.reach) {
-            let (own, window);
-            ((own, rest), window) =
-                (rest.split_at_mut(reach as usize), &views[pick.view as usize].window);
-            own.iter_mut().zip(pick.row..).for_each(|(slot, row)| *slot = window.slot(row));
+            let (own, held);
+            ((own, rest), held) =
+                (rest.split_at_mut(reach as usize), &views[pick.view as usize].held);
+            own.iter_mut().zip(pick.row..).for_each(|(slot, row)| *slot = held.slot(row));
         }
         let lasts = picks.iter().zip(&self.reach);
         let lasts =
@@ -210,14 +208,14 @@ impl Plan {
             (&mut self.main, self.side.ids.len() * (rule.burn_in + rule.length) as usize);
         let end = start + (rule.burn_in + rule.length) as usize;
         if rule.has_closing_items() {
-            let steps = lanes.place_at(view.window.slot(anchor)).step + 1;
+            let steps = lanes.place_at(view.held.slot(anchor)).step + 1;
             if steps.is_multiple_of(rule.stride) {
                 return self.closing_sequence(lanes, rule, view, anchor, steps);
             }
         }
         let earlier = match rule.burn_in {
             0 => 0,
-            burn_in => burn_in.min(lanes.place_at(view.window.slot(anchor)).step).min(anchor),
+            burn_in => burn_in.min(lanes.place_at(view.held.slot(anchor)).step).min(anchor),
         };
         self.side.push_steps(lanes, view, anchor - earlier..anchor - earlier + 1);
         track.pad_to(start + (rule.burn_in - earlier) as usize);
@@ -228,11 +226,12 @@ impl Plan {
             let last = rows.end - 1;
             track.push_steps(lanes, view, rows);
             if track.ids.len() < end && rule.closes(view.flags(lanes, last)) {
-                track.obs.push(view.window.slot(last));
+                track.obs.push(view.held.slot(last));
                 track.pad_to(track.obs.len());
             }
             let mut rest = last + 1..if rule.cross_episodes { view.end } else { 0 };
-            let Some(next) = rest.find(|&row| view.flags(lanes, row).has(Flags::STEP)) else {
+            let Some(next) = rest.find(|&row| view.flags(lanes, row).intersects(Flags::STEP))
+            else {
                 break;
             };
             row = next;
@@ -254,12 +253,12 @@ impl Plan {
         if earlier > 0 {
             self.side.push_steps(lanes, view, burn_in.start..burn_in.start + 1);
         } else {
-            self.side.obs.push(view.window.slot(last));
+            self.side.obs.push(view.held.slot(last));
             self.side.pad_to(self.side.obs.len());
         }
         self.main.pad_to(start + (rule.burn_in - earlier) as usize);
         self.main.push_steps(lanes, view, burn_in);
-        self.main.obs.push(view.window.slot(last));
+        self.main.obs.push(view.held.slot(last));
         self.main.pad_to(start + (rule.burn_in + rule.length) as usize);
     }
 
@@ -277,7 +276,7 @@ impl Plan {
 
     /// Notes that the steps of `view` from `row` on are needed, with their frames.
     pub fn need(&mut self, lanes: &Lanes, view: &View, row: u64) {
-        self.oldest.push((view.lane, row.saturating_sub(lanes.depth()).max(view.window.start)));
+        self.oldest.push((view.lane, row.saturating_sub(lanes.depth()).max(view.held.start)));
     }
 
     /// Whether every row copied so far was whole.
@@ -294,6 +293,10 @@ impl Plan {
     /// About how many steps a transition covers, as far as they are worth prefetching.
     pub fn steps_per_item(&self) -> usize {
         self.summed.len().div_ceil(self.items.max(1)).clamp(1, 5)
+    }
+
+    pub fn access(&self) -> Access {
+        if self.length.is_some() || self.is_scan { Access::Runs } else { Access::Scattered }
     }
 
     /// The positions of one item in the main track.
@@ -328,7 +331,8 @@ pub(super) fn check_memory(count: usize, bytes: usize) -> Result<()> {
 #[inline]
 fn steps_from(lanes: &Lanes, view: &View, row: u64, most: u64) -> Range<u64> {
     let end = row.saturating_add(most).min(view.end).max(row + 1);
-    let (flags, later) = (lanes.all_flags(), view.window.slots(row + 1, end - row - 1));
-    let steps = later.into_iter().flatten().take_while(|&slot| flags.at(slot).has(Flags::STEP));
+    let (flags, later) = (lanes.all_flags(), view.held.slots(row + 1, end - row - 1));
+    let steps =
+        later.into_iter().flatten().take_while(|&slot| flags.at(slot).intersects(Flags::STEP));
     row..row + 1 + steps.count() as u64
 }

@@ -11,6 +11,7 @@ use super::view::{Scope, View};
 use crate::error::{bail, ensure};
 use crate::lane::{Copied, Lanes, Owners};
 use crate::segment::prefetch;
+use crate::values::Values;
 use crate::{Error, Order, Result};
 
 /// A chosen item: its anchor, and the position of its lane's view.
@@ -22,6 +23,7 @@ pub(super) struct Pick {
 
 pub(super) struct Pool {
     pub lanes: Arc<Lanes>,
+    pub values: Arc<Values>,
     pub rule: Rule,
     /// By rising lane.
     pub views: Vec<View>,
@@ -39,9 +41,8 @@ pub(super) struct Pool {
 
 impl Pool {
     pub fn new(options: &SamplerOptions, rule: Rule) -> Result<Self> {
-        let lanes = options.source.clone();
-        let mut chosen =
-            options.lanes.clone().unwrap_or_else(|| (0..lanes.geometry.lanes).collect());
+        let lanes = options.source.lanes.clone();
+        let mut chosen = options.lanes.clone().unwrap_or_else(|| (0..lanes.count()).collect());
         chosen.sort_unstable();
         chosen.dedup();
         lanes.checked_lane(chosen.last().copied().unwrap_or(0))?;
@@ -51,7 +52,7 @@ impl Pool {
             skip_newest: options.skip_newest as u64,
             counts: matches!(options.order, Order::Fifo(_)),
         };
-        let most = lanes.geometry.lane_capacity - u64::from(lanes.schema.has_episodes());
+        let most = lanes.lane_capacity() - u64::from(lanes.schema.has_episodes());
         let room =
             scope.newest.map_or(most, |newest| newest.min(most)).saturating_sub(scope.skip_newest);
         ensure!(
@@ -71,6 +72,7 @@ impl Pool {
             is_short: false,
             room,
             lanes,
+            values: options.source.clone(),
             rule,
             scope,
         })
@@ -84,7 +86,7 @@ impl Pool {
     /// The slot of an item that is in view.
     #[inline]
     pub fn slot(&self, pick: Pick) -> u32 {
-        self.views[pick.view as usize].window.slot(pick.row)
+        self.views[pick.view as usize].held.slot(pick.row)
     }
 
     /// Sets what staleness counts from, and says whether steps that were left out are fresh again.
@@ -92,7 +94,7 @@ impl Pool {
     pub fn set_policy_version(&mut self, version: i64) -> bool {
         self.next_draw();
         self.views.iter_mut().for_each(|view| view.refresh(&self.lanes, &self.scope, self.draw));
-        self.staleness.as_mut().is_some_and(|it| it.set_version(&self.lanes, &self.views, version))
+        self.staleness.as_mut().is_some_and(|it| it.set_version(&self.values, &self.views, version))
     }
 
     /// Makes the next refresh find every item anew.
@@ -107,13 +109,13 @@ impl Pool {
         let Rule::Episodes { max_length: Some(most) } = self.rule else { return Ok(()) };
         for (index, view) in self.indexes.iter().zip(&self.views) {
             if let Some((_, steps)) = index.outgrown.filter(|&(row, _)| row >= view.first) {
-                let room = self.lanes.geometry.lane_capacity - 1;
+                let room = self.lanes.lane_capacity() - 1;
                 bail!(
                     Schema,
                     "max_length={most} asks for an episode of {steps} steps, but a lane of {} \
                      holds only {room}; raise the capacity, or set max_length={room} to leave \
                      such episodes out",
-                    self.lanes.location
+                    self.lanes.location()
                 );
             }
         }
@@ -152,14 +154,12 @@ impl Pool {
 
     /// Refreshes only the views of `picks`, among many.
     pub fn refresh_picked(&mut self, picks: &[Pick]) {
-        let (heads, is_all) = (self.lanes.heads(), self.views.len() == self.lanes.geometry.lanes);
+        let is_all = self.views.len() == self.lanes.count();
         for &Pick { view, .. } in picks {
             let own = &self.views[view as usize];
-            let head = &heads[if is_all { view } else { own.lane } as usize];
+            self.lanes.lane(if is_all { view } else { own.lane } as usize).prefetch();
             // It lies across two cache lines.
             [own, self.views.get(view as usize + 1).unwrap_or(own)].into_iter().for_each(prefetch);
-            prefetch(&head.committed);
-            prefetch(&head.reclaimed);
         }
         for pick in picks {
             self.views[pick.view as usize].refresh(&self.lanes, &self.scope, self.draw);
@@ -169,7 +169,7 @@ impl Pool {
     pub fn refresh_views(&mut self) {
         self.views.iter_mut().for_each(|view| view.refresh(&self.lanes, &self.scope, self.draw));
         if let Some(staleness) = &mut self.staleness {
-            staleness.apply(&self.lanes, &mut self.views);
+            staleness.apply(&self.values, &mut self.views);
         }
     }
 
@@ -188,7 +188,7 @@ impl Pool {
     pub fn is_intact(&self) -> bool {
         let copied = Copied::now();
         let current = self.views.iter().filter(|view| view.draw == self.draw && view.rows() > 0);
-        current.into_iter().all(|view| view.lane(&self.lanes).was_intact(view.window.start, copied))
+        current.into_iter().all(|view| view.lane(&self.lanes).was_intact(view.held.start, copied))
     }
 
     /// The error for `found` items where `wanted` were. `because` is the order's own reason, if any.
@@ -212,7 +212,7 @@ impl Pool {
         Error::NotEnoughData(format!(
             "{found} items are eligible for a batch of {wanted}, among {held} steps held in {}{why}; \
              write more, or wait for it by giving a timeout",
-            self.lanes.location
+            self.lanes.location()
         ))
     }
 }

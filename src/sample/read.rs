@@ -9,6 +9,7 @@ use super::plan::{Plan, check_size};
 use super::view::View;
 use crate::batch::memory;
 use crate::lane::{Flags, Lanes, Pins};
+use crate::values::Values;
 use crate::{Batch, Error, Result};
 
 /// Runs `attempt` until it gives something, as it must once it has pins.
@@ -30,52 +31,55 @@ pub(super) fn until_whole<T>(
 }
 
 /// Gathers a plan of single steps. They are whole if they are pinned, or the plan then says so.
-fn copy(lanes: &Lanes, plan: &mut Plan, outputs: &[Output]) -> Result<Batch> {
+fn copy(values: &Values, plan: &mut Plan, outputs: &[Output]) -> Result<Batch> {
     plan.items = plan.main.ids.len();
     let mut batch = Batch::new();
-    gather(lanes, plan, outputs, &mut batch)?;
+    gather(values, plan, outputs, &mut batch)?;
     Ok(batch)
 }
 
 /// Every step held in `chosen`, lane after lane, oldest first.
-pub(crate) fn read(lanes: &Arc<Lanes>, chosen: Range<usize>, outputs: &[Output]) -> Result<Batch> {
+pub(crate) fn read(values: &Values, chosen: Range<usize>, outputs: &[Output]) -> Result<Batch> {
+    let lanes = &values.lanes;
     // The oldest rows are always among them, so a try without pins would be wasted.
     let mut pins = Pins::new(lanes)?;
-    let views: Vec<_> = chosen.map(|lane| View::whole(lane, lanes.lane(lane).window())).collect();
+    let views: Vec<_> = chosen.map(|lane| View::whole(lane, lanes.lane(lane).held())).collect();
     let mut plan = Plan { is_scan: true, ..Plan::default() };
     views.iter().filter(|view| view.rows() > 0).for_each(|view| plan.need(lanes, view, view.first));
     plan.keep(&mut pins);
     plan.main.reserve(views.iter().map(|view| view.rows() as usize).sum())?;
     for view in &views {
-        view.lane(lanes).read_ahead(view.window.start..view.end);
+        values.read_ahead(view.lane(lanes), view.held.start..view.end);
         plan.push_held(lanes, view, view.first..view.end);
     }
-    copy(lanes, &mut plan, outputs)
+    copy(values, &mut plan, outputs)
 }
 
 /// The steps in these rows of a window that the caller has pinned.
 #[cfg(feature = "hdf5")]
 pub(crate) fn read_rows(
-    lanes: &Lanes,
+    values: &Values,
     lane: usize,
-    window: crate::lane::Window,
+    held: crate::lane::HeldRows,
     rows: &[u64],
     outputs: &[Output],
 ) -> Result<Batch> {
-    let view = View::whole(lane, window);
+    let lanes = &values.lanes;
+    let view = View::whole(lane, held);
     let mut plan = Plan { is_scan: true, ..Plan::default() };
     rows.iter().for_each(|&row| plan.main.push_steps(lanes, &view, row..row + 1));
-    copy(lanes, &mut plan, outputs)
+    copy(values, &mut plan, outputs)
 }
 
 /// The steps with these ids, and zeros for -1.
-pub(crate) fn get(lanes: &Arc<Lanes>, ids: &[i64], outputs: &[Output]) -> Result<Batch> {
+pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[Output]) -> Result<Batch> {
+    let lanes = &values.lanes;
     check_size(ids.len() as u64)?;
     until_whole(lanes, |mut pins| {
         let mut plan = Plan { oldest: memory::with_capacity(ids.len())?, ..Plan::default() };
         plan.main.reserve(ids.len())?;
-        lanes.find_held(ids, |at, lane, row, window| {
-            let view = View::whole(lane, *window);
+        lanes.find_held(ids, |at, lane, row, held| {
+            let view = View::whole(lane, *held);
             plan.main.pad_to(at);
             plan.push_held(lanes, &view, row..row + 1);
             plan.need(lanes, &view, row);
@@ -89,7 +93,7 @@ pub(crate) fn get(lanes: &Arc<Lanes>, ids: &[i64], outputs: &[Output]) -> Result
         if let Some(pins) = &mut pins {
             plan.keep(pins);
         }
-        let batch = copy(lanes, &mut plan, outputs)?;
+        let batch = copy(values, &mut plan, outputs)?;
         Ok((pins.is_some() || plan.was_intact(lanes)).then_some(batch))
     })
 }
@@ -97,7 +101,7 @@ pub(crate) fn get(lanes: &Arc<Lanes>, ids: &[i64], outputs: &[Output]) -> Result
 impl Plan {
     /// Adds the steps among `rows`, each as an item.
     fn push_held(&mut self, lanes: &Lanes, view: &View, rows: Range<u64>) {
-        for row in rows.filter(|&row| view.flags(lanes, row).has(Flags::STEP)) {
+        for row in rows.filter(|&row| view.flags(lanes, row).intersects(Flags::STEP)) {
             self.main.push_steps(lanes, view, row..row + 1);
         }
     }

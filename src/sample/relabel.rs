@@ -13,8 +13,9 @@ use super::pool::{Pick, Pool};
 use super::view::View;
 use crate::batch::{memory, same_when_squeezed};
 use crate::error::{bail, ensure};
+use crate::lane::NO_SLOT;
 use crate::lane::{Flags, Lanes};
-use crate::segment::NO_SLOT;
+use crate::values::Values;
 use crate::{Column, DType, Goals, Hindsight, Result, Schema};
 
 /// A [`Hindsight`], checked against a schema.
@@ -117,13 +118,13 @@ impl Relabeller {
                     continue;
                 }
                 let last = plan.main.ids[run.clone()].iter().rev();
-                let last = last.filter_map(|&id| lanes.geometry.locate(id)).next();
+                let last = last.filter_map(|&id| lanes.ids().locate(id)).next();
                 let reach = plan.reach.get(item).map_or(1, |&steps| u64::from(steps));
                 let rows = last.and_then(|(_, row)| self.candidates(lanes, view, row, reach));
                 if let Some(row) = rows.map(|rows| rng.random_range(rows)) {
                     memory::reserve(&mut plan.oldest, 1)?;
                     plan.need(lanes, view, row);
-                    self.goals[run].fill(view.window.slot(row));
+                    self.goals[run].fill(view.held.slot(row));
                 }
             }
         }
@@ -136,10 +137,12 @@ impl Relabeller {
 
     /// The rows that may give a goal to `steps` steps from `row` on, if they all have successors.
     fn candidates(&self, lanes: &Lanes, view: &View, row: u64, steps: u64) -> Option<Range<u64>> {
-        let place = lanes.place_at(view.window.slot(row));
+        let place = lanes.place_at(view.held.slot(row));
         let achieves = |later: u64| {
-            let (flags, its) = (view.flags(lanes, later), lanes.place_at(view.window.slot(later)));
-            its.episode == place.episode && flags.has(Flags::STEP) && !flags.has(Flags::NO_NEXT)
+            let (flags, its) = (view.flags(lanes, later), lanes.place_at(view.held.slot(later)));
+            its.episode == place.episode
+                && flags.intersects(Flags::STEP)
+                && !flags.intersects(Flags::NO_NEXT)
         };
         // Doubling and then halving costs the logarithm of the episode's length, not the lane's.
         let (mut last, mut leap) = (Some(row + steps - 1).filter(|&last| achieves(last))?, 1);
@@ -169,7 +172,7 @@ impl Relabeller {
         sink: &mut dyn Sink,
         is_whole: impl Fn(&Plan) -> bool,
     ) -> Result<bool> {
-        let (lanes, mut ends) = (&*pool.lanes, Vec::new());
+        let (lanes, values, mut ends) = (&*pool.lanes, &*pool.values, Vec::new());
         // An end can shorten a return, and so change the rows to gather.
         let shows_end = |output: &&Output| {
             matches!(output.source, Source::Flag(Flags::TERMINATED) | Source::Discount(_))
@@ -177,7 +180,7 @@ impl Relabeller {
         if let Some((function, output)) =
             self.options.terminated.as_ref().zip(outputs.iter().find(shows_end))
         {
-            let pairs = self.pairs(lanes, plan, output.slots)?;
+            let pairs = self.pairs(values, plan, output.slots)?;
             if !is_whole(plan) {
                 return Ok(false);
             }
@@ -186,7 +189,7 @@ impl Relabeller {
                 plan.lay_out_returns(lanes, &pool.views, picks)?;
             }
         }
-        gather(lanes, plan, outputs, sink)?;
+        gather(values, plan, outputs, sink)?;
         let mut rewards = None;
         for (index, (output, out)) in outputs.iter().zip(sink.columns()).enumerate() {
             match output.source {
@@ -201,10 +204,10 @@ impl Relabeller {
                     }
                 }
                 Source::Stored(leaf) if leaf == self.desired => {
-                    self.put_goals(lanes, plan, output, out)?
+                    self.put_goals(values, plan, output, out)?
                 }
                 _ if output.is_rewritten => {
-                    rewards = Some((index, self.pairs(lanes, plan, output.slots)?))
+                    rewards = Some((index, self.pairs(values, plan, output.slots)?))
                 }
                 _ => {}
             }
@@ -233,18 +236,24 @@ impl Relabeller {
             .filter(|&(_, slot, goal)| slot != NO_SLOT && goal != NO_SLOT)
     }
 
-    fn achieved_at(&self, lanes: &Lanes, slots: &[u32]) -> Result<Column> {
-        let field = &lanes.schema.leaves()[self.achieved].field;
+    fn achieved_at(&self, values: &Values, slots: &[u32]) -> Result<Column> {
+        let field = &values.lanes.schema.leaves()[self.achieved].field;
         let mut column =
             Column::unfilled(field.dtype, &[&[slots.len()], &field.shape[..]].concat())?;
-        lanes.strip(self.achieved).gather(slots, column.bytes_mut());
+        values.gather_one(self.achieved, slots, column.bytes_mut())?;
         Ok(column)
     }
 
-    fn put_goals(&self, lanes: &Lanes, plan: &Plan, output: &Output, out: &mut [u8]) -> Result<()> {
+    fn put_goals(
+        &self,
+        values: &Values,
+        plan: &Plan,
+        output: &Output,
+        out: &mut [u8],
+    ) -> Result<()> {
         let goals = memory::collect(self.relabelled(plan, output.slots).map(|it| it.2))?;
-        let goals = self.achieved_at(lanes, &goals)?;
-        let width = lanes.schema.leaves()[self.achieved].width;
+        let goals = self.achieved_at(values, &goals)?;
+        let width = values.lanes.schema.leaves()[self.achieved].width;
         for (row, (at, ..)) in self.relabelled(plan, output.slots).enumerate() {
             out[at * width..][..width].copy_from_slice(goals.row(row));
         }
@@ -252,14 +261,14 @@ impl Relabeller {
     }
 
     /// The goals of every relabelled step among `slots` or, in n-step returns, of all that it sums.
-    fn pairs(&self, lanes: &Lanes, plan: &Plan, slots: Slots) -> Result<Pairs> {
+    fn pairs(&self, values: &Values, plan: &Plan, slots: Slots) -> Result<Pairs> {
         check_memory(plan.steps(), 80)?;
         let mut rest = &plan.summed[..];
         let summed = plan.reach.iter().map(|&steps| rest.split_off(..steps as usize));
         let summed: Vec<_> = summed.map(Option::unwrap_or_default).collect();
         let (mut positions, mut steps, mut goals) = (Vec::new(), Vec::new(), Vec::new());
         for (at, slot, goal) in self.relabelled(plan, slots) {
-            if lanes.flags_at(slot).has(Flags::STEP) {
+            if values.lanes.flags_at(slot).intersects(Flags::STEP) {
                 let own = summed.get(at).copied().unwrap_or(std::slice::from_ref(&slot));
                 positions.push((at, own.len() as u32));
                 steps.extend_from_slice(own);
@@ -267,7 +276,7 @@ impl Relabeller {
             }
         }
         let (achieved, desired) =
-            (self.achieved_at(lanes, &steps)?, self.achieved_at(lanes, &goals)?);
+            (self.achieved_at(values, &steps)?, self.achieved_at(values, &goals)?);
         Ok(Pairs { positions, achieved, desired })
     }
 

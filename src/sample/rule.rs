@@ -147,7 +147,7 @@ impl Rule {
                 let steps = if rule.cross_episodes && rule.closing_rows { 1 } else { steps };
                 room.saturating_sub(steps) / spacing + 1
             }
-            Self::Episodes { .. } => room.min(lanes.geometry.lane_capacity.div_ceil(2)),
+            Self::Episodes { .. } => room.min(lanes.lane_capacity().div_ceil(2)),
         }
     }
 
@@ -175,8 +175,8 @@ impl Rule {
 
     /// Whether this episode is one that `max_length` asks for, and no lane can hold.
     pub fn outgrows_lane(&self, lanes: &Lanes, stretch: &Stretch) -> bool {
-        matches!(*self, Self::Episodes { max_length: Some(most) } if stretch.flags.has(Flags::ENDED)
-            && (lanes.geometry.lane_capacity..=most).contains(&(stretch.place.step + 1)))
+        matches!(*self, Self::Episodes { max_length: Some(most) } if stretch.flags.intersects(Flags::ENDED)
+            && (lanes.lane_capacity()..=most).contains(&(stretch.place.step + 1)))
     }
 
     pub fn stride(&self) -> u64 {
@@ -200,7 +200,7 @@ impl Rule {
     pub fn lowest_anchor(&self, lanes: &Lanes, view: &View) -> u64 {
         let mut rows = view.first..(view.first + self.burn_in()).min(view.end);
         let end = rows.end;
-        rows.find(|&row| view.flags(lanes, row).has(Flags::FIRST)).unwrap_or(end)
+        rows.find(|&row| view.flags(lanes, row).intersects(Flags::FIRST)).unwrap_or(end)
     }
 
     /// `later` counts the positions of the stretches after this one, and is advanced past it.
@@ -226,7 +226,7 @@ impl Rule {
             }
             Self::Episodes { max_length } => {
                 0..u64::from(
-                    flags.has(Flags::ENDED) && max_length.is_none_or(|most| length <= most),
+                    flags.intersects(Flags::ENDED) && max_length.is_none_or(|most| length <= most),
                 )
             }
         };
@@ -270,7 +270,7 @@ impl StepRule {
 
     #[inline(always)]
     fn is_usable(&self, flags: Flags) -> bool {
-        flags.has(Flags::STEP) && !self.skips(flags)
+        flags.intersects(Flags::STEP) && !self.skips(flags)
     }
 
     /// Whether `row` anchors a transition: the same answer as [`Rule::anchors`], for one row.
@@ -280,21 +280,20 @@ impl StepRule {
         let is_complete =
             row + self.n_step <= view.end || self.reach(lanes, all, view, row).is_some();
         is_complete
-            && self.is_usable(all.at(view.window.slot(row)))
-            && (self.min_step == 0 || lanes.place_at(view.window.slot(row)).step >= self.min_step)
+            && self.is_usable(all.at(view.held.slot(row)))
+            && (self.min_step == 0 || lanes.place_at(view.held.slot(row)).step >= self.min_step)
     }
 
     /// How many steps the transition from `row` covers, if it is complete.
     #[inline(always)]
     pub fn reach(&self, lanes: &Lanes, all: AllFlags<'_>, view: &View, row: u64) -> Option<u64> {
-        let mut flags =
-            Some(all.at(view.window.slot(row))).filter(|&flags| self.is_usable(flags))?;
+        let mut flags = Some(all.at(view.held.slot(row))).filter(|&flags| self.is_usable(flags))?;
         for steps in 1..self.n_step {
             if row + steps >= view.end {
                 return view.is_final(lanes, row + steps - 1, flags).then_some(steps);
             }
             // A step that ends its episode is followed by a row that is none.
-            flags = all.at(view.window.slot(row + steps));
+            flags = all.at(view.held.slot(row + steps));
             if !self.is_usable(flags) {
                 return Some(steps);
             }

@@ -17,7 +17,7 @@ use super::tentative::Undelivered;
 use super::waiting::wait_for_data;
 use super::{Feedback, Lease, Order, SamplerOptions};
 use crate::error::{bail, ensure};
-use crate::lane::Pacer;
+use crate::lane::RateLimiter;
 use crate::schema::top_key;
 use crate::segment::{Generation, os};
 use crate::{Batch, Result, Value};
@@ -37,7 +37,7 @@ pub struct Sampler {
     pub(super) generator: Generator,
     /// Where the generator was seeded, if not by the user.
     pub(super) seeded_in: Option<Generation>,
-    pub(super) pacer: Option<Pacer>,
+    pub(super) limiter: Option<RateLimiter>,
     pub(super) undelivered: Undelivered,
     /// No draw can have more items than this, even from a full buffer.
     pub(super) most_items: u64,
@@ -57,7 +57,7 @@ pub(crate) struct Supply {
 
 impl Sampler {
     pub(super) fn new(options: &SamplerOptions) -> Result<Self> {
-        let lanes = &options.source;
+        let lanes = &options.source.lanes;
         let mut outputs =
             of_sampler(&lanes.schema, &options.unit, &options.order, options.fields.as_deref())?;
         let hindsight = options.hindsight.as_ref();
@@ -73,7 +73,7 @@ impl Sampler {
             false => 1,
         };
         let generator = Generator::seed_from_u64(options.seed.unwrap_or_else(os::random));
-        lanes.warm();
+        lanes.segment().warm();
         Ok(Self {
             options: options.clone(),
             outputs: outputs.into(),
@@ -85,7 +85,7 @@ impl Sampler {
             relabeller,
             generator,
             seeded_in: options.seed.is_none().then(Generation::now),
-            pacer: options.rate_limit.map(Pacer::new).transpose()?,
+            limiter: options.rate_limit.map(RateLimiter::new).transpose()?,
             picks: Vec::new(),
             plan: Plan::default(),
         })

@@ -6,6 +6,7 @@ use super::view::View;
 use crate::batch::Number;
 use crate::error::bail;
 use crate::lane::{Copied, Flags, Lanes};
+use crate::values::Values;
 use crate::{DType, Result};
 
 pub(super) struct Staleness {
@@ -54,9 +55,9 @@ impl Staleness {
     }
 
     /// Sets the version, and says whether that makes stale steps fresh again.
-    pub fn set_version(&mut self, lanes: &Lanes, views: &[View], version: i64) -> bool {
+    pub fn set_version(&mut self, values: &Values, views: &[View], version: i64) -> bool {
         // Versions that are already stored must not raise it again.
-        (0..views.len()).for_each(|at| self.scan(lanes, at, &views[at]));
+        (0..views.len()).for_each(|at| self.scan(values, at, &views[at]));
         self.version = Some(version);
         let revives = self.highest_stale >= Some(self.oldest());
         if revives {
@@ -73,8 +74,8 @@ impl Staleness {
     }
 
     /// Moves each view's first row past its newest stale step.
-    pub fn apply(&mut self, lanes: &Lanes, views: &mut [View]) {
-        (0..views.len()).for_each(|at| self.scan(lanes, at, &views[at]));
+    pub fn apply(&mut self, values: &Values, views: &mut [View]) {
+        (0..views.len()).for_each(|at| self.scan(values, at, &views[at]));
         let oldest = self.oldest();
         for (history, view) in self.histories.iter_mut().zip(views) {
             let is_past = |&&(version, row): &&(i64, u64)| version < oldest || row < view.first;
@@ -89,16 +90,19 @@ impl Staleness {
         }
     }
 
-    fn scan(&mut self, lanes: &Lanes, at: usize, view: &View) {
+    fn scan(&mut self, values: &Values, at: usize, view: &View) {
         const CHUNK: u64 = 4096;
+        let lanes = &*values.lanes;
         let (history, size) = (&mut self.histories[at], self.dtype.size());
         for start in (history.scanned.max(view.first)..view.end).step_by(CHUNK as usize) {
             let rows = start..(start + CHUNK).min(view.end);
             let rows: Vec<_> =
-                rows.filter(|&row| view.flags(lanes, row).has(Flags::STEP)).collect();
-            let slots: Vec<_> = rows.iter().map(|&row| view.window.slot(row)).collect();
+                rows.filter(|&row| view.flags(lanes, row).intersects(Flags::STEP)).collect();
+            let slots: Vec<_> = rows.iter().map(|&row| view.held.slot(row)).collect();
             let mut bytes = vec![0; slots.len() * size];
-            lanes.strip(self.leaf).gather(&slots, &mut bytes);
+            values
+                .gather_one(self.leaf, &slots, &mut bytes)
+                .expect("plain numbers need no decoding");
             let copied = Copied::now();
             for (row, bytes) in rows.into_iter().zip(bytes.chunks_exact(size)) {
                 let Number::Int(version) = Number::read(self.dtype, bytes) else { continue };

@@ -4,7 +4,6 @@
 //! they are, since nothing in them says whose rows they mean.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -14,8 +13,9 @@ use super::pool::Pool;
 use super::read::get;
 use super::sampler::Sampler;
 use crate::error::{bail, ensure};
-use crate::lane::{Flags, Lanes, Lineage};
+use crate::lane::{Flags, Lineage};
 use crate::segment::Generation;
+use crate::values::Values;
 use crate::{Order, Result};
 
 /// A sampler's generator, position and use counts, to carry over a restart in any `serde` format.
@@ -48,23 +48,23 @@ const FINGERPRINT_STEPS: u64 = 32;
 impl Origin {
     fn of(pool: &Pool) -> Self {
         let lanes = &pool.lanes;
-        let windows = pool.views.iter().map(|view| (view.lane, view.lane(lanes).window()));
+        let windows = pool.views.iter().map(|view| (view.lane, view.lane(lanes).held()));
         let windows: Vec<_> = windows.collect();
-        let held: u64 = windows.iter().map(|(_, window)| window.end - window.first).sum();
+        let held: u64 = windows.iter().map(|(_, held)| held.end - held.first).sum();
         let (spacing, mut skip, mut ids) = (held.div_ceil(FINGERPRINT_STEPS), 0, Vec::new());
-        for (lane, window) in &windows {
-            while skip < window.end - window.first {
-                let is_step = |&row: &u64| lanes.flags_at(window.slot(row)).has(Flags::STEP);
-                let row = (window.first..window.end - skip).rfind(is_step);
-                ids.extend(row.map(|row| (row as i64) << lanes.geometry.lane_bits | *lane as i64));
+        for (lane, held) in &windows {
+            while skip < held.end - held.first {
+                let is_step = |&row: &u64| lanes.flags_at(held.slot(row)).intersects(Flags::STEP);
+                let row = (held.first..held.end - skip).rfind(is_step);
+                ids.extend(row.map(|row| lanes.ids().of(*lane as usize, row)));
                 skip += spacing;
             }
-            skip -= window.end - window.first;
+            skip -= held.end - held.first;
         }
         Self {
             lineage: lanes.lineage().ok(),
-            lanes: windows.iter().map(|(lane, window)| (*lane, window.end)).collect(),
-            fingerprint: hash_steps(lanes, &ids).map(|hash| (ids, hash)),
+            lanes: windows.iter().map(|(lane, held)| (*lane, held.end)).collect(),
+            fingerprint: hash_steps(&pool.values, &ids).map(|hash| (ids, hash)),
         }
     }
 
@@ -78,16 +78,16 @@ impl Origin {
         );
         let ours = lanes.lineage()?;
         if let Some(rows) =
-            self.lineage.as_ref().and_then(|theirs| ours.shared_rows(theirs, lanes.geometry.lanes))
+            self.lineage.as_ref().and_then(|theirs| ours.shared_rows(theirs, lanes.count()))
         {
             let of_lane = |&(lane, _): &(u32, u64)| rows.get(lane as usize).copied().unwrap_or(0);
             return Ok(self.lanes.iter().map(of_lane).collect());
         }
-        if pool.views.iter().all(|view| view.lane(lanes).window().end == 0) {
+        if pool.views.iter().all(|view| view.lane(lanes).held().end == 0) {
             return Ok(vec![0; pool.views.len()]);
         }
         match &self.fingerprint {
-            Some((ids, hash)) if hash_steps(lanes, ids) == Some(*hash) => {
+            Some((ids, hash)) if hash_steps(&pool.values, ids) == Some(*hash) => {
                 Ok(self.lanes.iter().map(|it| it.1).collect())
             }
             _ => bail!(
@@ -95,21 +95,22 @@ impl Origin {
                 "the state is that of a sampler of another buffer, whose rows {} does not hold \
                  under the same ids; restore that buffer's snapshot at its own size, or start \
                  without the state",
-                lanes.location
+                lanes.location()
             ),
         }
     }
 }
 
 /// A hash (FNV-1a) of what never changes in these steps, if all are held.
-fn hash_steps(lanes: &Arc<Lanes>, ids: &[i64]) -> Option<u64> {
+fn hash_steps(values: &Values, ids: &[i64]) -> Option<u64> {
+    let lanes = &values.lanes;
     let mut outputs = of_read(&lanes.schema);
     outputs.retain(|output| {
         output.immutable_leaf(lanes).is_some() || matches!(output.source, Source::Step)
     });
     let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     ids.iter().try_fold(0xcbf2_9ce4_8422_2325, |hash, &id| {
-        let step = get(lanes, &[id], &outputs).ok()?;
+        let step = get(values, &[id], &outputs).ok()?;
         Some(step.columns.iter().flat_map(|(_, column)| column.bytes()).fold(hash, mix))
     })
 }
@@ -143,7 +144,7 @@ impl Sampler {
             None => vec![u64::MAX; self.pool.views.len()],
         };
         for (row, view) in shared.iter_mut().zip(&self.pool.views) {
-            *row = view.lane(&self.pool.lanes).window().end.min(*row);
+            *row = view.lane(&self.pool.lanes).held().end.min(*row);
         }
         self.rewind();
         let is_prioritized = matches!(self.options.order, Order::Prioritized(_));

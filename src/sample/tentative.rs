@@ -126,7 +126,7 @@ pub(super) fn deliver_oldest(samplers: &mut [&mut Sampler]) -> Result<()> {
         // A buffer's balance decides once for the whole batch. Otherwise a batch wider than the
         // band could never pass.
         let has_paid = samplers[..at].iter().any(|other| {
-            let is_limited = other.pacer.is_some() && items(other) > 0;
+            let is_limited = other.limiter.is_some() && items(other) > 0;
             is_limited && Arc::ptr_eq(&other.pool.lanes, &samplers[at].pool.lanes)
         });
         let items = items(samplers[at]);

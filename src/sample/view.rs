@@ -1,6 +1,6 @@
 //! What a sampler sees of a lane.
 
-use crate::lane::{Flags, Lane, Lanes, Window};
+use crate::lane::{Flags, HeldRows, Lane, Lanes};
 
 /// Which of a lane's steps a sampler may see.
 #[derive(Clone, Copy, Default)]
@@ -20,7 +20,7 @@ impl Scope {
 /// The visible rows of a lane. Older ones are as if overwritten, newer ones as if not yet written.
 #[derive(Clone, Copy, Default)]
 pub(super) struct View {
-    pub window: Window,
+    pub held: HeldRows,
     pub first: u64,
     pub end: u64,
     /// The steps before `first`, if the scope counts them.
@@ -38,8 +38,8 @@ impl View {
     }
 
     /// Every step held in `window`.
-    pub fn whole(lane: usize, window: Window) -> Self {
-        Self { window, first: window.first, end: window.end, ..Self::new(lane) }
+    pub fn whole(lane: usize, held: HeldRows) -> Self {
+        Self { held, first: held.first, end: held.end, ..Self::new(lane) }
     }
 
     /// Catches up with the lane, unless it has done so for this draw.
@@ -55,17 +55,17 @@ impl View {
 
     fn load(lane: Lane<'_>, scope: &Scope) -> Self {
         if scope.is_whole() {
-            Self::whole(lane.index, lane.window())
+            Self::whole(lane.index, lane.held())
         } else {
-            lane.read(|window| Self::scoped(lane, window, scope))
+            lane.read(|held| Self::scoped(lane, held, scope))
         }
     }
 
-    fn scoped(lane: Lane<'_>, window: &Window, scope: &Scope) -> Self {
-        let first = scope.newest.map_or(window.first, |steps| lane.row_of_newest(window, steps));
-        let end = lane.row_of_newest(window, scope.skip_newest).max(first);
-        let steps_before = lane.steps_before(window, first);
-        Self { first, end, steps_before, ..Self::whole(lane.index, *window) }
+    fn scoped(lane: Lane<'_>, held: &HeldRows, scope: &Scope) -> Self {
+        let first = scope.newest.map_or(held.first, |steps| lane.row_of_newest(held, steps));
+        let end = lane.row_of_newest(held, scope.skip_newest).max(first);
+        let steps_before = lane.steps_before(held, first);
+        Self { first, end, steps_before, ..Self::whole(lane.index, *held) }
     }
 
     #[inline]
@@ -79,11 +79,11 @@ impl View {
 
     #[inline]
     pub fn flags(&self, lanes: &Lanes, row: u64) -> Flags {
-        lanes.flags_at(self.window.slot(row))
+        lanes.flags_at(self.held.slot(row))
     }
 
     #[inline]
     pub fn is_final(&self, lanes: &Lanes, row: u64, flags: Flags) -> bool {
-        self.lane(lanes).is_final(&self.window, row, flags)
+        self.lane(lanes).is_final(&self.held, row, flags)
     }
 }

@@ -1,6 +1,7 @@
 //! What a row holds: fields, their types, and the limits on both.
 
 mod dtype;
+mod features;
 mod field;
 pub(crate) mod limits;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use dtype::{DType, Element};
+pub(crate) use features::check_features;
 pub use field::{Field, Pad};
 
 use crate::error::{bail, ensure};
@@ -56,12 +58,6 @@ pub(crate) struct Leaf {
 }
 
 impl Leaf {
-    /// Values stored for each row: a mutable field has an idle one to rewrite.
-    #[inline]
-    pub fn copies(&self) -> usize {
-        1 + usize::from(self.field.mutable)
-    }
-
     /// The key of an observation's successor.
     pub fn next_key(&self) -> Arc<str> {
         format!("next_{}", self.key).into()
@@ -91,6 +87,7 @@ struct Parts {
     positions: HashMap<Arc<str>, usize>,
     observations: usize,
     stack: usize,
+    has_mutable: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -156,6 +153,7 @@ impl Schema {
             positions: leaves.iter().map(|leaf| leaf.key.clone()).zip(0..).collect(),
             observations: leaves.iter().filter(|leaf| leaf.role == Role::Obs).count(),
             stack: leaves.iter().map(|leaf| leaf.field.stack).max().unwrap_or(1),
+            has_mutable: leaves.iter().any(|leaf| leaf.field.mutable),
             leaves,
         })))
     }
@@ -198,7 +196,7 @@ impl Schema {
     }
 
     pub(crate) fn has_mutable(&self) -> bool {
-        self.leaves().iter().any(|leaf| leaf.field.mutable)
+        self.0.has_mutable
     }
 
     /// The form kept in segments and files. Equal schemas give equal text.

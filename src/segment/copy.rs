@@ -22,6 +22,12 @@ pub(super) trait Mover {
     /// As for [`Self::piece`].
     unsafe fn long(source: *const u8, target: *mut u8, len: usize);
 
+    /// Compares two ranges.
+    ///
+    /// # Safety
+    /// Both are valid.
+    unsafe fn equal(one: *const u8, other: *const u8, len: usize) -> bool;
+
     /// Copies from `N` to `COUNT * N` bytes without a branch. The last pieces may overlap.
     ///
     /// # Safety
@@ -69,6 +75,17 @@ pub(super) type Baseline = Portable;
 pub(super) struct Portable;
 
 impl Mover for Portable {
+    unsafe fn equal(one: *const u8, other: *const u8, len: usize) -> bool {
+        (0..len).step_by(256).all(|done| {
+            let (mut pieces, len) = ([[0_u64; 32]; 2], (len - done).min(256));
+            for (piece, start) in pieces.iter_mut().zip([one, other]) {
+                // SAFETY: the piece lies in the caller's range, and fits the private array.
+                unsafe { Self::long(start.add(done), piece.as_mut_ptr().cast(), len) }
+            }
+            pieces[0] == pieces[1]
+        })
+    }
+
     #[inline(always)]
     unsafe fn piece<const N: usize>(source: *const u8, target: *mut u8) {
         // SAFETY: the caller vouches for the same.
@@ -135,6 +152,17 @@ pub(super) mod x86 {
                     _ => Self::pieces::<16, 2>(s, t, 32),
                 }
             }
+        }
+
+        #[inline(always)]
+        unsafe fn equal(one: *const u8, other: *const u8, len: usize) -> bool {
+            let difference: i32;
+            // SAFETY: this is a call by the C convention, on ranges that the caller vouches for.
+            unsafe {
+                asm!("call {}", in(reg) libc::memcmp as *const (), in("rdi") one, in("rsi") other,
+                    in("rdx") len, lateout("eax") difference, clobber_abi("C"));
+            }
+            difference == 0
         }
 
         /// The C library knows best which vector or string instructions this processor likes.

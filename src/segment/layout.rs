@@ -1,17 +1,12 @@
-//! Where everything lies in a segment. `docs/design.md` describes the same bytes.
+//! The words of a segment, and the plan of a new one. `docs/design.md` describes the same bytes.
 //!
 //! ```text
-//! header | control | schema | field offsets | heads | ledgers | readers | flags | places
-//!        | priorities | versions | records | a column for each other field | trailer
+//! header | control | schema | features | field table | regions that the header or the table names
 //! ```
 
 use std::sync::atomic::AtomicU64;
 
 use bytemuck::{Pod, Zeroable};
-
-use crate::error::ensure;
-use crate::schema::limits;
-use crate::{Result, Schema};
 
 pub(crate) const MAGIC: [u8; 8] = *b"stepring";
 pub(crate) const VERSION: u64 = 2;
@@ -20,14 +15,13 @@ pub(crate) const READERS: usize = 128;
 
 pub(super) const CONTROL_OFFSET: usize = 256;
 pub(super) const SCHEMA_OFFSET: usize = 1024;
-const LINE: usize = 64;
-const RECORD_BYTES: usize = 512;
-const SMALL_ROW: usize = 1024;
+/// Regions begin at multiples of this, so that none shares a pair of cache lines with another.
+const REGION_ALIGNMENT: usize = 128;
 
 /// The part of a segment that never changes.
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Header {
+pub(crate) struct Header {
     pub magic: [u8; 8],
     pub version: u64,
     pub file_bytes: u64,
@@ -47,6 +41,67 @@ pub(super) struct Header {
     pub places: u64,
     pub priorities: u64,
     pub versions: u64,
+    /// Version 1 has none of the words from here on.
+    pub place_stride: u64,
+    pub priority_stride: u64,
+    pub feature_bytes: u64,
+    pub checksum: u64,
+}
+
+impl Header {
+    /// The CRC-32 of this header as the current version has it, and of `description`: the bytes
+    /// from the schema up to the heads.
+    pub(super) fn sum(&self, description: &[u8]) -> u64 {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(bytemuck::bytes_of(&Self { version: VERSION, checksum: 0, ..*self }));
+        hasher.update(description);
+        hasher.finalize().into()
+    }
+}
+
+/// The layout of a segment that is to be made. Each owner of regions adds its own.
+pub(crate) struct Blueprint {
+    pub header: Header,
+    /// The schema's JSON, and then the names of the required features with spaces between them.
+    text: String,
+    /// For each field, the offset of slot 0's value and the bytes from one slot's to the next.
+    pub field_table: Vec<[u64; 2]>,
+}
+
+impl Blueprint {
+    pub fn new(schema_json: String, features: &[&str], fields: usize) -> Self {
+        let (schema_bytes, features) = (schema_json.len() as u64, features.join(" "));
+        let (feature_bytes, text) = (features.len() as u64, schema_json + &features);
+        let file_bytes = (SCHEMA_OFFSET + text.len()) as u64;
+        let header = Header {
+            magic: MAGIC,
+            version: VERSION,
+            file_bytes,
+            schema_bytes,
+            feature_bytes,
+            ..Header::zeroed()
+        };
+        let mut blueprint = Self { header, text, field_table: Vec::new() };
+        blueprint.header.field_offsets = blueprint.add_region(fields * size_of::<[u64; 2]>());
+        blueprint
+    }
+
+    /// Adds so many bytes to the file, and gives their offset.
+    pub fn add_region(&mut self, bytes: usize) -> u64 {
+        let end = self.header.file_bytes;
+        let start = end.checked_next_multiple_of(REGION_ALIGNMENT as u64).unwrap_or(end);
+        self.header.file_bytes = start.saturating_add(bytes as u64);
+        start
+    }
+
+    /// The bytes from the schema up to the heads.
+    pub(super) fn description(&self) -> Vec<u8> {
+        let mut bytes = self.text.clone().into_bytes();
+        bytes.resize(self.header.field_offsets as usize - SCHEMA_OFFSET, 0);
+        bytes.extend(bytemuck::cast_slice(&self.field_table));
+        bytes.resize(self.header.heads as usize - SCHEMA_OFFSET, 0);
+        bytes
+    }
 }
 
 /// State of the whole buffer, a cache line for each rate of change.
@@ -55,11 +110,11 @@ pub(crate) struct Control {
     /// The bits of the `f32` that a step gets by default.
     pub max_priority: AtomicU64,
     /// The bits of the rate limit's samples per insert, an `f64`; 0 without a limit.
-    pub pace_ratio: AtomicU64,
+    pub rate_ratio: AtomicU64,
     /// The bits of the rate limit's tolerance, an `f64`.
-    pub pace_tolerance: AtomicU64,
+    pub rate_tolerance: AtomicU64,
     /// The thread that last drew under the rate limit.
-    pub pace_thread: AtomicU64,
+    pub rate_thread: AtomicU64,
     /// The boot of the machine in which a segment on a disk was last used; 0 in memory.
     pub boot: AtomicU64,
     /// 1 from a flush until a mutable field is rewritten.
@@ -86,7 +141,7 @@ pub(crate) struct Control {
     pub logging: [AtomicU64; READERS / 64],
     _pad_logging: [AtomicU64; 14],
     /// The bits of the samples owed under the rate limit, an `f64`.
-    pub pace_balance: AtomicU64,
+    pub rate_balance: AtomicU64,
     _pad_balance: [AtomicU64; 15],
     /// Items drawn, ever; for display only.
     pub drawn: AtomicU64,
@@ -153,233 +208,6 @@ pub(crate) struct PlaceWords {
     pub count: AtomicU64,
 }
 
-/// Every size and offset, computed here and never read from shared memory.
-#[derive(Clone, Debug)]
-pub(crate) struct Geometry {
-    pub lanes: usize,
-    /// Rows in a lane's window.
-    pub lane_capacity: u64,
-    /// The window and the spare rows.
-    pub lane_slots: u64,
-    /// Slots over all lanes.
-    pub slots: usize,
-    /// The low bits of an id, which hold the lane.
-    pub lane_bits: u32,
-    pub ledger_entries: usize,
-    pub log_entries: usize,
-    pub file_bytes: usize,
-    pub(super) schema_bytes: usize,
-    pub(super) field_offsets: usize,
-    pub(super) heads: usize,
-    pub(super) ledgers: usize,
-    pub(super) readers: usize,
-    pub(super) reader_bytes: usize,
-    pub(super) flags: usize,
-    pub(super) places: usize,
-    pub(super) priorities: usize,
-    pub(super) versions: usize,
-    /// Where the records begin, and the size of one.
-    records: (usize, usize),
-    /// For each field, the offset of slot 0's value and the bytes from one slot's to the next.
-    pub(super) fields: Vec<[usize; 2]>,
-}
-
-impl Geometry {
-    /// The layout for `capacity` rows over all lanes.
-    pub fn plan(schema: &Schema, capacity: usize, lanes: usize) -> Result<Self> {
-        ensure!(
-            (1..=limits::LANES).contains(&lanes),
-            Schema,
-            "lanes is {lanes}; use 1 to {}",
-            limits::LANES
-        );
-        ensure!(capacity > 0, Schema, "capacity is 0; a buffer needs room for a row");
-        ensure!(
-            capacity <= limits::CAPACITY,
-            NoSpace,
-            "a capacity of {capacity} is past the limit of {} rows; use several buffers",
-            limits::CAPACITY
-        );
-        let lane_capacity = capacity.div_ceil(lanes);
-        let least = rows_of_first_step(schema);
-        ensure!(
-            lane_capacity >= least,
-            Schema,
-            "a lane of {lane_capacity} rows cannot hold a step and the frames before it; raise \
-             the capacity to {} or more",
-            least * lanes
-        );
-        let row_bytes: usize = schema.leaves().iter().map(|leaf| leaf.width).sum();
-        let spare = (lane_capacity / 128).max((64 * SMALL_ROW / row_bytes.max(1)).clamp(8, 64));
-        let mut lane_slots = lane_capacity + spare.max(2 * least);
-        if lanes > 1 && row_bytes <= SMALL_ROW && lane_slots >= 1024 {
-            // Far from any power of two, so that a vector step does not hit one cache set.
-            lane_slots = (lane_slots - 81).next_multiple_of(128) + 81;
-        }
-        let sizes = Header {
-            lanes: lanes as u64,
-            lane_capacity: lane_capacity as u64,
-            lane_slots: lane_slots as u64,
-            schema_bytes: schema.to_json().len() as u64,
-            ledger_entries: 100_u64.div_ceil(lanes as u64).max(4),
-            log_entries: (capacity as u64 / 32).clamp(256, 8192).next_power_of_two(),
-            ..Header::zeroed()
-        };
-        Self::from_sizes(schema, &sizes)
-    }
-
-    /// The layout that follows from a header's sizes, which are not trusted.
-    pub(super) fn from_sizes(schema: &Schema, sizes: &Header) -> Result<Self> {
-        let &Header { lanes, lane_capacity, lane_slots, .. } = sizes;
-        ensure!(
-            (1..=limits::LANES as u64).contains(&lanes)
-                && lane_capacity > 0
-                && lane_slots.saturating_sub(lane_capacity)
-                    >= 2 * rows_of_first_step(schema) as u64
-                && lane_slots.saturating_mul(lanes) < 1 << 31
-                && (2..=1 << 16).contains(&sizes.ledger_entries)
-                && sizes.log_entries.is_power_of_two()
-                && (16..=1 << 20).contains(&sizes.log_entries),
-            Format,
-            "its sizes make no sense"
-        );
-        let (lanes, slots) = (lanes as usize, (lanes * lane_slots) as usize);
-        let (ledger_entries, log_entries) =
-            (sizes.ledger_entries as usize, sizes.log_entries as usize);
-        let reader_bytes = size_of::<ReaderHead>() + Self::pin_bytes(lanes) + log_entries * 4;
-        let mut end = SCHEMA_OFFSET + sizes.schema_bytes as usize;
-        let mut next = |bytes: usize| {
-            let start = end.checked_next_multiple_of(2 * LINE).unwrap_or(end);
-            end = start.saturating_add(bytes);
-            start
-        };
-        let mut geometry = Self {
-            lanes,
-            lane_capacity,
-            lane_slots,
-            slots,
-            lane_bits: lanes.next_power_of_two().ilog2(),
-            ledger_entries,
-            log_entries,
-            schema_bytes: sizes.schema_bytes as usize,
-            reader_bytes,
-            field_offsets: next(schema.leaves().len() * 16),
-            heads: next(lanes * size_of::<Head>()),
-            ledgers: next(lanes * ledger_entries * size_of::<LedgerEntry>()),
-            readers: next(READERS * reader_bytes),
-            flags: next(slots),
-            places: next(slots * size_of::<PlaceWords>()),
-            priorities: next(slots * 8),
-            versions: next(if schema.has_mutable() { slots * 8 } else { 0 }),
-            records: (0, 0),
-            fields: Vec::new(),
-            file_bytes: 0,
-        };
-        let (in_record, record_bytes) = pack(schema);
-        geometry.records = (next(slots * record_bytes), record_bytes);
-        for (leaf, offset) in schema.leaves().iter().zip(in_record) {
-            let own = leaf.copies() * leaf.width;
-            geometry.fields.push(match offset {
-                Some(offset) => [geometry.records.0 + offset, record_bytes],
-                None => [next(slots * own), own],
-            });
-        }
-        geometry.file_bytes = next(0);
-        ensure!(
-            geometry.file_bytes < 1 << 46,
-            NoSpace,
-            "the buffer would take more than 64 TiB; lower the capacity"
-        );
-        Ok(geometry)
-    }
-
-    pub(super) fn pin_bytes(lanes: usize) -> usize {
-        (lanes * 8).next_multiple_of(LINE)
-    }
-
-    /// The bytes from a leaf's value to the end of its record, if it is in one.
-    #[inline]
-    pub fn rest_of_record(&self, leaf: usize) -> Option<usize> {
-        let (start, bytes) = self.records;
-        (start + bytes).checked_sub(self.fields[leaf][0]).filter(|&rest| rest > 0)
-    }
-
-    /// The bytes that hold the values of fields.
-    pub(super) fn values(&self) -> std::ops::Range<usize> {
-        self.records.0..self.file_bytes
-    }
-
-    pub fn spare(&self) -> u64 {
-        self.lane_slots - self.lane_capacity
-    }
-
-    pub(super) fn header(&self, identity: u64) -> Header {
-        Header {
-            magic: MAGIC,
-            version: VERSION,
-            file_bytes: self.file_bytes as u64,
-            identity,
-            lanes: self.lanes as u64,
-            lane_capacity: self.lane_capacity,
-            lane_slots: self.lane_slots,
-            schema_bytes: self.schema_bytes as u64,
-            ledger_entries: self.ledger_entries as u64,
-            log_entries: self.log_entries as u64,
-            field_offsets: self.field_offsets as u64,
-            heads: self.heads as u64,
-            ledgers: self.ledgers as u64,
-            readers: self.readers as u64,
-            flags: self.flags as u64,
-            places: self.places as u64,
-            priorities: self.priorities as u64,
-            versions: self.versions as u64,
-        }
-    }
-
-    /// A row's id: its number, with the lane in the low bits so that ids stay small.
-    #[inline]
-    pub fn id(&self, lane: usize, row: u64) -> i64 {
-        ((row << self.lane_bits) | lane as u64) as i64
-    }
-
-    /// The lane and row of an id, unless no row could have it.
-    #[inline]
-    pub fn locate(&self, id: i64) -> Option<(usize, u64)> {
-        let id = u64::try_from(id).ok()?;
-        let lane = (id & ((1 << self.lane_bits) - 1)) as usize;
-        (lane < self.lanes).then_some((lane, id >> self.lane_bits))
-    }
-
-    /// Counters are read no higher than this, so that ids and sums of rows never overflow.
-    #[inline]
-    pub fn row_limit(&self) -> u64 {
-        1 << (62 - self.lane_bits)
-    }
-}
-
-/// Where each leaf lies in a row's record, if it does, and the record's size.
-///
-/// A draw pays for every cache line and page that it touches, so narrow fields share theirs.
-/// Observations come last, beside the step that follows from them.
-fn pack(schema: &Schema) -> (Vec<Option<usize>>, usize) {
-    let (leaves, observations) = (schema.leaves(), schema.observations().len());
-    let (mut offsets, mut end, mut alignment) = (vec![None; leaves.len()], 0_usize, 1);
-    for at in (observations..leaves.len()).chain(0..observations) {
-        let (field, width) = (&leaves[at].field, leaves[at].width);
-        let element = if field.dtype.is_number() { field.dtype.size() } else { 1 };
-        let offset = end.next_multiple_of(element);
-        if !field.mutable && field.stack == 1 && offset + width <= RECORD_BYTES {
-            (offsets[at], end, alignment) = (Some(offset), offset + width, alignment.max(element));
-        }
-    }
-    (offsets, end.next_multiple_of(alignment))
-}
-
-/// The most rows that one step can take: a whole first stack, and its own.
-fn rows_of_first_step(schema: &Schema) -> usize {
-    if schema.has_episodes() { schema.stack() + 1 } else { 1 }
-}
-
 #[cfg(test)]
 mod tests {
     use std::mem::offset_of;
@@ -401,10 +229,10 @@ mod tests {
     fn the_documented_offsets_are_those_of_the_code() {
         documented!("Header", Header: magic version file_bytes identity lanes lane_capacity
             lane_slots schema_bytes ledger_entries log_entries field_offsets heads ledgers readers
-            flags places priorities versions);
-        documented!("Control", Control: max_priority pace_ratio pace_tolerance pace_thread boot
+            flags places priorities versions place_stride priority_stride feature_bytes checksum);
+        documented!("Control", Control: max_priority rate_ratio rate_tolerance rate_thread boot
             updates_flushed wrapped trailer created_at kept update_period synced_period pinning
-            logging pace_balance drawn);
+            logging rate_balance drawn);
         documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed writer_pid
             earlier_steps earlier_episodes owner);
         documented!("Ledger entry", LedgerEntry: end number length total_reward);

@@ -18,7 +18,7 @@ pub(crate) enum Token {
     /// Shared by every process that has the segment open.
     Attached,
     /// Shared by the samplers that have a rate limit.
-    Pacing,
+    RateLimit,
     /// Held while mutable fields are rewritten or flushed.
     Updating,
     /// Shared by every process that uses the segment, and held alone while it is repaired.
@@ -28,8 +28,6 @@ pub(crate) enum Token {
     Worker(Job, u64),
     /// Everyone who does this job under one of these ids.
     Workers(Job, Range<u64>),
-    /// Every writer.
-    Lanes(#[allow(dead_code)] Range<usize>),
 }
 
 /// What the holder of a [`Token::Worker`] does. All but writers lock a folder.
@@ -52,7 +50,7 @@ impl Token {
         let one = |byte: u64| byte..byte + 1;
         match self {
             Self::Attached => one(0),
-            Self::Pacing => one(1),
+            Self::RateLimit => one(1),
             Self::Updating => one(2),
             Self::InUse => one(3),
             &Self::Reader(slot) => one(FIRST_READER + slot as u64),
@@ -60,7 +58,6 @@ impl Token {
             Self::Workers(job, ids) => {
                 *job as u64 * WORKER_IDS + ids.start..*job as u64 * WORKER_IDS + ids.end
             }
-            Self::Lanes(_) => Self::WRITERS.bytes(),
         }
     }
 }

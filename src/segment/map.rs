@@ -1,7 +1,7 @@
 //! The mapping, and the typed views of it.
 
 use std::fs::File;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
@@ -66,12 +66,16 @@ impl Map {
         (self.at(start).cast(), end - start)
     }
 
-    /// `count` values from `offset` on. The geometry keeps these in bounds and aligned.
+    #[inline]
+    pub fn holds<T>(&self, offset: usize, count: usize) -> bool {
+        count.saturating_mul(size_of::<T>()).saturating_add(offset) <= self.len
+            && offset.is_multiple_of(align_of::<T>())
+    }
+
+    /// `count` values from `offset` on, which the map must [hold](Self::holds).
     #[inline]
     pub fn slice<T: Shared>(&self, offset: usize, count: usize) -> &[T] {
-        assert!(
-            offset + count * size_of::<T>() <= self.len && offset.is_multiple_of(align_of::<T>())
-        );
+        assert!(self.holds::<T>(offset, count));
         // SAFETY: the range is mapped and aligned, and `T` tolerates other processes.
         unsafe { std::slice::from_raw_parts(self.at(offset).cast(), count) }
     }
@@ -89,20 +93,6 @@ impl Map {
         Ok(unsafe { rustix::mm::msync(start, len, MsyncFlags::SYNC) }?)
     }
 
-    /// Has a touch of these bytes read only its own page from the disk.
-    pub fn expect_random_reads(&self, bytes: Range<usize>) {
-        self.advise(bytes, Advice::Random);
-    }
-
-    /// Starts reading these bytes from the disk.
-    pub fn read_ahead(&self, bytes: Range<usize>) {
-        // The kernel reads no more for one call than the device's window, which may be this small.
-        const WINDOW: usize = 128 << 10;
-        for start in bytes.clone().step_by(WINDOW) {
-            self.advise(start..bytes.end.min(start + WINDOW), Advice::WillNeed);
-        }
-    }
-
     fn advise(&self, bytes: Range<usize>, advice: Advice) {
         let (start, len) = self.pages(bytes);
         // SAFETY: the range is mapped, and neither kind of advice changes its contents. If the
@@ -118,6 +108,52 @@ impl Map {
             let thread = std::thread::Builder::new().name("stepring-pages".into());
             let _ = thread.spawn(move || collapse(&map, pages));
         }
+    }
+}
+
+/// Values in a map, which were checked once to lie in it. It keeps the map.
+pub(crate) struct Region<T: 'static> {
+    /// Its true lifetime is that of `map`.
+    values: &'static [T],
+    map: Arc<Map>,
+}
+
+impl<T: Shared> Region<T> {
+    pub(super) fn new(map: &Arc<Map>, offset: usize, count: usize) -> Option<Self> {
+        let values =
+            map.holds::<T>(offset, count).then(|| ptr::from_ref(map.slice(offset, count)))?;
+        // SAFETY: this value keeps the map, and lends the slice for no longer than it lives.
+        Some(Self { values: unsafe { &*values }, map: map.clone() })
+    }
+
+    /// Waits until it is on the disk.
+    pub fn sync(&self) -> io::Result<()> {
+        self.map.sync(self.map.bytes_of(self.values))
+    }
+
+    /// Has a touch read only its own page from the disk.
+    pub fn expect_random_reads(&self) {
+        self.map.advise(self.map.bytes_of(self.values), Advice::Random);
+    }
+
+    /// Starts reading these of its bytes from the disk.
+    pub fn read_ahead(&self, bytes: Range<usize>) {
+        // The kernel reads no more for one call than the device's window, which may be this small.
+        const WINDOW: usize = 128 << 10;
+        let own = self.map.bytes_of(self.values);
+        let end = own.end.min(own.start + bytes.end);
+        for start in (own.start + bytes.start..end).step_by(WINDOW) {
+            self.map.advise(start..end.min(start + WINDOW), Advice::WillNeed);
+        }
+    }
+}
+
+impl<T> Deref for Region<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        self.values
     }
 }
 

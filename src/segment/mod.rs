@@ -1,6 +1,12 @@
-//! The shared file: its layout, its map, its locks and the racy copy. The home of `unsafe`.
+//! The shared file: its name, its header, its map, its locks, and copies of memory that may change.
+//!
+//! It knows bytes and not rows, and uses only `error`, `host` and `schema`. A new segment is made
+//! from a [`Blueprint`], in which `lane` and `values` have asked for their regions. In a new segment
+//! and an opened one alike, they then take those [`Region`]s by the offsets that the file gives.
+//! Every `unsafe` block that touches shared memory, but for a lease's view, is in this folder.
 #![allow(unsafe_code)]
 
+mod column;
 mod copy;
 mod draft;
 mod kill_point;
@@ -10,38 +16,36 @@ mod lock;
 mod map;
 mod open;
 pub(crate) mod os;
-mod strip;
 mod trailer;
-mod views;
 mod wait;
 
 use std::fs::File;
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
+pub(crate) use column::SharedColumn;
 pub(crate) use copy::prefetch;
 pub(crate) use kill_point::kill_point;
-pub(crate) use layout::Geometry;
-use layout::{LedgerEntry, ReaderHead};
+pub(crate) use layout::Blueprint;
+use layout::{Control, Header};
 pub use location::Location;
 pub(crate) use lock::{Generation, Job, Locks, Token, WORKER_IDS, thread_mark};
-use map::Map;
-pub(crate) use strip::{NO_SLOT, Strip};
+pub(crate) use map::Region;
+use map::{Map, Shared};
 pub use wait::FOREVER;
 pub(crate) use wait::Wait;
 
-use crate::{Error, Result, Schema};
+use crate::{Error, Result};
 
 /// One process's view of a buffer's file.
 pub(crate) struct Segment {
-    pub schema: Schema,
-    pub geometry: Geometry,
+    /// A private copy, which no other process can change.
+    pub header: Header,
     pub location: Location,
-    /// Tells this buffer from any other, of the same name too.
-    pub identity: u64,
+    /// The bytes from the schema up to the heads, likewise private.
+    description: Vec<u8>,
     path: Option<PathBuf>,
     /// Holds only [`Token::Attached`] and [`Token::InUse`], so that it sees everyone's other locks.
     file: File,
@@ -50,24 +54,41 @@ pub(crate) struct Segment {
     is_published: AtomicBool,
     is_durable: bool,
     map: Arc<Map>,
-    views: views::Views,
+    control: Region<Control>,
     warmed: AtomicBool,
 }
 
 impl Segment {
-    pub fn ledger(&self, lane: usize) -> &[LedgerEntry] {
-        let Geometry { ledgers, ledger_entries, .. } = self.geometry;
-        self.map.slice(ledgers + lane * ledger_entries * size_of::<LedgerEntry>(), ledger_entries)
+    #[inline(always)]
+    pub fn control(&self) -> &Control {
+        &self.control[0]
     }
 
-    /// A reader slot's head, its pin for each lane, and its log.
+    pub fn schema_json(&self) -> &[u8] {
+        &self.description[..self.header.schema_bytes as usize]
+    }
+
+    /// For each of so many fields, the offset of slot 0's value and the bytes to the next slot's.
+    pub fn field_table(&self, fields: usize) -> Result<Vec<[usize; 2]>> {
+        let start = (self.header.field_offsets as usize).wrapping_sub(layout::SCHEMA_OFFSET);
+        let table = self.description.get(start..).and_then(|rest| rest.get(..16 * fields));
+        table.map(bytemuck::pod_collect_to_vec).ok_or_else(|| self.damaged())
+    }
+
+    /// `count` values from an offset that the file gives, and so may be wrong.
+    pub fn region<T: Shared>(&self, offset: u64, count: usize) -> Result<Region<T>> {
+        (Region::new(&self.map, offset as usize, count).filter(|_| offset >= self.header.heads))
+            .ok_or_else(|| self.damaged())
+    }
+
+    /// Values within a [region](Self::region) that has been taken.
     #[inline]
-    pub fn reader(&self, slot: usize) -> (&ReaderHead, &[AtomicU64], &[AtomicU32]) {
-        let Geometry { readers, reader_bytes, lanes, log_entries, .. } = self.geometry;
-        let head = readers + slot * reader_bytes;
-        let pins = head + size_of::<ReaderHead>();
-        let log = pins + Geometry::pin_bytes(lanes);
-        (&self.map.slice(head, 1)[0], self.map.slice(pins, lanes), self.map.slice(log, log_entries))
+    pub fn slice<T: Shared>(&self, offset: usize, count: usize) -> &[T] {
+        self.map.slice(offset, count)
+    }
+
+    pub fn damaged(&self) -> Error {
+        open::damaged(&self.location)
     }
 
     /// Whether the file is on a disk, and so outlives a reboot.
@@ -117,24 +138,7 @@ impl Segment {
         self.map.sync(self.map.bytes_of(word)).map_err(|error| self.sync_failure(error))
     }
 
-    /// Waits until the mutable fields and their versions are on the disk.
-    pub fn sync_mutable(&self) -> Result<()> {
-        let leaves = self.schema.leaves().iter().zip(&self.geometry.fields);
-        (leaves.filter(|(leaf, _)| leaf.field.mutable))
-            .map(|(_, &[offset, stride])| offset..offset + self.geometry.slots * stride)
-            .chain([self.map.bytes_of(self.versions())])
-            .try_for_each(|bytes| self.map.sync(bytes).map_err(|error| self.sync_failure(error)))
-    }
-
-    /// Starts reading the values of these slots from the disk, where a touch reads only one page.
-    pub fn read_ahead(&self, slots: Range<u32>) {
-        let (first, end) = (slots.start as usize, slots.end as usize);
-        for &[offset, stride] in self.geometry.fields.iter().filter(|_| self.is_durable) {
-            self.map.read_ahead(offset + first * stride..offset + end * stride);
-        }
-    }
-
-    fn sync_failure(&self, error: std::io::Error) -> Error {
+    pub fn sync_failure(&self, error: std::io::Error) -> Error {
         Error::io(format!("cannot flush {}", self.location), error)
     }
 }

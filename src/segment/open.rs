@@ -2,23 +2,24 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
 use serde::{Deserialize, Serialize};
 
-use super::layout::{Geometry, Header, MAGIC, SCHEMA_OFFSET, VERSION};
+use super::layout::{Blueprint, CONTROL_OFFSET, Header, MAGIC, SCHEMA_OFFSET, VERSION};
 use super::lock::Token;
-use super::map::Map;
+use super::map::{Map, Region};
 use super::{Location, Segment, draft, kill_point, os};
 use crate::error::{bail, ensure};
-use crate::schema::limits;
-use crate::{Error, Result, Schema};
+use crate::schema::{check_features, limits};
+use crate::{Error, Result};
 
 /// What another process needs to open the same segment.
 #[derive(Serialize, Deserialize)]
@@ -33,27 +34,29 @@ struct Handle {
 
 impl Segment {
     /// A whole, empty segment that nobody else can find until it is [published](Self::publish).
-    pub fn create(
-        location: Location,
-        schema: Schema,
-        geometry: Geometry,
-        mode: u32,
-    ) -> Result<Self> {
+    pub fn create(location: Location, mut blueprint: Blueprint, mode: u32) -> Result<Self> {
+        let bytes = blueprint.add_region(0);
+        ensure!(
+            bytes < 1 << 46,
+            NoSpace,
+            "the buffer would take more than 64 TiB; lower the capacity"
+        );
         let path = location.path()?;
         let folder = path.as_deref().map(|path| path.parent().unwrap_or(path));
         let (file, hidden) = draft::create(folder, mode)?;
         kill_point("create.empty");
-        os::reserve(&file, geometry.file_bytes as u64, folder)?;
-        let header = geometry.header(os::random());
+        os::reserve(&file, bytes, folder)?;
+        let (description, header) = (blueprint.description(), &mut blueprint.header);
+        header.identity = os::random();
+        header.checksum = header.sum(&description);
         let write = |bytes: &[u8], offset: usize| {
             file.write_all_at(bytes, offset as u64)
                 .map_err(|error| Error::io(format!("cannot create {location}"), error))
         };
-        write(bytemuck::bytes_of(&header), 0)?;
+        write(bytemuck::bytes_of(header), 0)?;
         kill_point("create.header");
-        write(schema.to_json().as_bytes(), SCHEMA_OFFSET)?;
-        write(bytemuck::cast_slice(&geometry.fields), geometry.field_offsets)?;
-        let mut segment = Self::map(location, path, file, schema, geometry, header.identity)?;
+        write(&description, SCHEMA_OFFSET)?;
+        let mut segment = Self::read(location, path, file)?;
         (segment.draft, segment.is_published) = (hidden, false.into());
         segment.control().max_priority.store(1_f32.to_bits().into(), Relaxed);
         segment.control().created_at.store(os::now().to_bits(), Relaxed);
@@ -104,17 +107,24 @@ impl Segment {
 
     /// The format version that the file has now.
     pub fn version(&self) -> u64 {
-        self.version_word().load(SeqCst)
+        self.header_word(offset_of!(Header, version)).load(Relaxed)
     }
 
-    /// Ends a migration. What it has changed must be on the disk before.
+    /// Ends a migration. The version changes last, once all else is on the disk.
     pub fn set_current_version(&self) -> Result<()> {
-        self.version_word().store(VERSION, SeqCst);
-        self.sync_word(self.version_word())
+        let header = Header { checksum: self.header.sum(&self.description), ..self.header };
+        let words: &[u64] = bytemuck::cast_slice(std::slice::from_ref(&header));
+        for (at, &word) in words.iter().enumerate().skip(offset_of!(Header, place_stride) / 8) {
+            self.header_word(8 * at).store(word, Relaxed);
+        }
+        self.sync()?;
+        let version = self.header_word(offset_of!(Header, version));
+        version.store(VERSION, Relaxed);
+        self.sync_word(version)
     }
 
-    fn version_word(&self) -> &AtomicU64 {
-        &self.map.slice(std::mem::offset_of!(Header, version), 1)[0]
+    fn header_word(&self, offset: usize) -> &AtomicU64 {
+        &self.map.slice(offset, 1)[0]
     }
 
     /// Text from which [`Self::from_handle`] opens this segment, in any process of the machine.
@@ -129,7 +139,7 @@ impl Segment {
             pid: std::process::id(),
             fd: self.file.as_raw_fd(),
             inode: self.file.metadata().map_or(0, |metadata| metadata.ino()),
-            identity: self.identity,
+            identity: self.header.identity,
         };
         serde_json::to_string(&handle).expect("strings and numbers always serialise")
     }
@@ -151,7 +161,7 @@ impl Segment {
         {
             let file = Location::Temporary.open(&through_maker, true)?;
             let segment = Self::read(location.clone(), path.clone(), file)?;
-            if segment.identity == handle.identity {
+            if segment.header.identity == handle.identity {
                 return Ok(segment);
             }
         }
@@ -166,58 +176,35 @@ impl Segment {
         Self::open_at(location, path, false)
     }
 
-    /// Whether `path` is this segment's own file.
-    #[allow(dead_code)]
-    pub fn is_at(&self, path: &Path) -> bool {
-        let key = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
-        matches!((fs::metadata(path).map(key), self.file.metadata().map(key)), (Ok(a), Ok(b)) if a == b)
-    }
-
     fn read(location: Location, path: Option<PathBuf>, file: File) -> Result<Self> {
-        let (schema, geometry, identity) = describe(&file).map_err(|error| match error {
-            Error::Io { .. } => error,
-            _ => Error::Format(format!("{location} cannot be opened: {error}")),
-        })?;
-        let segment = Self::map(location, path, file, schema, geometry, identity)?;
-        segment.check_trailer().map(|_| segment)
-    }
-
-    fn map(
-        location: Location,
-        path: Option<PathBuf>,
-        file: File,
-        schema: Schema,
-        geometry: Geometry,
-        identity: u64,
-    ) -> Result<Self> {
-        let map = Map::new(&file, geometry.file_bytes)
+        let (header, description) = describe(&file, &location)?;
+        let map = Map::new(&file, header.file_bytes as usize)
             .map_err(|error| Error::io(format!("cannot map {location}"), error))?;
-        let (map, warmed) = (Arc::new(map), AtomicBool::new(false));
-        let views = super::views::Views::new(map.clone(), &schema, &geometry);
-        let is_durable = !os::is_in_memory(&file);
-        if is_durable {
-            map.expect_random_reads(geometry.values());
-        }
-        Ok(Self {
-            schema,
-            geometry,
+        let map = Arc::new(map);
+        let segment = Self {
+            control: Region::new(&map, CONTROL_OFFSET, 1).ok_or_else(|| damaged(&location))?,
+            is_durable: !os::is_in_memory(&file),
+            header,
             location,
-            identity,
+            description,
             path,
             file,
             draft: None,
             is_published: true.into(),
-            is_durable,
             map,
-            views,
-            warmed,
-        })
+            warmed: false.into(),
+        };
+        segment.check_trailer().map(|_| segment)
     }
 }
 
-/// Reads a file's schema and geometry, and checks every offset in it against its size.
-fn describe(file: &File) -> Result<(Schema, Geometry, u64)> {
-    let failure = |error| Error::io("cannot read the buffer's header", error);
+pub(super) fn damaged(location: &Location) -> Error {
+    Error::Format(format!("the header of {location} is damaged; restore it from a snapshot"))
+}
+
+/// Reads a file's header and the description after it, and sees that this release can use them.
+fn describe(file: &File, location: &Location) -> Result<(Header, Vec<u8>)> {
+    let failure = |error| Error::io(format!("cannot read the header of {location}"), error);
     let len = file.metadata().map_err(failure)?.len();
     let mut header = Header::zeroed();
     if len >= SCHEMA_OFFSET as u64 {
@@ -226,32 +213,35 @@ fn describe(file: &File) -> Result<(Schema, Geometry, u64)> {
     ensure!(
         header.magic == MAGIC,
         Format,
-        "it is not a stepring buffer; to read a saved file, load it"
+        "{location} is not a stepring buffer; to read a saved file, load it"
     );
-    ensure!(
-        (1..=VERSION).contains(&header.version),
-        Format,
-        "it has format version {}, and this release reads up to {VERSION}; upgrade stepring",
-        header.version
-    );
+    if header.version > VERSION {
+        let needs = format!("format version {}", header.version);
+        return Err(Error::Newer { what: location.to_string(), needs });
+    } else if header.version == 1 {
+        header = Header { place_stride: 24, priority_stride: 8, feature_bytes: 0, ..header };
+    }
     ensure!(
         header.file_bytes <= len,
         Format,
-        "it has {len} bytes where its header says {}; restore it from a snapshot",
+        "{location} has {len} bytes where its header says {}; restore it from a snapshot",
         header.file_bytes
     );
-    let damaged = "its header is damaged; restore it from a snapshot";
-    let room = (len - SCHEMA_OFFSET as u64).min(limits::SCHEMA_BYTES as u64);
-    ensure!(header.schema_bytes <= room, Format, "{damaged}");
-    let mut json = vec![0; header.schema_bytes as usize];
-    file.read_exact_at(&mut json, SCHEMA_OFFSET as u64).map_err(failure)?;
-    let schema = Schema::from_json(&json)?;
-    let geometry = Geometry::from_sizes(&schema, &header)?;
-    let expected = Header { version: header.version, ..geometry.header(header.identity) };
-    ensure!(expected == header, Format, "{damaged}");
-    let mut fields = vec![[0_usize; 2]; geometry.fields.len()];
-    file.read_exact_at(bytemuck::cast_slice_mut(&mut fields), geometry.field_offsets as u64)
-        .map_err(failure)?;
-    ensure!(fields == geometry.fields, Format, "{damaged}");
-    Ok((schema, geometry, header.identity))
+    let bytes = header.heads.wrapping_sub(SCHEMA_OFFSET as u64);
+    let text_bytes = header.schema_bytes.saturating_add(header.feature_bytes);
+    if header.heads > header.file_bytes
+        || !(text_bytes..2 * limits::SCHEMA_BYTES as u64).contains(&bytes)
+    {
+        return Err(damaged(location));
+    }
+    let mut description = vec![0; bytes as usize];
+    file.read_exact_at(&mut description, SCHEMA_OFFSET as u64).map_err(failure)?;
+    // The fuzzer could never get past the checksum.
+    let is_whole = header.checksum == header.sum(&description) || cfg!(fuzzing);
+    if !(header.version == 1 || header.version == VERSION && is_whole) {
+        return Err(damaged(location));
+    }
+    let features = &description[header.schema_bytes as usize..text_bytes as usize];
+    check_features(location, String::from_utf8_lossy(features).split_whitespace())?;
+    Ok((header, description))
 }

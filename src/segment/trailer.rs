@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Segment;
 use crate::error::ensure;
@@ -13,8 +13,8 @@ const MOST_BYTES: u64 = 64 << 20;
 
 impl Segment {
     fn trailer_bytes(&self) -> Range<u64> {
-        let word = self.control().trailer.load(SeqCst);
-        let start = self.geometry.file_bytes as u64 + (word >> 32);
+        let word = self.control().trailer.load(Relaxed);
+        let start = self.header.file_bytes + (word >> 32);
         start..start + u64::from(word as u32)
     }
 
@@ -44,8 +44,8 @@ impl Segment {
         (self.file.write_all_at(bytes, start))
             .map_err(|error| Error::io(format!("cannot write {}", self.location), error))?;
         self.sync()?;
-        let offset = start - self.geometry.file_bytes as u64;
-        self.control().trailer.store(offset << 32 | bytes.len() as u64, SeqCst);
+        let offset = start - self.header.file_bytes;
+        self.control().trailer.store(offset << 32 | bytes.len() as u64, Relaxed);
         Ok(())
     }
 }

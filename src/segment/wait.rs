@@ -24,17 +24,6 @@ impl Wait {
         Self { timeout, since: None, warned: false }
     }
 
-    /// Repeats `attempt` while there is too little data.
-    #[inline]
-    pub fn for_data<T>(mut self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        loop {
-            match attempt() {
-                Err(shortage @ Error::NotEnoughData(_)) => self.pause(shortage)?,
-                done => return done,
-            }
-        }
-    }
-
     /// Sleeps for a slice because of `obstacle`, which is the error if no waiting was allowed.
     #[cold]
     pub fn pause(&mut self, obstacle: Error) -> Result<()> {

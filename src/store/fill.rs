@@ -66,7 +66,7 @@ impl NewBuffer<'_> {
             && fits(snapshot.longest_lane())
         {
             let buffer = self.draft(own_lanes, snapshot.longest_lane(), least)?;
-            let rows = snapshot.restore(&buffer.lanes)?;
+            let rows = snapshot.restore(&buffer.values)?;
             return Ok((buffer, Inheritance::SameIds(rows)));
         }
         // Surveying reads every step once more, so a likely size is tried first.

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::placement::{Episode, Piece, Placement, Start, Survey};
@@ -11,7 +10,7 @@ use crate::batch::{memory, same_when_squeezed};
 use crate::error::bail;
 use crate::lane::PRIORITY_EPSILON;
 use crate::schema::{Role, top_key};
-use crate::write::{Crew, Part, Rows, Selection, Wanted};
+use crate::write::{Part, Rows, Selection, Wanted, WriterCore};
 use crate::{Batch, Buffer, Column, Error, FOREVER, Location, Result, Schema, Value, host};
 
 /// Small enough to stay in the processor's cache between reading and writing.
@@ -125,17 +124,17 @@ impl Transfer<'_> {
         let pieces = self.in_reading_order(&whole);
         let is_interleaved = pieces.iter().any(|piece| piece.start == Start::Continued);
         let envs = if is_interleaved { whole.rows.len() } else { 1 };
-        let (scratch, mut crew) = self.scratch(envs)?;
+        let (scratch, mut core) = self.scratch(envs)?;
         let mut progress = self.progress("checking", self.steps());
         let mut episodes = vec![Vec::<Episode>::new(); whole.rows.len()];
         let mut next_rows = vec![0; envs];
         for Piece { lane, steps, start, .. } in pieces {
             let (env, episodes) = (lane % envs, &mut episodes[lane]);
             if start != Start::Continued {
-                cut(&mut crew, env);
+                cut(&mut core, env);
             }
-            self.copy(lane, steps, &mut crew, env, |ids| {
-                for (_, row) in ids.iter().filter_map(|&id| scratch.lanes.geometry.locate(id)) {
+            self.copy(lane, steps, &mut core, env, |ids| {
+                for (_, row) in ids.iter().filter_map(|&id| scratch.lanes.ids().locate(id)) {
                     let lead_rows =
                         (row - std::mem::replace(&mut next_rows[env], row + 1)) as usize;
                     let step = episodes.last().map_or(0, |last| last.steps.end);
@@ -159,9 +158,9 @@ impl Transfer<'_> {
 
     /// Writes into a new buffer that nobody else has yet.
     pub fn write(self, placement: &Placement, buffer: &Buffer) -> Result<()> {
-        let mut crew = claim(buffer, buffer.lanes())?;
-        self.write_pieces(placement, &mut crew, buffer)?;
-        crew.close()
+        let mut core = claim(buffer, buffer.lanes())?;
+        self.write_pieces(placement, &mut core)?;
+        core.close()
     }
 
     /// Claims so many lanes, and writes what `place` puts in their free rows. Others see none of
@@ -172,39 +171,34 @@ impl Transfer<'_> {
         lanes: usize,
         place: impl FnOnce(&[usize]) -> Result<Placement>,
     ) -> Result<()> {
-        let mut crew = claim(buffer, lanes)?;
-        let rooms = crew.lanes().map(|lane| buffer.lanes.lane(lane).free_rows() as usize);
+        let mut core = claim(buffer, lanes)?;
+        let rooms = core.lanes().map(|lane| buffer.lanes.lane(lane).free_rows() as usize);
         let placement = place(&rooms.collect::<Vec<_>>())?;
-        crew.appenders().for_each(|appender| appender.withhold(&buffer.lanes));
-        self.write_pieces(&placement, &mut crew, buffer)?;
-        crew.appenders().for_each(|appender| appender.publish(&buffer.lanes));
-        crew.close()
+        core.appenders().for_each(|appender| appender.withhold(&buffer.lanes));
+        self.write_pieces(&placement, &mut core)?;
+        core.appenders().for_each(|appender| appender.publish(&buffer.lanes));
+        core.close()
     }
 
-    fn write_pieces(self, placement: &Placement, crew: &mut Crew, buffer: &Buffer) -> Result<()> {
+    fn write_pieces(self, placement: &Placement, core: &mut WriterCore) -> Result<()> {
         let steps = placement.pieces.iter().map(|piece| piece.steps.len()).sum();
         let mut progress = self.progress("loading", steps);
-        // Lanes that only wait for their turn are no reason to warn of unused ones.
-        let wrapped = &buffer.lanes.control().wrapped;
-        let had_wrapped = wrapped.swap(1, Relaxed);
-        let written = self.in_reading_order(placement).into_iter().try_for_each(|piece| {
+        self.in_reading_order(placement).into_iter().try_for_each(|piece| {
             let Piece { lane, mut steps, target, start } = piece;
             if start != Start::Continued {
-                cut(crew, target);
+                cut(core, target);
             }
             if start == Start::Split && self.schema.stack() > 1 {
                 let first = self.with_whole_stacks(lane, steps.start)?;
-                self.extend(crew, target, &first.steps)?;
+                self.extend(core, target, &first.steps)?;
                 if first.cut {
-                    cut(crew, target);
+                    cut(core, target);
                 }
                 progress.advance(1)?;
                 steps.start += 1;
             }
-            self.copy(lane, steps, crew, target, |ids| progress.advance(ids.len()))
-        });
-        wrapped.store(had_wrapped, Relaxed);
-        written
+            self.copy(lane, steps, core, target, |ids| progress.advance(ids.len()))
+        })
     }
 
     /// A recording is read file by file, since each of its files has a part of every lane.
@@ -228,7 +222,7 @@ impl Transfer<'_> {
         self,
         lane: usize,
         mut steps: Range<usize>,
-        crew: &mut Crew,
+        core: &mut WriterCore,
         env: usize,
         mut written: impl FnMut(&[i64]) -> Result<()>,
     ) -> Result<()> {
@@ -236,9 +230,9 @@ impl Transfer<'_> {
         while !steps.is_empty() {
             let chunk =
                 self.source.read(lane, steps.start..steps.end.min(steps.start + at_once))?;
-            let ids = self.extend(crew, env, &self.fitted(chunk.steps)?)?;
+            let ids = self.extend(core, env, &self.fitted(chunk.steps)?)?;
             if chunk.cut {
-                cut(crew, env);
+                cut(core, env);
             }
             steps.start += ids.len();
             written(&ids)?;
@@ -246,8 +240,8 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    fn extend(self, crew: &mut Crew, env: usize, steps: &Batch) -> Result<Vec<i64>> {
-        crew.extend_env(env, |input| input.set_part(Part::Row, steps.into())).map_err(|error| {
+    fn extend(self, core: &mut WriterCore, env: usize, steps: &Batch) -> Result<Vec<i64>> {
+        core.extend_env(env, |input| input.set_part(Part::Row, steps.into())).map_err(|error| {
             let path = self.path;
             match error {
                 Error::Schema(cause) if *self.schema == self.source.summary().schema => {
@@ -289,10 +283,10 @@ impl Transfer<'_> {
 
     /// One step, with the older frames that the steps before it would have left in a lane.
     fn with_whole_stacks(self, lane: usize, step: usize) -> Result<Chunk> {
-        let (scratch, mut crew) = self.scratch(1)?;
+        let (scratch, mut core) = self.scratch(1)?;
         let mut newest = Vec::new();
         let steps = (step + 1).saturating_sub(self.schema.stack())..step + 1;
-        self.copy(lane, steps, &mut crew, 0, |ids| {
+        self.copy(lane, steps, &mut core, 0, |ids| {
             newest = Vec::from_iter(ids.last().copied());
             Ok(())
         })?;
@@ -306,11 +300,10 @@ impl Transfer<'_> {
         Ok(Chunk { steps: step, cut })
     }
 
-    fn scratch(self, lanes: usize) -> Result<(Buffer, Crew)> {
+    fn scratch(self, lanes: usize) -> Result<(Buffer, WriterCore)> {
         let options = Buffer::options(self.schema, lanes * (2 * self.schema.stack() + 2));
         let buffer = options.lanes(lanes).create(Location::Temporary)?;
-        buffer.lanes.control().wrapped.store(1, Relaxed);
-        claim(&buffer, lanes).map(|crew| (buffer, crew))
+        claim(&buffer, lanes).map(|core| (buffer, core))
     }
 
     fn progress(self, verb: &str, steps: usize) -> Progress {
@@ -319,12 +312,13 @@ impl Transfer<'_> {
 }
 
 /// Takes `lanes` free lanes at once, for writes that wait for readers as long as they need.
-fn claim(buffer: &Buffer, lanes: usize) -> Result<Crew> {
-    let mut crew = Crew::new(&buffer.lanes, Wanted::Any(lanes), Duration::ZERO)?;
-    crew.set_timeout(FOREVER);
-    Ok(crew)
+fn claim(buffer: &Buffer, lanes: usize) -> Result<WriterCore> {
+    let mut core = WriterCore::new(&buffer.values, Wanted::Any(lanes), Duration::ZERO)?;
+    core.set_timeout(FOREVER);
+    core.appenders().for_each(|appender| appender.is_loading = true);
+    Ok(core)
 }
 
-fn cut(crew: &mut Crew, env: usize) {
-    crew.cut(&Selection { rows: Rows::One, pairs: &[(env, 0)] });
+fn cut(core: &mut WriterCore, env: usize) {
+    core.cut(&Selection { rows: Rows::One, pairs: &[(env, 0)] });
 }

@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::pen::Pen;
+use super::lane_writer::LaneWriter;
 use crate::error::ensure;
 use crate::lane::{Lanes, Owners};
 use crate::segment::{FOREVER, Generation, Job, Locks, Token, Wait, os};
+use crate::values::Values;
 use crate::{Error, Result, host};
 
 /// Which lanes to claim.
@@ -31,12 +32,13 @@ impl Wanted {
     /// Whether this thread's own writers leave too few lanes.
     fn is_blocked_by_this_thread(self, lanes: &Lanes) -> bool {
         HELD.with_borrow(|claims| {
-            let mut own = (claims.iter().filter_map(Weak::upgrade))
-                .filter(|held| held.buffer == lanes.identity && held.generation.is_current());
+            let mut own = (claims.iter().filter_map(Weak::upgrade)).filter(|held| {
+                held.buffer == lanes.segment().header.identity && held.generation.is_current()
+            });
             match self {
                 Self::Lane(lane) => own.any(|held| held.lanes.contains(&lane)),
                 Self::Any(count) => {
-                    count + own.map(|held| held.lanes.len()).sum::<usize>() > lanes.geometry.lanes
+                    count + own.map(|held| held.lanes.len()).sum::<usize>() > lanes.count()
                 }
             }
         })
@@ -46,16 +48,18 @@ impl Wanted {
 /// Lanes with their writers' state. Dropping it cuts their episodes and frees them.
 pub(super) struct Claim {
     pub lanes: Arc<Lanes>,
+    pub values: Arc<Values>,
     pub locks: Locks,
-    pub pens: Vec<Pen>,
+    pub writers: Vec<LaneWriter>,
     pub timeout: Duration,
     _held: Arc<Held>,
 }
 
 impl Claim {
     /// Takes all the lanes wanted, or none.
-    pub fn new(lanes: &Arc<Lanes>, wanted: Wanted, timeout: Duration) -> Result<Self> {
-        let (total, location) = (lanes.geometry.lanes, &lanes.location);
+    pub fn new(values: &Arc<Values>, wanted: Wanted, timeout: Duration) -> Result<Self> {
+        let lanes = &values.lanes;
+        let (total, location) = (lanes.count(), lanes.location());
         let (candidates, count) = match wanted {
             Wanted::Lane(lane) => (lanes.checked_lane(lane)?.index..lane + 1, 1),
             Wanted::Any(count) => (0..total, count),
@@ -66,7 +70,7 @@ impl Claim {
             NoFreeLane,
             "{count} envs need a lane each, and {location} has {total}; create it with lanes={count}"
         );
-        let (locks, mut wait) = (lanes.locks()?, Wait::new(timeout));
+        let (locks, mut wait) = (lanes.segment().locks()?, Wait::new(timeout));
         let mut taken = Vec::with_capacity(count);
         loop {
             // Others may remember an id as dead, so each try has a new one.
@@ -75,7 +79,7 @@ impl Claim {
                 continue;
             }
             let mut candidates: Vec<_> = candidates.clone().collect();
-            candidates.sort_by_cached_key(|&lane| lanes.lane(lane).window().end);
+            candidates.sort_by_cached_key(|&lane| lanes.lane(lane).held().end);
             for lane in candidates {
                 if taken.len() < count && owners.try_claim(lanes.lane(lane), id)? {
                     taken.push(lane);
@@ -109,10 +113,13 @@ impl Claim {
             )))?;
         }
         taken.sort_unstable();
-        lanes.warm();
-        let pens = taken.iter().map(|&lane| Pen::resume(lanes, lane)).collect();
-        let held =
-            Arc::new(Held { buffer: lanes.identity, generation: Generation::now(), lanes: taken });
+        lanes.segment().warm();
+        let writers = taken.iter().map(|&lane| LaneWriter::resume(lanes, lane)).collect();
+        let held = Arc::new(Held {
+            buffer: lanes.segment().header.identity,
+            generation: Generation::now(),
+            lanes: taken,
+        });
         HELD.with_borrow_mut(|claims| {
             // Only when the list is full, so that many writers cost no more for each.
             if claims.len() == claims.capacity() {
@@ -120,7 +127,14 @@ impl Claim {
             }
             claims.push(Arc::downgrade(&held));
         });
-        Ok(Self { lanes: lanes.clone(), locks, pens, timeout, _held: held })
+        Ok(Self {
+            lanes: lanes.clone(),
+            values: values.clone(),
+            locks,
+            writers,
+            timeout,
+            _held: held,
+        })
     }
 
     #[inline]
@@ -135,12 +149,12 @@ impl Claim {
 
     /// Frees the lanes, once only, and makes what was written to a disk last.
     pub fn release(&mut self) -> Result<()> {
-        if self.pens.is_empty() || !self.locks.is_ours() {
+        if self.writers.is_empty() || !self.locks.is_ours() {
             return Ok(());
         }
-        for mut pen in self.pens.drain(..) {
-            pen.cut(&self.lanes);
-            self.lanes.lane(pen.appender.lane).disown();
+        for mut writer in self.writers.drain(..) {
+            writer.cut(&self.lanes);
+            self.lanes.lane(writer.appender.lane).disown();
         }
         self.locks.unlock(&Token::WRITERS);
         self.lanes.flush_if_kept(FOREVER)

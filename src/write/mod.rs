@@ -1,14 +1,14 @@
 //! Writers: of one environment, and of many.
 
 mod claim;
-mod crew;
+mod core;
 mod input;
+mod lane_writer;
 mod origin;
-mod pen;
 mod vector;
 
+pub(crate) use self::core::{Selection, Steps, WriterCore};
 pub(crate) use claim::Wanted;
-pub(crate) use crew::{Crew, Selection, Steps};
 pub(crate) use input::{Input, Part, Rows};
 pub(crate) use vector::Fleet;
 pub use vector::{Autoreset, Envs, VectorWriter};
@@ -84,13 +84,13 @@ impl<'a> Step<'a> {
 ///
 /// A call that fails with [`Error::Schema`](crate::Error::Schema) has written nothing.
 pub struct Writer {
-    pub(crate) crew: Crew,
+    pub(crate) core: WriterCore,
 }
 
 impl Writer {
     /// The lane that it writes.
     pub fn lane(&self) -> usize {
-        self.crew.lanes().sum()
+        self.core.lanes().sum()
     }
 
     /// Starts an episode. One that was left open is cut: its steps stay, and bootstrap as usual.
@@ -102,13 +102,13 @@ impl Writer {
         &mut self,
         fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
-        self.crew.reset(&Selection::SINGLE, fill)
+        self.core.reset(&Selection::SINGLE, fill)
     }
 
     /// Writes a step of the open episode, and returns its id. A failure cuts the episode.
     pub fn step(&mut self, step: Step<'_>) -> Result<i64> {
         let (mut id, envs, mode) = ([-1], &Selection::SINGLE, Autoreset::Disabled);
-        self.crew.step(envs, mode, &mut id, |input, _| step.fill(input), |_, _| Ok(()))?;
+        self.core.step(envs, mode, &mut id, |input, _| step.fill(input), |_, _| Ok(()))?;
         Ok(id[0])
     }
 
@@ -125,18 +125,18 @@ impl Writer {
         fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
     ) -> Result<i64> {
         let mut id = [-1];
-        self.crew.add(&Selection::SINGLE, &mut id, fill)?;
+        self.core.add(&Selection::SINGLE, &mut id, fill)?;
         Ok(id[0])
     }
 
     /// Like [`add`](Self::add) for many rows, in time order, such as a [`Batch`](crate::Batch).
     pub fn extend<'a>(&mut self, rows: impl Into<Record<'a>>) -> Result<Vec<i64>> {
-        self.crew.extend(|input| input.set_part(Part::Row, rows.into()))
+        self.core.extend(|input| input.set_part(Part::Row, rows.into()))
     }
 
     /// Frees the lane, as dropping does, and reports a failure to flush a buffer that is a file.
     pub fn close(self) -> Result<()> {
-        self.crew.close()
+        self.core.close()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::{Crew, Input, Part, Rows, Selection, Step, Steps};
+use super::{Input, Part, Rows, Selection, Step, Steps, WriterCore};
 use crate::error::{bail, ensure};
 use crate::{Error, Record, Result};
 
@@ -34,7 +34,7 @@ pub enum Envs<'a> {
 
 /// A [`VectorWriter`] whose values come from `fill` functions.
 pub(crate) struct Fleet {
-    pub crew: Crew,
+    pub core: WriterCore,
     pub autoreset: Autoreset,
     /// Every env, with its own row.
     all: Vec<(usize, usize)>,
@@ -65,9 +65,9 @@ fn choose<'a>(all: &'a [(usize, usize)], envs: Envs<'_>) -> Result<Chosen<'a>> {
 }
 
 impl Fleet {
-    pub fn new(crew: Crew, autoreset: Autoreset) -> Self {
-        let all = (0..crew.lanes().len()).map(|env| (env, env)).collect();
-        Self { crew, autoreset, all }
+    pub fn new(core: WriterCore, autoreset: Autoreset) -> Self {
+        let all = (0..core.lanes().len()).map(|env| (env, env)).collect();
+        Self { core, autoreset, all }
     }
 
     pub fn reset<'a>(
@@ -76,22 +76,22 @@ impl Fleet {
         fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
         let (rows, pairs) = choose(&self.all, envs)?;
-        self.crew.reset(&Selection { rows: Rows::Many(rows), pairs: &pairs }, fill)
+        self.core.reset(&Selection { rows: Rows::Many(rows), pairs: &pairs }, fill)
     }
 
     /// Cuts every episode, after a step of which it is unknown whose it was.
     pub fn fail(&mut self, error: Error) -> Error {
-        self.crew.fail(&Selection { rows: Rows::Unknown, pairs: &self.all }, error)
+        self.core.fail(&Selection { rows: Rows::Unknown, pairs: &self.all }, error)
     }
 
     /// Cuts every episode.
     pub fn cut(&mut self) {
-        self.crew.cut(&Selection { rows: Rows::Unknown, pairs: &self.all });
+        self.core.cut(&Selection { rows: Rows::Unknown, pairs: &self.all });
     }
 
     /// Whether each env's next row will be a step.
     pub fn stepping(&self) -> Vec<bool> {
-        self.crew.steps(&Selection { rows: Rows::Many(self.all.len()), pairs: &self.all }).by_row()
+        self.core.steps(&Selection { rows: Rows::Many(self.all.len()), pairs: &self.all }).by_row()
     }
 
     pub fn step<'a>(
@@ -105,7 +105,7 @@ impl Fleet {
             Err(error) => return Err(self.fail(error)),
         };
         let (envs, mut ids) = (Selection { rows: Rows::Many(rows), pairs: &pairs }, vec![-1; rows]);
-        self.crew.step(&envs, self.autoreset, &mut ids, fill, fill_final)?;
+        self.core.step(&envs, self.autoreset, &mut ids, fill, fill_final)?;
         Ok(ids)
     }
 
@@ -116,7 +116,7 @@ impl Fleet {
     ) -> Result<Vec<i64>> {
         let (rows, pairs) = choose(&self.all, envs)?;
         let mut ids = vec![-1; rows];
-        self.crew.add(&Selection { rows: Rows::Many(rows), pairs: &pairs }, &mut ids, fill)?;
+        self.core.add(&Selection { rows: Rows::Many(rows), pairs: &pairs }, &mut ids, fill)?;
         Ok(ids)
     }
 }
@@ -131,7 +131,7 @@ pub struct VectorWriter {
 impl VectorWriter {
     /// The lane of each env.
     pub fn lanes(&self) -> Vec<usize> {
-        self.fleet.crew.lanes().collect()
+        self.fleet.core.lanes().collect()
     }
 
     /// Starts an episode in each of `envs`, cutting those that were open.
@@ -162,7 +162,7 @@ impl VectorWriter {
 
     /// Frees the lanes, as dropping does, and reports a failure to flush a buffer that is a file.
     pub fn close(self) -> Result<()> {
-        self.fleet.crew.close()
+        self.fleet.core.close()
     }
 }
 

@@ -97,8 +97,15 @@ fn an_outside_client_reads_what_the_buffer_holds() -> Result<()> {
     for row in end - client.header("lane_capacity") + 1..end {
         let slot = client.slot(2, row);
         let flags = client.bytes(client.header("flags") + slot, 1)[0];
-        let place = |word| client.word(client.header("places") + 24 * slot + offset("Place", word));
-        let cell = client.word(client.header("priorities") + 8 * slot);
+        let place = |word| {
+            client.word(
+                client.header("places")
+                    + client.header("place_stride") * slot
+                    + offset("Place", word),
+            )
+        };
+        let cell =
+            client.word(client.header("priorities") + client.header("priority_stride") * slot);
         assert!(cell >> 32 == row && client.head(2, "reclaimed") < row);
         if flags & 1 != 0 {
             let [next_obs, action, note] =

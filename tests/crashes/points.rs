@@ -39,7 +39,7 @@ fn casting(point: &str) -> (&'static [Role], &'static [usize]) {
         ("pin", "claimed") => (&[Leaser, Updater], &[0]),
         ("pin", _) => (&[Leaser, Updater], &[0, 1, 2]),
         ("update" | "priority", _) => (&[Updater], &[0, 5]),
-        ("pace", _) => (&[Pacer], &[0]),
+        ("rate", _) => (&[RateLimiter], &[0]),
         ("clear", _) => (&[Clearer], &[0, 1]),
         ("flush", _) => (&[Flusher], &[0, 1]),
         ("replace" | "save", _) => (&[Snapshotter, Recorder], &[0]),
@@ -54,7 +54,7 @@ fn prepare<'a>(stage: &'a Stage, point: &str) -> Option<Actor<'a>> {
     match point.split_once('.').unwrap().0 {
         // Two, as the victim's own first read takes over one's slot.
         "sweep" => drop([(); 2].map(|()| Actor::stopped_at(stage, Leaser, "pin.every_row", 0))),
-        "lift" => Actor::stopped_at(stage, Pacer, "pace.spent", 0).kill(),
+        "lift" => Actor::stopped_at(stage, RateLimiter, "rate.spent", 0).kill(),
         "revoke" => return Some(Actor::stopped_at(stage, Snapshotter, "pin.narrowed", 0)),
         "replace" | "save" | "rotate" | "record" => {
             Snapshotter.take_turns(stage, 1);

@@ -23,7 +23,7 @@ pub enum Role {
     Sampler,
     Leaser,
     Updater,
-    Pacer,
+    RateLimiter,
     Clearer,
     Flusher,
     Creator,
@@ -66,7 +66,7 @@ impl Role {
             }
             Self::Leaser => lease(stage, again),
             Self::Updater => update(stage, again),
-            Self::Pacer => {
+            Self::RateLimiter => {
                 let mut sampler =
                     buffer.sampler().rate_limit(RateLimit::new(4.0, 500.0)).build()?;
                 repeat(again, || count(stage, sampler.sample(256), 1))

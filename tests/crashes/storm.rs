@@ -29,7 +29,7 @@ struct Tally {
 /// Each of the other roles takes part in every third round.
 fn cast(seed: u64) -> Vec<Role> {
     let mut roles = vec![Collector(0), Collector(1), Learner, Sampler, Sampler, Leaser, Updater];
-    let others: [&[Role]; 3] = [&[Pacer, Snapshotter], &[Clearer, Updater], &[Recorder]];
+    let others: [&[Role]; 3] = [&[RateLimiter, Snapshotter], &[Clearer, Updater], &[Recorder]];
     roles.extend(others[seed as usize % others.len()]);
     roles
 }

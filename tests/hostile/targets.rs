@@ -144,9 +144,11 @@ pub fn segment(input: &[u8]) {
 /// The input is the schema's JSON, under a header that is true to it.
 pub fn schema(input: &[u8]) {
     let mut bytes = [&SAMPLES[0][0][..1024], input].concat();
-    for (at, size) in [(16, bytes.len()), (56, input.len())] {
+    // Version 1 has no checksum to get past. The others are the file's size, the schema's and its end.
+    for (at, size) in [(8, 1), (16, bytes.len() + 8), (56, input.len()), (88, bytes.len() + 8)] {
         bytes[at..at + 8].copy_from_slice(&(size as u64).to_ne_bytes());
     }
+    bytes.extend([0; 8]);
     with_file(&bytes, |path| Buffer::attach(path).map(drop));
 }
 

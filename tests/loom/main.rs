@@ -1,16 +1,22 @@
 //! Loom checks the protocol that ships, and that it breaks when any one ordering is weakened.
 
 mod models;
-#[path = "../../src/lane/protocol.rs"]
+#[path = "../../src/lane/protocol/mod.rs"]
 mod protocol;
 mod sync;
 
+use std::fs;
 use std::panic::catch_unwind;
+use std::path::Path;
 
 use models::{MODELS, WRITER_FIRST};
 use sync::{VISITED, WEAKENED};
 
-const SOURCE: &str = include_str!("../../src/lane/protocol.rs");
+const SOURCES: [(&str, &str); 3] = [
+    ("cells.rs", include_str!("../../src/lane/protocol/cells.rs")),
+    ("counters.rs", include_str!("../../src/lane/protocol/counters.rs")),
+    ("pins.rs", include_str!("../../src/lane/protocol/pins.rs")),
+];
 
 fn passes(model: fn()) -> bool {
     [false, true].into_iter().all(|writer_first| {
@@ -20,15 +26,31 @@ fn passes(model: fn()) -> bool {
 }
 
 /// The lines of code that name an ordering above `Relaxed`, once for each that they name.
-fn lines_with_orderings() -> Vec<u32> {
-    let code = (1..).zip(SOURCE.lines()).filter(|(_, line)| !line.starts_with("use "));
+fn lines_with_orderings(source: &str) -> impl Iterator<Item = u32> {
+    let code = (1..).zip(source.lines()).filter(|(_, line)| !line.starts_with("use "));
     code.flat_map(|(number, line)| {
         let words = line.split("//").take(1).flat_map(|it| it.split(|c: char| !c.is_alphabetic()));
         words
             .filter(|word| ["Acquire", "Release", "AcqRel", "SeqCst"].contains(word))
             .map(move |_| number)
     })
-    .collect()
+}
+
+#[test]
+fn no_ordering_stands_outside_the_protocol() {
+    fn check(folder: &Path) {
+        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+            if path.is_file() {
+                let source = fs::read_to_string(&path).unwrap();
+                assert_eq!(lines_with_orderings(&source).next(), None, "in {path:?}");
+            } else if !path.ends_with("protocol") {
+                check(&path);
+            }
+        }
+    }
+    for folder in ["segment", "lane", "values", "write", "sample"] {
+        check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(folder));
+    }
 }
 
 #[test]
@@ -38,17 +60,21 @@ fn the_protocol_holds_and_needs_every_ordering() {
         VISITED.take()
     });
     let sites: std::collections::BTreeSet<_> = visits.iter().flatten().copied().collect();
-    let lines: Vec<_> = sites.iter().map(|&(line, _)| line).collect();
-    assert_eq!(lines, lines_with_orderings(), "every ordering needs a model that reaches it");
+    let lines: Vec<_> = sites.iter().map(|&(file, line, _)| (file, line)).collect();
+    let written = SOURCES
+        .iter()
+        .flat_map(|&(file, source)| lines_with_orderings(source).map(move |line| (file, line)));
+    assert_eq!(lines, written.collect::<Vec<_>>(), "every ordering needs a model that reaches it");
 
     let mut needless = Vec::new();
-    for site @ (line, _) in sites {
+    for site @ (file, line, _) in sites {
         WEAKENED.set(Some(site));
         let mut reaching = MODELS.iter().zip(&visits).filter(|(_, visits)| visits.contains(&site));
-        let code = SOURCE.lines().nth(line as usize - 1).unwrap().trim();
+        let source = SOURCES.iter().find(|source| source.0 == file).unwrap().1;
+        let code = source.lines().nth(line as usize - 1).unwrap().trim();
         match reaching.find(|((_, model), _)| !passes(*model)) {
-            Some(((name, _), _)) => println!("line {line}, `{code}`, is why {name}"),
-            None => needless.push((line, code)),
+            Some(((name, _), _)) => println!("{file}:{line}, `{code}`, is why {name}"),
+            None => needless.push((file, line, code)),
         }
     }
     assert!(needless.is_empty(), "no model fails when these are weakened: {needless:#?}");

@@ -9,7 +9,9 @@ use std::rc::Rc;
 use loom::cell::UnsafeCell;
 use loom::thread;
 
-use crate::protocol::{Copied, Counters, Log, Pin, PinWords, PriorityCell, Stamped, Version};
+use crate::protocol::{
+    Copied, Counters, Log, Owner, Pin, PinWords, PriorityCell, Ring, Room, Stamped, Version,
+};
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{AtomicU32, AtomicU64};
 
@@ -17,7 +19,12 @@ macro_rules! named {
     ($($model:ident),+ $(,)?) => { [$((stringify!($model), $model as fn())),+] };
 }
 
-pub const MODELS: [(&str, fn()); 13] = named![
+pub const MODELS: [(&str, fn()); 18] = named![
+    a_writer_that_runs_ahead_stops_at_a_pin,
+    rows_of_an_unchanged_revision_can_be_pinned,
+    the_disk_learns_of_every_flushed_row_that_is_overwritten,
+    a_restored_lane_is_whole_once_it_is_seen,
+    the_next_owner_sees_the_last_ones_rows,
     a_copy_that_passes_its_check_is_whole,
     a_pinned_row_is_left_alone,
     a_raised_pin_lets_go_only_of_what_was_read,
@@ -77,28 +84,33 @@ impl Slot for UnsafeCell<()> {
 
 type Pinned = UnsafeCell<()>;
 
-const SLOTS: u64 = 2;
+/// One row is held. With two spare ones, `reclaimed` runs a row ahead of the writer's need.
+const RING: Ring = Ring { capacity: 1, slots: 3, row_limit: 99 };
 
-/// A lane with a window of one row, a spare one, and one reader slot. A row holds its own number.
+/// A lane with one reader slot. A row holds its own number.
 #[derive(Default)]
 struct Lane<S> {
-    committed: AtomicU64,
-    reclaimed: AtomicU64,
+    counters: [AtomicU64; 5],
     state: AtomicU64,
     pins: [AtomicU64; 1],
     bitmap: AtomicU64,
-    slots: [S; SLOTS as usize],
+    slots: [S; RING.slots as usize],
+    /// The writer's own: the rows below this one are known to be free.
+    free_below: Cell<u64>,
+    /// Whether the writer has put `reclaimed` on the disk.
+    has_synced: Cell<bool>,
 }
 
 impl<S: Slot> Lane<S> {
     fn with_first_row() -> Self {
         let lane = Self::default();
-        lane.fill(0);
+        lane.write(0..1, 0, drop);
         lane
     }
 
     fn counters(&self) -> Counters<'_> {
-        Counters { committed: &self.committed, reclaimed: &self.reclaimed }
+        let [committed, reclaimed, floor, cut_at, flushed] = &self.counters;
+        Counters { committed, reclaimed, floor, cut_at, flushed }
     }
 
     fn pins(&self) -> PinWords<'_> {
@@ -106,38 +118,49 @@ impl<S: Slot> Lane<S> {
     }
 
     fn slot(&self, row: u64) -> &S {
-        &self.slots[(row % SLOTS) as usize]
+        &self.slots[(row % RING.slots) as usize]
     }
 
-    fn fill(&self, row: u64) {
-        self.slot(row).put(row);
-        self.counters().commit(row + 1);
-    }
-
-    /// Overwrites the oldest row, unless a pin is still in the way after `waits` calls of `wait`.
-    fn overwrite(&self, row: u64, mut waits: usize, wait: impl Fn(Pin)) {
-        let gone = row + 1 - SLOTS;
-        self.counters().reclaim(gone);
-        let wait =
-            |pin| waits.checked_sub(1).map(|left| waits = left).map(|()| wait(pin)).ok_or(());
-        if PinWords::pinning(&self.bitmap) == 0 || self.pins().outwait(0, gone, wait).is_ok() {
-            self.fill(row);
+    /// Writes rows as an `Appender` does. It stops if a pin is still in the way after `waits` calls
+    /// of `wait`.
+    fn write(&self, rows: std::ops::Range<u64>, mut waits: usize, wait: impl Fn(Pin)) {
+        for row in rows {
+            if row >= self.free_below.get() {
+                let room =
+                    Room { lane: 0, committed: row, had: self.free_below.get(), needed: row + 1 };
+                let sync = || {
+                    self.has_synced.set(true);
+                    Ok(())
+                };
+                let pinning =
+                    || (PinWords::pinning(&self.bitmap) != 0).then(|| (0, self.pins())).into_iter();
+                let wait = |_, pin| {
+                    waits.checked_sub(1).map(|left| waits = left).map(|()| wait(pin)).ok_or(())
+                };
+                let Ok(free_below) = self.counters().make_room(RING, room, sync, pinning, wait)
+                else {
+                    return;
+                };
+                self.free_below.set(free_below);
+            }
+            self.slot(row).put(row);
+            self.counters().commit(row + 1);
         }
     }
 
+    /// Writes until row 0 is overwritten.
     fn write_round(&self, waits: usize) {
-        self.fill(1);
-        self.overwrite(2, waits, drop);
+        self.write(1..4, waits, drop);
     }
 
-    /// The one row of the window.
+    /// The one row that is held.
     fn newest(&self) -> u64 {
-        let (reclaimed, committed) = self.counters().load();
-        assert!(reclaimed < committed, "the window looks empty");
-        committed - 1
+        let held = self.counters().held(RING);
+        assert!(!held.is_empty(), "the lane looks empty");
+        held.start
     }
 
-    /// Pins the window and reads it.
+    /// Pins the row that is held, and reads it.
     fn lease(&self, patience_ms: u32) -> (u64, u64) {
         self.pins().pin_all(patience_ms);
         let row = self.newest();
@@ -159,7 +182,76 @@ fn a_copy_that_passes_its_check_is_whole() {
         |lane| {
             let row = lane.newest();
             let value = lane.slot(row).get();
-            assert!(value == row || lane.counters().oldest_intact(Copied::now()) > row);
+            assert!(value == row || !lane.counters().were_intact(RING, row, Copied::now()));
+        },
+    );
+}
+
+fn a_writer_that_runs_ahead_stops_at_a_pin() {
+    let lane = Lane::<Pinned>::with_first_row();
+    lane.write(1..2, 0, drop);
+    // Making room for row 3 gives up row 1 as well, which row 4 would overwrite.
+    race(lane, |lane| lane.write(2..5, 0, drop), |lane| _ = lane.lease(0));
+}
+
+fn rows_of_an_unchanged_revision_can_be_pinned() {
+    race(
+        Lane::<Pinned>::with_first_row(),
+        |lane| lane.write_round(0),
+        |lane| {
+            let (revision, row) = (lane.counters().revision(), lane.newest());
+            lane.pins().pin_all(0);
+            if lane.counters().revision() == revision {
+                lane.pins().set(0, Some(row));
+                lane.pins().narrow();
+                lane.slot(row).get();
+            }
+        },
+    );
+}
+
+fn the_disk_learns_of_every_flushed_row_that_is_overwritten() {
+    let lane = Lane::<AtomicU64>::with_first_row();
+    lane.write(1..3, 0, drop);
+    let shared = race(
+        (lane, Cell::new(0)),
+        |(lane, _)| lane.write(3..4, 0, drop),
+        |(lane, reclaimed_on_disk)| {
+            Counters::mark_flushed([(lane.counters(), 3)].into_iter());
+            reclaimed_on_disk.set(lane.counters().reclaimed.load(Relaxed));
+        },
+    );
+    assert!(shared.0.has_synced.get() || shared.1.get() > 0);
+}
+
+fn a_restored_lane_is_whole_once_it_is_seen() {
+    race(
+        Lane::<AtomicU64>::default(),
+        |lane| {
+            lane.slot(7).put(7);
+            lane.counters().resume(7..8, 5);
+        },
+        |lane| {
+            if lane.counters().held(RING) == (7..8) {
+                let Counters { floor, cut_at, .. } = lane.counters();
+                assert_eq!([lane.slot(7), floor, cut_at].map(Slot::get), [7, 5, 8]);
+            }
+        },
+    );
+}
+
+fn the_next_owner_sees_the_last_ones_rows() {
+    let shared = <[AtomicU64; 2]>::default();
+    Owner(&shared[0]).replace(0, 1);
+    race(
+        shared,
+        |[owner, row]| {
+            row.put(7);
+            Owner(owner).give_up();
+        },
+        |[owner, row]| {
+            let has_lane = Owner(owner).id() == 0 && Owner(owner).replace(0, 2);
+            assert!(!has_lane || row.get() == 7);
         },
     );
 }
@@ -202,22 +294,23 @@ fn a_writer_may_ignore_a_later_use_of_a_slot() {
 
 fn a_reader_that_pins_again_and_again_starves_no_writer() {
     let lane = Lane::<Pinned>::with_first_row();
-    lane.fill(1);
+    lane.write(1..3, 0, drop);
     lane.pins().pin_all(0);
-    lane.overwrite(2, 1, |_| {
+    lane.write(3..4, 1, |_| {
         lane.end_lease();
         lane.pins().pin_all(0);
     });
-    assert_eq!(lane.newest(), 2);
+    assert_eq!(lane.newest(), 3);
 }
 
 fn a_successor_heeds_the_pins_that_stopped_its_predecessor() {
     race(
         Lane::<Pinned>::with_first_row(),
         |lane| {
-            lane.fill(1);
-            lane.counters().reclaim(1);
-            lane.overwrite(2, 0, drop);
+            lane.write_round(0);
+            // A successor knows of no free row, although `reclaimed` has risen.
+            lane.free_below.set(0);
+            lane.write(lane.newest() + 1..4, 0, drop);
         },
         |lane| _ = lane.lease(0),
     );
@@ -229,8 +322,7 @@ fn a_reader_learns_that_its_pins_were_revoked() {
     race(
         lane,
         |lane| {
-            lane.fill(1);
-            lane.overwrite(2, 1, |pin| {
+            lane.write(1..4, 1, |pin| {
                 assert_eq!(pin.patience_ms(), 1);
                 lane.pins().revoke(pin);
             });
@@ -258,7 +350,7 @@ fn a_priority_never_lands_on_a_newer_row() {
             // Loom lets a store come between the two halves of a swap, as no processor does. So
             // what the writer would store is swapped in.
             let newer = AtomicU64::default();
-            PriorityCell(&newer).init(SLOTS, 2.0);
+            PriorityCell(&newer).init(RING.slots, 2.0);
             cell.fetch_update(Relaxed, Relaxed, |_| Some(newer.get())).unwrap();
         },
     );

@@ -7,8 +7,8 @@ use std::panic::Location;
 pub use loom::sync::atomic::Ordering;
 use loom::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
 
-/// A line and a column of `protocol.rs`.
-pub type Site = (u32, u32);
+/// A file of the protocol, with a line and a column.
+pub type Site = (&'static str, u32, u32);
 
 // Loom runs all the threads of a model on the thread that checks it.
 thread_local! {
@@ -19,7 +19,8 @@ thread_local! {
 
 #[track_caller]
 fn granted(asked: Ordering) -> Ordering {
-    let site = (Location::caller().line(), Location::caller().column());
+    let caller = Location::caller();
+    let site = (caller.file().rsplit('/').next().unwrap(), caller.line(), caller.column());
     if asked != Relaxed {
         VISITED.with_borrow_mut(|visited| visited.insert(site));
     }

@@ -1,7 +1,6 @@
 //! What looking at buffers again and again tells: rates, returns over time, and who stands still.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -82,7 +81,7 @@ impl View {
             lanes,
             ..
         } = buffer.stats()?;
-        let identity = buffer.lanes.identity;
+        let identity = buffer.lanes.segment().header.identity;
         let before = before.filter(|it| it.error.is_none() && it.identity == identity);
         let rate =
             |now: u64, then: Option<u64>| now.saturating_sub(then.unwrap_or(now)) as f64 / seconds;
@@ -93,7 +92,7 @@ impl View {
                 .filter(|it| steps_per_second == 0.0 && it.stats.writer_pid == stats.writer_pid);
             let moved = still.map_or_else(Instant::now, |it| it.moved);
             let state = match stats.writer_pid {
-                None if buffer.lanes.lane(at).head.writer_pid.load(Relaxed) == 0 => State::Free,
+                None if !buffer.lanes.lane(at).was_left_claimed() => State::Free,
                 None => State::Gone,
                 Some(_) if stats.blocked_by_pid.is_some() => State::HeldUp,
                 Some(_) if steps_per_second > 0.0 => State::Writing,
@@ -128,7 +127,7 @@ impl View {
 
 /// The rows of the steps held, with those of their first frames.
 fn rows_in_use(buffer: &Buffer) -> u64 {
-    let windows = buffer.lanes.iter().map(|lane| lane.window()).filter(|it| it.first < it.end);
+    let windows = buffer.lanes.iter().map(|lane| lane.held()).filter(|it| it.first < it.end);
     windows.map(|it| it.end - it.first.saturating_sub(buffer.lanes.depth()).max(it.start)).sum()
 }
 

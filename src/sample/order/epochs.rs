@@ -149,7 +149,7 @@ impl Passes {
         host::warn(&format!(
             "{steps} steps of {} were overwritten since the last clear, and no pass sees them; a \
              rollout of T steps needs up to 2T + 1 rows a lane",
-            pool.lanes.location
+            pool.lanes.location()
         ))
     }
 }

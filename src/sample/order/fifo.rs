@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::memory;
 use crate::error::ensure;
+use crate::lane::NO_SLOT;
 use crate::sample::plan::Plan;
 use crate::sample::pool::{Pick, Pool};
-use crate::segment::NO_SLOT;
 use crate::{Fifo, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,7 +138,7 @@ impl Queue {
         // A buffer restored from an older snapshot gives new steps the numbers of lost ones.
         for ((cursor, view), &shared) in position.cursors.iter_mut().zip(&pool.views).zip(shared) {
             let lane = view.lane(&pool.lanes);
-            let steps = lane.read(|window| lane.steps_before(window, shared.max(window.start)));
+            let steps = lane.read(|held| lane.steps_before(held, shared.max(held.start)));
             *cursor = Cursor { row: cursor.row.min(shared), steps: cursor.steps.min(steps) };
         }
         (self.next_turn, self.position) = (position.turn, position);

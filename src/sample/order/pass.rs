@@ -119,7 +119,7 @@ impl StoredPass {
     /// The pass's items, if one had begun. Those from a view's `shared` row on are gone.
     pub(super) fn items(&self, pool: &Pool, shared: &[u64]) -> Result<Option<PassItems>> {
         let mut items = PassItems { is_loaded: true, ..PassItems::new(pool) };
-        let mut room = pool.views.len() as u64 * pool.lanes.geometry.lane_capacity;
+        let mut room = pool.views.len() as u64 * pool.lanes.lane_capacity();
         for &(view, row, count) in self.runs.iter().chain(&self.first_release_runs(pool, shared)?) {
             let end = view.map_or(Some(&0), |view| shared.get(view as usize));
             ensure!(count <= room && end.is_some(), Schema, "{OTHER_SIZE}");
@@ -143,7 +143,7 @@ impl StoredPass {
                 Schema,
                 "the state is in a pass over rows that {} lacks; restore a snapshot that is no \
                  older than the state, or start without the state",
-                pool.lanes.location
+                pool.lanes.location()
             );
             let (below, stride) = (index.below(end), pool.rule.stride());
             runs.push((None, 0, items.saturating_sub(below)));

@@ -25,7 +25,7 @@ pub(super) fn choose(
     // Nearly every row anchors a transition, so these need no index.
     if let (Rule::Transitions(rule), true) = (pool.rule, replace) {
         if pool.views.len() > FEW_LANES && pool.has_whole_views() {
-            let (views, rows) = (pool.views.len(), pool.lanes.geometry.lane_capacity);
+            let (views, rows) = (pool.views.len(), pool.lanes.lane_capacity());
             reject(pool, &rule, generator, (views, rows), |view| view as u32, n, picks);
         }
         if picks.len() < n {
@@ -110,7 +110,7 @@ fn keep_hits(lanes: &Lanes, views: &[View], rule: &StepRule, darts: &mut [Pick])
     for dart in darts.iter_mut() {
         let view = &views[dart.view as usize];
         dart.row += view.first;
-        flags.prefetch(view.window.slot(dart.row));
+        flags.prefetch(view.held.slot(dart.row));
     }
     let mut hits = 0;
     for at in 0..darts.len() {

@@ -21,7 +21,7 @@ pub(crate) struct Uses {
 impl Uses {
     pub(super) fn new(limit: u32, lanes: &Lanes) -> Result<Self> {
         ensure!(limit > 0, Schema, "max_uses is 0; use 1 or more");
-        Ok(Self { limit, cells: memory::zeros(lanes.geometry.slots)? })
+        Ok(Self { limit, cells: memory::zeros(lanes.slots())? })
     }
 
     fn count(&self, slot: u32, row: u64) -> u32 {
@@ -63,10 +63,10 @@ impl Uses {
         undelivered: &HashMap<(u32, u64), u32>,
     ) -> Vec<UsedRows> {
         let mut runs: Vec<UsedRows> = Vec::new();
-        for (view, window) in (0..).zip(pool.views.iter().map(|it| it.lane(&pool.lanes).window())) {
-            for row in window.first..window.end {
+        for (view, held) in (0..).zip(pool.views.iter().map(|it| it.lane(&pool.lanes).held())) {
+            for row in held.first..held.end {
                 let ahead = undelivered.get(&(view, row)).copied().unwrap_or(0);
-                match (self.count(window.slot(row), row).saturating_sub(ahead), runs.last_mut()) {
+                match (self.count(held.slot(row), row).saturating_sub(ahead), runs.last_mut()) {
                     (0, _) => {}
                     (count, Some(run)) if (run.0, run.1 + run.2, run.3) == (view, row, count) => {
                         run.2 += 1;
@@ -89,9 +89,9 @@ impl Uses {
                 "the state's counts for max_uses are damaged, or are for other lanes"
             );
             reached = (view, first.saturating_add(rows));
-            let window = pool.views[view as usize].lane(&pool.lanes).window();
-            for row in first.max(window.first)..reached.1.min(shared[view as usize]) {
-                uses.set(window.slot(row), row, count);
+            let held = pool.views[view as usize].lane(&pool.lanes).held();
+            for row in first.max(held.first)..reached.1.min(shared[view as usize]) {
+                uses.set(held.slot(row), row, count);
             }
         }
         Ok(uses)

@@ -60,9 +60,9 @@ impl Weighted {
     pub(super) fn new(options: Prioritized, uses: Option<Uses>, pool: &Pool) -> Result<Self> {
         check_exponent("alpha", options.alpha)?;
         check_exponent("beta", options.beta)?;
-        let mut view_of_lane = vec![0; pool.lanes.geometry.lanes];
+        let mut view_of_lane = vec![0; pool.lanes.count()];
         (0..).zip(&pool.views).for_each(|(at, view)| view_of_lane[view.lane as usize] = at);
-        let tree = Tree::new(pool.lanes.geometry.slots, options.normalize == Normalize::Buffer)?;
+        let tree = Tree::new(pool.lanes.slots(), options.normalize == Normalize::Buffer)?;
         let follower = Follower::new(&pool.lanes);
         Ok(Self { options, tree, follower, uses, reference: 1.0, view_of_lane, slots: Vec::new() })
     }
@@ -167,8 +167,8 @@ impl Weighted {
 
     #[inline]
     fn pick(&self, pool: &Pool, slot: u32) -> Pick {
-        let view = self.view_of_lane[(slot / pool.lanes.geometry.lane_slots as u32) as usize];
-        Pick { view, row: pool.views[view as usize].window.row(slot) }
+        let view = self.view_of_lane[pool.lanes.lane_of(slot)];
+        Pick { view, row: pool.views[view as usize].held.row(slot) }
     }
 
     pub(super) fn choose(

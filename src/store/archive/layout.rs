@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::lane::{Flags, Lanes, Lineage, Stretch};
+use crate::lane::{Flags, Lanes, Lineage, SavedLane};
 use crate::schema::Role;
 use crate::{DType, Schema};
 
@@ -25,7 +25,7 @@ pub(super) struct Manifest {
     pub origin: u64,
     /// The first release wrote none.
     pub lineage: Option<Lineage>,
-    pub lanes: Vec<Stretch>,
+    pub lanes: Vec<SavedLane>,
     /// Only in a part of a recording.
     pub recording: Option<Chapter>,
     /// The CRC-32 of each dataset's bytes, by its name.
@@ -36,13 +36,13 @@ impl Manifest {
     pub fn new(
         lanes: &Lanes,
         lineage: Lineage,
-        stretches: Vec<Stretch>,
+        stretches: Vec<SavedLane>,
         recording: Option<Chapter>,
     ) -> Self {
         Self {
             schema: RawValue::from_string(lanes.schema.to_json())
                 .expect("a schema's JSON is valid"),
-            lane_capacity: lanes.geometry.lane_capacity,
+            lane_capacity: lanes.lane_capacity(),
             default_priority: lanes.default_priority(),
             origin: lineage.origin,
             lineage: Some(lineage),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crc32fast::Hasher;
 
 use super::layout::{self, Manifest, Track};
-use crate::lane::{Flags, Lineage, Moment, Stretch};
+use crate::lane::{Flags, Lineage, Moment, SavedLane};
 use crate::schema::limits;
 use crate::store::hdf5::{Attr, Dataset, Group, Kind};
 use crate::{Column, Error, Result, Schema, host};
@@ -133,7 +133,7 @@ impl Part {
 
     /// In rows.
     pub fn longest_lane(&self) -> usize {
-        self.manifest.lanes.iter().map(Stretch::rows).max().unwrap_or(0)
+        self.manifest.lanes.iter().map(SavedLane::rows).max().unwrap_or(0)
     }
 
     /// The track of the priorities, which come after the fields.
@@ -149,7 +149,7 @@ impl Part {
 
     pub fn flags(&self, lane: usize, rows: Range<usize>) -> Result<Vec<Flags>> {
         let bytes = self.rows(self.priorities() + 1, lane, rows)?;
-        Ok(bytes.bytes().iter().map(|&byte| Flags(byte)).collect())
+        Ok(bytes.bytes().iter().map(|&byte| Flags::from_bits_retain(byte)).collect())
     }
 
     /// Reads every byte, and fails unless all is as it was written.
@@ -186,17 +186,20 @@ impl Part {
         let (mut before, mut steps, mut is_valid) = (None, 0, true);
         for piece in pieces(stretch.rows(), layout::rows_at_once(1)) {
             for (row, flags) in piece.clone().zip(self.flags(lane, piece)?) {
-                let is_held = flags.has(Flags::STEP) && row >= first;
+                let is_held = flags.intersects(Flags::STEP) && row >= first;
                 steps += u64::from(is_held);
                 is_valid &= match before {
-                    _ if !episodic => flags.has(Flags::STEP),
+                    _ if !episodic => flags.intersects(Flags::STEP),
                     Some(before) => flags.may_follow(before),
                     None => !is_held,
                 };
                 before = Some(flags);
             }
         }
-        if is_valid && steps == stretch.steps && before.is_none_or(|last| last.has(Flags::STEP)) {
+        if is_valid
+            && steps == stretch.steps
+            && before.is_none_or(|last| last.intersects(Flags::STEP))
+        {
             return Ok(());
         }
         Err(damaged(&self.path, format_args!("the rows of lane {lane} do not form episodes")))
@@ -207,7 +210,7 @@ fn is_plausible(manifest: &Manifest) -> bool {
     let Manifest { lanes, lane_capacity, recording, .. } = manifest;
     (1..=limits::LANES).contains(&lanes.len())
         && (1..=limits::CAPACITY as u64).contains(lane_capacity)
-        && lanes.iter().all(Stretch::is_plausible)
+        && lanes.iter().all(SavedLane::is_plausible)
         && match recording {
             Some(chapter) => {
                 chapter.continues.len() == lanes.len()

@@ -18,10 +18,11 @@ use super::layout::{self, Chapter, Manifest};
 use super::part::Part;
 use super::write::write;
 use crate::error::{bail, ensure};
-use crate::lane::{Flags, Lane, Lanes, Lineage, Pins, Stretch};
+use crate::lane::{Flags, Lane, Lanes, Lineage, Pins, SavedLane};
 use crate::sample::setters;
 use crate::segment::{FOREVER, Job, Locks, Token, kill_point};
 use crate::store::atomic;
+use crate::values::Values;
 use crate::{Buffer, Result, host};
 
 /// When a recorder writes a file, from [`Recorder::options`]. It also does when half a lane is new.
@@ -70,10 +71,11 @@ impl RecorderOptions {
             row_bytes: layout::row_bytes(&layout::tracks(&lanes.schema)) as u64,
             number: 0,
             totals: Recorded { steps: 0, missed: 0 },
-            cursors: vec![Cursor::default(); lanes.geometry.lanes],
+            cursors: vec![Cursor::default(); lanes.count()],
             pins: None,
             written: Instant::now(),
             lanes,
+            values: buffer.values.clone(),
         };
         recording.resume()?;
         kill_point("record.resumed");
@@ -156,6 +158,7 @@ struct Cursor {
 /// The work of a recorder.
 pub(crate) struct Recording {
     lanes: Arc<Lanes>,
+    values: Arc<Values>,
     folder: PathBuf,
     lineage: Lineage,
     options: RecorderOptions,
@@ -206,10 +209,10 @@ impl Recording {
             }
         }
         for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
-            (cursor.row, cursor.is_joined) = lane.read(|window| {
-                let later = lane.steps_before(window, window.end).saturating_sub(cursor.steps);
-                let row = lane.row_of_newest(window, later);
-                (row, cursor.is_joined && lane.steps_before(window, row) == cursor.steps)
+            (cursor.row, cursor.is_joined) = lane.read(|held| {
+                let later = lane.steps_before(held, held.end).saturating_sub(cursor.steps);
+                let row = lane.row_of_newest(held, later);
+                (row, cursor.is_joined && lane.steps_before(held, row) == cursor.steps)
             });
         }
         Ok(())
@@ -242,14 +245,14 @@ impl Recording {
             Pins::revocable(&self.lanes, self.options.save.max_stall.unwrap_or(FOREVER))?;
         let (depth, mut lost) = (self.lanes.depth(), 0);
         for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
-            let window = lane.window();
-            if !(window.first..=window.end).contains(&cursor.row) {
-                (cursor.row, cursor.is_joined) = (window.first, false);
+            let held = lane.held();
+            if !(held.first..=held.end).contains(&cursor.row) {
+                (cursor.row, cursor.is_joined) = (held.first, false);
             }
-            let before = lane.steps_before(&window, cursor.row);
+            let before = lane.steps_before(&held, cursor.row);
             let missed = before.saturating_sub(std::mem::replace(&mut cursor.steps, before));
             (cursor.missed, lost) = (cursor.missed + missed, lost + missed);
-            cursor.pinned = cursor.row.saturating_sub(depth).max(window.start);
+            cursor.pinned = cursor.row.saturating_sub(depth).max(held.start);
             pins.need(lane.index, cursor.pinned);
         }
         pins.narrow();
@@ -264,9 +267,9 @@ impl Recording {
     }
 
     /// What is new in a lane. Its pins have kept rows that it no longer counts as held.
-    fn news(lane: Lane<'_>, cursor: &Cursor) -> Stretch {
-        let now = lane.stretch();
-        Stretch {
+    fn news(lane: Lane<'_>, cursor: &Cursor) -> SavedLane {
+        let now = lane.saved();
+        SavedLane {
             start: cursor.pinned.min(now.end),
             first: cursor.row.min(now.end),
             steps: now.steps_written.saturating_sub(cursor.steps),
@@ -280,7 +283,7 @@ impl Recording {
 
     fn new_rows(&self) -> impl Iterator<Item = u64> {
         let lanes = self.lanes.iter().zip(&self.cursors);
-        lanes.map(|(lane, cursor)| lane.window().end.saturating_sub(cursor.row))
+        lanes.map(|(lane, cursor)| lane.held().end.saturating_sub(cursor.row))
     }
 }
 
@@ -290,13 +293,13 @@ impl Routine for Recording {
     fn is_due(&self) -> bool {
         let (all, most) = self.new_rows().fold((0, 0), |(all, most), it| (all + it, it.max(most)));
         all > 0
-            && (2 * most >= self.lanes.geometry.lane_capacity
+            && (2 * most >= self.lanes.lane_capacity()
                 || all.saturating_mul(self.row_bytes) >= self.options.file_bytes
                 || self.written.elapsed() >= self.options.every)
     }
 
     fn write(&mut self) -> Result<Option<Self::Written>> {
-        let mut pins = self.pins.take().filter(Pins::held).map_or_else(|| self.pin(), Ok)?;
+        let mut pins = self.pins.take().filter(Pins::were_kept).map_or_else(|| self.pin(), Ok)?;
         let written = self.write_pinned(&mut pins);
         self.pins = Some(pins);
         written
@@ -317,8 +320,8 @@ impl Recording {
             let flags = self.lanes.flags_at(lane.slot(stretch.first));
             cursor.is_joined
                 && stretch.steps > 0
-                && flags.has(Flags::STEP)
-                && !flags.has(Flags::FIRST)
+                && flags.intersects(Flags::STEP)
+                && !flags.intersects(Flags::FIRST)
         });
         let chapter = Chapter {
             incarnation: self.lineage.branch(),
@@ -331,7 +334,7 @@ impl Recording {
         let path = PARTS.path(&self.folder, self.number + 1);
         let compression = self.options.save.compression;
         atomic::create_file(&path, |draft| {
-            write((draft, &path), &mut manifest, pins, compression)
+            write((draft, &path), &self.values, &mut manifest, pins, compression)
         })?;
         for (lane, (cursor, stretch)) in self.cursors.iter_mut().zip(&manifest.lanes).enumerate() {
             *cursor = Cursor {

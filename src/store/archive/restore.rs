@@ -3,12 +3,13 @@
 use super::layout;
 use super::part::{Part, pieces};
 use crate::lane::{Lane, Lanes};
+use crate::values::Values;
 use crate::{Result, host};
 
 impl Part {
     /// Fills `lanes`, which nobody else has yet, from a verified snapshot. Gives each lane's rows.
-    pub fn restore(&self, lanes: &Lanes) -> Result<Vec<u64>> {
-        restore(self, lanes)?;
+    pub fn restore(&self, values: &Values) -> Result<Vec<u64>> {
+        restore(self, values)?;
         Ok(self.manifest.lanes.iter().map(|stretch| stretch.end).collect())
     }
 
@@ -18,9 +19,10 @@ impl Part {
     }
 }
 
-fn restore(part: &Part, lanes: &Lanes) -> Result<()> {
+fn restore(part: &Part, values: &Values) -> Result<()> {
+    let lanes = &values.lanes;
     let (task, row_bytes) = (format!("loading {:?}", part.path), layout::row_bytes(&part.tracks));
-    let total = (part.manifest.offsets()[lanes.geometry.lanes] * row_bytes) as u64;
+    let total = (part.manifest.offsets()[lanes.count()] * row_bytes) as u64;
     let mut done = 0;
     for (lane, stretch) in lanes.iter().zip(&part.manifest.lanes) {
         let mut place = stretch.place;
@@ -32,8 +34,12 @@ fn restore(part: &Part, lanes: &Lanes) -> Result<()> {
                 Ok((from, part.rows(track, lane.index, from - shift..rows.end - shift)?))
             };
             for leaf in 0..lanes.schema.leaves().len() {
-                let (from, values) = shifted(leaf)?;
-                store(lane, leaf, stretch.start + from as u64, values.bytes());
+                let (from, column) = shifted(leaf)?;
+                let slots =
+                    lane.slots(stretch.start + from as u64..stretch.start + rows.end as u64);
+                for (at, slot) in slots.into_iter().flatten().enumerate() {
+                    values.put(leaf, slot, column.row(at));
+                }
             }
             let (from, priorities) = shifted(part.priorities())?;
             let priorities = priorities.as_slice::<f32>()?;
@@ -50,22 +56,6 @@ fn restore(part: &Part, lanes: &Lanes) -> Result<()> {
     }
     lanes.raise_default_priority(part.manifest.default_priority);
     Ok(())
-}
-
-/// Writes values of a leaf into the rows from `row` on.
-fn store(lane: Lane<'_>, at: usize, row: u64, values: &[u8]) {
-    let (leaf, strip) = (&lane.segment.schema.leaves()[at], lane.segment.strip(at));
-    if leaf.field.mutable {
-        for (row, value) in (row..).zip(values.chunks_exact(leaf.width.max(1))) {
-            strip.write(2 * lane.slot(row), value);
-        }
-    } else {
-        let slots = lane.segment.geometry.lane_slots;
-        let room = (slots - row % slots) as usize * leaf.width;
-        let (before_wrap, after) = values.split_at(values.len().min(room));
-        strip.write(lane.slot(row), before_wrap);
-        strip.write(lane.slot(0), after);
-    }
 }
 
 fn carry_totals(part: &Part, lanes: &Lanes, kept_lanes: bool) {

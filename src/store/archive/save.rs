@@ -76,13 +76,13 @@ impl SaveOptions {
         let (lanes, lineage) = (&buffer.lanes, buffer.lanes.lineage()?);
         let max_stall = self.max_stall.unwrap_or(SNAPSHOT_STALL);
         let mut pins = Pins::revocable(lanes, max_stall)?;
-        let stretches = lanes.iter().map(|lane| lane.stretch()).collect();
+        let stretches = lanes.iter().map(|lane| lane.saved()).collect();
         let mut manifest = Manifest::new(lanes, lineage, stretches, None);
         for (lane, stretch) in manifest.lanes.iter().enumerate().filter(|(_, it)| it.rows() > 0) {
             pins.need(lane, stretch.start);
         }
         pins.narrow();
-        write((draft, path), &mut manifest, &mut pins, self.compression)
+        write((draft, path), &buffer.values, &mut manifest, &mut pins, self.compression)
     }
 }
 

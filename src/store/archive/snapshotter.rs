@@ -52,7 +52,7 @@ impl SnapshotterOptions {
         let (folder, lineage) = (SNAPSHOTS.prepare(folder)?, buffer.lanes.lineage()?);
         let claim =
             Locks::of_folder(&folder).map_err(|error| atomic::cannot_write(&folder, error))?;
-        let own = buffer.lanes.identity % WORKER_IDS;
+        let own = buffer.lanes.segment().header.identity % WORKER_IDS;
         let others =
             [0..own, own + 1..WORKER_IDS].map(|ids| Token::Workers(Job::Snapshotting, ids));
         ensure!(

@@ -177,7 +177,8 @@ fn later_episodes(part: &Part, lane: usize) -> Result<usize> {
     let (first, mut heads) = ((stretch.first - stretch.start) as usize, 0);
     for rows in pieces(stretch.rows() - first, layout::rows_at_once(1)) {
         let flags = part.flags(lane, first + rows.start..first + rows.end)?;
-        heads += rows.zip(flags).filter(|&(at, flags)| at > 0 && flags.has(Flags::HEAD)).count();
+        heads +=
+            rows.zip(flags).filter(|&(at, flags)| at > 0 && flags.intersects(Flags::HEAD)).count();
     }
     Ok(heads)
 }
@@ -201,7 +202,7 @@ impl Source for Archive {
         while rows.is_empty() {
             let to = stretch.rows().min(from + (to_pass + steps.len() + 1).min(1 << 20));
             let flags = part.flags(lane, from..stretch.rows().min(to + 1))?;
-            for at in (0..to - from).filter(|&at| flags[at].has(Flags::STEP)) {
+            for at in (0..to - from).filter(|&at| flags[at].intersects(Flags::STEP)) {
                 if to_pass > 0 {
                     to_pass -= 1;
                     continue;
@@ -209,7 +210,8 @@ impl Source for Archive {
                 rows.push(from + at);
                 cut = match flags.get(at + 1) {
                     Some(next) => {
-                        next.has(Flags::HEAD) && !flags[at].has(Flags::ENDED | Flags::NO_NEXT)
+                        next.intersects(Flags::HEAD)
+                            && !flags[at].intersects(Flags::ENDED | Flags::NO_NEXT)
                     }
                     None => !goes_on,
                 };
@@ -260,12 +262,12 @@ fn transitions(part: &Part, lane: usize, rows: &[usize]) -> Result<Batch> {
             let shape = [&[rows.len()], &leaf.field.stacked_shape()[..]].concat();
             let mut stacks = Column::zeros(track.dtype, &shape)?;
             for (at, &row) in rows.iter().enumerate() {
-                let has_frames = back == 1 || !flags[row].has(Flags::NO_NEXT);
+                let has_frames = back == 1 || !flags[row].intersects(Flags::NO_NEXT);
                 let mut frame = has_frames.then_some(row.saturating_sub(back));
                 for out in stacks.row_mut(at).rchunks_exact_mut(leaf.width.max(1)) {
                     let Some(own) = frame else { break };
                     out.copy_from_slice(stored.row(own));
-                    frame = match own == 0 || flags[own].has(Flags::HEAD) {
+                    frame = match own == 0 || flags[own].intersects(Flags::HEAD) {
                         true => frame.filter(|_| leaf.field.pad == Pad::Repeat),
                         false => Some(own - 1),
                     };
@@ -282,7 +284,7 @@ fn transitions(part: &Part, lane: usize, rows: &[usize]) -> Result<Batch> {
         ] {
             let mut column = Column::unfilled(DType::Bool, &[rows.len()])?;
             for (out, &row) in column.bytes_mut().iter_mut().zip(&rows) {
-                *out = u8::from(flags[row].has(flag) == when);
+                *out = u8::from(flags[row].intersects(flag) == when);
             }
             batch.insert(key, column)?;
         }

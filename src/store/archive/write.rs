@@ -9,11 +9,10 @@ use super::Compression;
 use super::layout::{self, Content, Manifest, Track};
 use super::sink::Sink;
 use crate::error::ensure;
-use crate::lane::{Flags, Lane, Pins, Place, Stretch};
-use crate::sample::runs;
-use crate::schema::Leaf;
-use crate::segment::{NO_SLOT, Segment, kill_point, os};
+use crate::lane::{Flags, Lane, NO_SLOT, Pins, Place, SavedLane};
+use crate::segment::{kill_point, os};
 use crate::store::hdf5::Output;
+use crate::values::{Access, Request, Values};
 use crate::{Column, DType, Result, host};
 
 /// A piece costs a system call for each dataset, so none is smaller than this.
@@ -23,16 +22,18 @@ const LEAST_PIECE_BYTES: usize = 64 << 10;
 /// rise as its rows are copied. A recording's stay, as its steps must be kept if the file fails.
 pub(super) fn write(
     (temporary, path): (&Path, &Path),
+    values: &Values,
     manifest: &mut Manifest,
     pins: &mut Pins,
     compression: Option<Compression>,
 ) -> Result<()> {
-    let lanes = pins.lanes().clone();
+    let lanes = &values.lanes;
     let (tracks, offsets) = (layout::tracks(&lanes.schema), manifest.offsets());
     let (rows, row_bytes) = (offsets[manifest.lanes.len()], layout::row_bytes(&tracks));
     let (least, most) = ((LEAST_PIECE_BYTES / row_bytes).max(1), layout::rows_at_once(row_bytes));
-    let widest = tracks.iter().map(|track| track.width).max().unwrap_or(0);
-    let mut staging = Column::unfilled(DType::U8, &[widest * most.min(rows)])?;
+    let staging =
+        tracks.iter().map(|track| Column::unfilled(DType::U8, &[track.width * most.min(rows)]));
+    let mut staging = staging.collect::<Result<Vec<_>>>()?;
     let output = Output::create(temporary, path)?;
     let mut sink = Sink::new(&output, path, &tracks, &offsets, compression)?;
 
@@ -49,12 +50,11 @@ pub(super) fn write(
             let (stretch, from) = (&manifest.lanes[lane.index], next[lane.index]);
             // Small pieces first, so that every lane soon has some slack.
             let to = stretch.end.min(from + slack.clamp(least as u64, most as u64));
-            lane.read_ahead(from..stretch.end.min(to + most as u64));
-            let piece = Piece::new(lane, stretch, from..to);
+            values.read_ahead(lane, from..stretch.end.min(to + most as u64));
+            Piece::new(lane, stretch, from..to).copy_all(values, &tracks, &mut staging)?;
             let own = &mut checksums[lane.index * tracks.len()..];
             for (at, (track, checksum)) in tracks.iter().zip(own).enumerate() {
-                let bytes = &mut staging.bytes_mut()[..(to - from) as usize * track.width];
-                piece.copy(track, bytes);
+                let bytes = &staging[at].bytes()[..(to - from) as usize * track.width];
                 let mut hasher = Hasher::new_with_initial(*checksum);
                 hasher.update(bytes);
                 *checksum = hasher.finalize();
@@ -62,7 +62,7 @@ pub(super) fn write(
             }
             kill_point("save.copied");
             ensure!(
-                pins.held(),
+                pins.were_kept(),
                 Timeout,
                 "writing {path:?} held up a collector for max_stall and was given up; use a faster \
                  disk, or raise max_stall"
@@ -106,66 +106,54 @@ struct Piece<'a> {
     /// `NO_SLOT` past the end of the stretch, which reads as zeros.
     slots: Vec<u32>,
     flags: Vec<Flags>,
-    /// The values of each mutable leaf, those of a row all from one update. Empty for other leaves.
-    mutable: Vec<Vec<u8>>,
 }
 
 impl<'a> Piece<'a> {
-    fn new(lane: Lane<'a>, stretch: &Stretch, rows: Range<u64>) -> Self {
-        let lane_slots = lane.segment.geometry.lane_slots as u32;
-        let (base, from) = (lane.slot(0), lane.slot(rows.start));
-        let ring = (from..base + lane_slots).chain(base..from);
+    fn new(lane: Lane<'a>, stretch: &SavedLane, rows: Range<u64>) -> Self {
         let mut slots: Vec<_> =
-            ring.take((stretch.end.min(rows.end + 1) - rows.start) as usize).collect();
+            lane.slots(rows.start..stretch.end.min(rows.end + 1)).into_iter().flatten().collect();
         slots.resize((rows.end + 1 - rows.start) as usize, NO_SLOT);
-        let flags = slots.iter().map(|&slot| lane.segment.flags_at(slot)).collect();
-        let shift = usize::from(lane.segment.schema.has_episodes());
-        let mutable = read_mutable(lane.segment, &slots[shift..][..slots.len() - 1]);
-        Self {
-            lane,
-            first: stretch.first.saturating_sub(rows.start) as usize,
-            slots,
-            flags,
-            mutable,
+        let flags = slots.iter().map(|&slot| lane.lanes.flags_at(slot)).collect();
+        Self { lane, first: stretch.first.saturating_sub(rows.start) as usize, slots, flags }
+    }
+
+    fn slots(&self, track: &Track) -> &[u32] {
+        &self.slots[track.shift..][..self.slots.len() - 1]
+    }
+
+    /// Fills the start of a column for each track. A step's mutable fields come from one update.
+    fn copy_all(&self, values: &Values, tracks: &[Track], columns: &mut [Column]) -> Result<()> {
+        let mut requests = Vec::new();
+        for (track, column) in tracks.iter().zip(columns) {
+            let out = &mut column.bytes_mut()[..self.slots(track).len() * track.width];
+            match track.content {
+                Content::Field(leaf) => requests.push(Request::new(leaf, self.slots(track), out)),
+                _ => self.copy(track, out),
+            }
         }
+        values.gather(&mut requests, Access::AsStored)
     }
 
     fn copy(&self, track: &Track, out: &mut [u8]) {
-        let segment = self.lane.segment;
-        let slots = &self.slots[track.shift..][..self.slots.len() - 1];
+        let (lanes, slots) = (self.lane.lanes, self.slots(track));
         let flags = &self.flags[track.shift..];
-        let is_step = |at: usize| flags[at].has(Flags::STEP);
-        let place = |at: usize| -> Place { segment.place_at(slots[at]) };
+        let is_step = |at: usize| flags[at].intersects(Flags::STEP);
+        let place = |at: usize| -> Place { lanes.place_at(slots[at]) };
         match track.content {
-            Content::Field(leaf) if segment.schema.leaves()[leaf].field.mutable => {
-                out.copy_from_slice(&self.mutable[leaf]);
-            }
-            Content::Field(leaf) => segment.strip(leaf).gather(&runs(slots), out),
-            Content::Priority => fill(out, |at| segment.priority_at(slots[at])),
-            Content::Flags => fill(out, |at| flags[at].0),
+            Content::Field(_) => {}
+            Content::Priority => fill(out, |at| lanes.priority_at(slots[at])),
+            Content::Flags => fill(out, |at| flags[at].bits()),
             Content::Lane => fill(out, |_| self.lane.index as u16),
             Content::Episode => fill(out, |at| place(at).episode),
             Content::Step => fill(out, |at| place(at).step + u64::from(is_step(at))),
             Content::Mask => mark(out, |at| is_step(at) && at + 1 >= self.first),
             Content::IsLast => mark(out, |at| is_step(at) && !is_step(at + 1)),
-            Content::HasNext => mark(out, |at| is_step(at) && !flags[at].has(Flags::NO_NEXT)),
-            Content::Flag(flag) => mark(out, |at| flags[at].has(flag)),
+            Content::HasNext => {
+                mark(out, |at| is_step(at) && !flags[at].intersects(Flags::NO_NEXT))
+            }
+            Content::Flag(flag) => mark(out, |at| flags[at].intersects(flag)),
         }
     }
-}
-
-fn read_mutable(segment: &Segment, slots: &[u32]) -> Vec<Vec<u8>> {
-    let leaves = segment.schema.leaves();
-    let bytes = |leaf: &Leaf| if leaf.field.mutable { slots.len() * leaf.width } else { 0 };
-    let mut columns: Vec<_> = leaves.iter().map(|leaf| vec![0; bytes(leaf)]).collect();
-    if segment.schema.has_mutable() {
-        segment.read_mutable(slots, |at, copies| {
-            for (leaf, out) in columns.iter_mut().enumerate().filter(|(_, out)| !out.is_empty()) {
-                segment.strip(leaf).gather(copies, &mut out[at * leaves[leaf].width..]);
-            }
-        });
-    }
-    columns
 }
 
 fn fill<T: bytemuck::Pod>(out: &mut [u8], value: impl Fn(usize) -> T) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::error::ensure;
-use crate::lane::{Flags, Lane, Pins, Window};
+use crate::lane::{Flags, HeldRows, Lane, Pins};
 use crate::schema::{Leaf, Role, is_under};
 use crate::store::transfer::{Progress, steps_at_once};
 use crate::{Batch, Buffer, Column, Result, Schema, host, sample};
@@ -62,9 +62,9 @@ impl<'b> Steps<'b> {
     fn survey(&self) -> Result<LastObservations> {
         let (mut known, mut unknown) = (false, false);
         for lane in self.buffer.lanes.iter() {
-            let look = |window: &Window, rows: &[u64]| {
-                for &row in rows.iter().filter(|&&row| is_end(lane, window, row)) {
-                    let is_unknown = flags(lane, window, row).has(Flags::NO_NEXT);
+            let look = |held: &HeldRows, rows: &[u64]| {
+                for &row in rows.iter().filter(|&&row| is_end(lane, held, row)) {
+                    let is_unknown = flags(lane, held, row).intersects(Flags::NO_NEXT);
                     (known, unknown) = (known | !is_unknown, unknown | is_unknown);
                 }
                 Ok(())
@@ -127,18 +127,18 @@ impl<'b> Steps<'b> {
         let (lane, outputs) = (lanes.lane(lane), sample::of_read(self.schema()));
         // The row after the last step of the episode that is being read.
         let mut episode_end = 0;
-        let copy = |window: &Window, rows: &[u64]| {
+        let copy = |held: &HeldRows, rows: &[u64]| {
             let following = rows.iter().map(|&row| {
                 if row >= episode_end {
-                    let last = (row..window.end).find(|&row| is_end(lane, window, row));
+                    let last = (row..held.end).find(|&row| is_end(lane, held, row));
                     episode_end = last.unwrap_or(row) + 1;
                 }
                 (episode_end - row - 1) as usize
             });
             let following = following.collect();
-            let is_step = |row| flags(lane, window, row).has(Flags::STEP);
-            let is_newest = !(rows[rows.len() - 1] + 1..window.end).any(is_step);
-            let steps = sample::read_rows(lanes, lane.index, *window, rows, &outputs)?;
+            let is_step = |row| flags(lane, held, row).intersects(Flags::STEP);
+            let is_newest = !(rows[rows.len() - 1] + 1..held.end).any(is_step);
+            let steps = sample::read_rows(&self.buffer.values, lane.index, *held, rows, &outputs)?;
             Ok(Run { steps, following, is_newest })
         };
         scan(self.buffer, lane, steps_at_once(self.schema()), copy, |run| {
@@ -158,37 +158,37 @@ fn scan<T>(
     buffer: &Buffer,
     lane: Lane<'_>,
     at_once: usize,
-    mut copy: impl FnMut(&Window, &[u64]) -> Result<T>,
+    mut copy: impl FnMut(&HeldRows, &[u64]) -> Result<T>,
     mut take: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
     let mut pins = Pins::revocable(&buffer.lanes, MAX_STALL)?;
-    let window = lane.window();
-    pins.need(lane.index, window.start);
+    let held = lane.held();
+    pins.need(lane.index, held.start);
     pins.narrow();
-    for start in (window.first..window.end).step_by(at_once) {
-        let end = window.end.min(start + at_once as u64);
-        let is_step = |&row: &u64| flags(lane, &window, row).has(Flags::STEP);
+    for start in (held.first..held.end).step_by(at_once) {
+        let end = held.end.min(start + at_once as u64);
+        let is_step = |&row: &u64| flags(lane, &held, row).intersects(Flags::STEP);
         let rows: Vec<_> = (start..end).filter(is_step).collect();
-        let copied = (!rows.is_empty()).then(|| copy(&window, &rows)).transpose()?;
+        let copied = (!rows.is_empty()).then(|| copy(&held, &rows)).transpose()?;
         ensure!(
-            pins.held(),
+            pins.were_kept(),
             Timeout,
             "the export kept a collector waiting for {MAX_STALL:?}, and was given up; \
              write to a faster disk, or pause the collectors"
         );
-        pins.raise(lane.index, Some(end.saturating_sub(buffer.lanes.depth()).max(window.start)));
+        pins.raise(lane.index, Some(end.saturating_sub(buffer.lanes.depth()).max(held.start)));
         copied.map_or(Ok(()), &mut take)?;
     }
     Ok(())
 }
 
-fn flags(lane: Lane<'_>, window: &Window, row: u64) -> Flags {
-    lane.segment.flags_at(window.slot(row))
+fn flags(lane: Lane<'_>, held: &HeldRows, row: u64) -> Flags {
+    lane.lanes.flags_at(held.slot(row))
 }
 
 /// Whether no step of its episode follows the one in `row`, so far.
-fn is_end(lane: Lane<'_>, window: &Window, row: u64) -> bool {
-    row + 1 == window.end || lane.is_final(window, row, flags(lane, window, row))
+fn is_end(lane: Lane<'_>, held: &HeldRows, row: u64) -> bool {
+    row + 1 == held.end || lane.is_final(held, row, flags(lane, held, row))
 }
 
 impl Run {

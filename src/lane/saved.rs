@@ -1,6 +1,6 @@
 //! Consecutive rows of a lane with its counters: what a file keeps, and how a lane resumes from it.
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,10 +9,10 @@ use super::{Finished, Flags, Lane, Place};
 
 /// A lane at one moment, but for the contents of its rows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Stretch {
+pub(crate) struct SavedLane {
     /// The oldest row, which may serve only as a frame.
     pub start: u64,
-    /// The steps from this row on belong to the stretch.
+    /// The steps from this row on are saved.
     pub first: u64,
     pub end: u64,
     /// How many those are.
@@ -26,7 +26,7 @@ pub(crate) struct Stretch {
     pub finished: Vec<Finished>,
 }
 
-impl Stretch {
+impl SavedLane {
     pub fn rows(&self) -> usize {
         (self.end - self.start) as usize
     }
@@ -47,12 +47,12 @@ impl Stretch {
 impl Flags {
     /// Whether a writer could have made a row with these flags after one with `before`.
     pub fn may_follow(self, before: Self) -> bool {
-        let after_step = before.has(Self::STEP);
-        if !self.has(Self::STEP) {
+        let after_step = before.intersects(Self::STEP);
+        if !self.intersects(Self::STEP) {
             return self == Self::HEAD.when(after_step);
         }
         let ends = Self::ENDED | Self::NO_NEXT;
-        self.0 & !ends.0 == (Self::STEP | Self::FIRST.when(!after_step)).0 && !before.has(ends)
+        self - ends == Self::STEP | Self::FIRST.when(!after_step) && !before.intersects(ends)
     }
 }
 
@@ -60,10 +60,10 @@ impl Place {
     /// The place of the next row, which has `flags`.
     pub fn next(self, flags: Flags) -> Self {
         let Self { step, lead, episode, count } = self;
-        if flags.has(Flags::STEP) {
-            let step = if flags.has(Flags::FIRST) { 0 } else { step + 1 };
+        if flags.intersects(Flags::STEP) {
+            let step = if flags.intersects(Flags::FIRST) { 0 } else { step + 1 };
             Self { step, lead, episode, count: count + 1 }
-        } else if flags.has(Flags::HEAD) {
+        } else if flags.intersects(Flags::HEAD) {
             Self { step: 0, lead: 1, episode: episode + 1, count }
         } else {
             Self { lead: (lead + 1).min(crate::schema::limits::STACK as u64), ..self }
@@ -73,12 +73,12 @@ impl Place {
 
 impl Lane<'_> {
     /// The steps held, with the frames that they need. The caller has every row pinned.
-    pub fn stretch(self) -> Stretch {
+    pub fn saved(self) -> SavedLane {
         let (census, finished) = self.census_with_finished();
-        let (first, end) = (census.window.first, census.window.end);
+        let (first, end) = (census.held.first, census.held.end);
         // Of cleared rows, keep only the frames of steps that are held, or are yet to come.
-        let start = first.saturating_sub(self.segment.depth()).max(census.window.start);
-        Stretch {
+        let start = first.saturating_sub(self.lanes.depth()).max(census.held.start);
+        SavedLane {
             start,
             first,
             end,
@@ -94,40 +94,38 @@ impl Lane<'_> {
 
     /// The place of a row that is pinned, if it lies below `end`.
     pub fn place_of(self, row: u64, end: u64) -> Place {
-        if row < end { self.segment.place_at(self.slot(row)) } else { Place::default() }
+        if row < end { self.lanes.place_at(self.slot(row)) } else { Place::default() }
     }
 
     /// Rows that can still be committed before a pin at `row` stops the writer.
     pub fn slack(self, row: u64) -> u64 {
-        (row + self.segment.geometry.lane_slots).saturating_sub(self.head.committed.load(Relaxed))
+        (row + self.ring().slots).saturating_sub(self.head.committed.load(Relaxed))
     }
 
     /// Sets the counters of a new lane whose rows have been filled. Its open episode is cut.
-    pub fn resume_from(self, stretch: &Stretch) {
+    pub fn resume_from(self, saved: &SavedLane) {
         let head = self.head;
-        head.reclaimed.store(stretch.start, Relaxed);
-        head.floor.store(stretch.floor, Relaxed);
-        head.cut_at.store(stretch.end, Relaxed);
-        head.cleared_steps.store(stretch.cleared_steps, Relaxed);
-        head.earlier_steps.store(stretch.steps_written, Relaxed);
-        head.earlier_episodes.store(stretch.episodes_begun, Relaxed);
-        stretch.finished.iter().for_each(|&episode| self.record_finished(episode));
-        head.committed.store(stretch.end, Release);
+        head.cleared_steps.store(saved.cleared_steps, Relaxed);
+        head.earlier_steps.store(saved.steps_written, Relaxed);
+        head.earlier_episodes.store(saved.episodes_begun, Relaxed);
+        saved.finished.iter().for_each(|&episode| self.record_finished(episode));
+        self.counters().resume(saved.start..saved.end, saved.floor);
     }
 
     /// Counts steps and finished episodes that came before any of this lane's. Only while nobody
     /// else has the buffer.
     pub fn credit(self, steps: u64, episodes: u64) {
-        let window = self.window();
-        for slot in (window.start..window.end).map(|row| window.slot(row)) {
-            self.segment.places()[slot as usize].count.fetch_add(steps, Relaxed);
-            if !self.segment.schema.has_episodes() {
-                self.segment.places()[slot as usize].step.fetch_add(steps << 16, Relaxed);
+        let held = self.held();
+        for slot in (held.start..held.end).map(|row| held.slot(row)) {
+            let [step, _, count] = self.lanes.places.at(slot);
+            count.fetch_add(steps, Relaxed);
+            if !self.lanes.schema.has_episodes() {
+                step.fetch_add(steps << 16, Relaxed);
             }
         }
         self.head.earlier_steps.fetch_add(steps, Relaxed);
         self.head.cleared_steps.fetch_add(steps, Relaxed);
-        let finished = self.finished(window.end);
+        let finished = self.finished(held.end);
         self.forget_finished_after(0);
         for episode in finished {
             self.record_finished(Finished { number: episode.number + episodes, ..episode });

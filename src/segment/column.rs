@@ -1,12 +1,9 @@
-//! One field's values over all lanes, and the loop that gathers them.
+//! Values of one width in shared memory, and the loop that gathers them.
 
-use std::marker::PhantomData;
 use std::sync::atomic::AtomicU8;
 
+use super::Region;
 use super::copy::{Baseline, Mover, prefetch_line, with_copy};
-
-/// The slot of a row that reads as zeros.
-pub(crate) const NO_SLOT: u32 = u32::MAX;
 
 /// Bytes that a gather keeps in flight, and the most that it asks for ahead of one span.
 const PREFETCH_BYTES: usize = 4096;
@@ -43,99 +40,108 @@ impl Span for (u32, u32) {
     }
 }
 
-/// A value of `width` bytes for each slot, `stride` bytes apart.
+/// A value of `width` bytes for each slot, `stride` bytes apart, which others may be writing.
+pub(crate) struct SharedColumn {
+    pub bytes: Region<AtomicU8>,
+    shape: Shape,
+}
+
 #[derive(Clone, Copy)]
-pub(crate) struct Strip<'a> {
-    start: *mut u8,
+struct Shape {
     width: usize,
     stride: usize,
     slots: usize,
-    /// Bytes to prefetch from each value on.
-    reach: usize,
-    memory: PhantomData<&'a [AtomicU8]>,
 }
 
-// SAFETY: it is a view of atomic bytes.
-unsafe impl Send for Strip<'_> {}
-// SAFETY: as above.
-unsafe impl Sync for Strip<'_> {}
+impl SharedColumn {
+    /// The bytes from the first value to the end of the last.
+    pub fn span(width: usize, stride: usize, slots: usize) -> usize {
+        slots.checked_sub(1).map_or(0, |before| before.saturating_mul(stride).saturating_add(width))
+    }
 
-impl<'a> Strip<'a> {
-    pub(super) fn new(memory: &'a [AtomicU8], width: usize, stride: usize, slots: usize) -> Self {
-        assert!(width <= stride && (slots - 1) * stride + width <= memory.len());
-        let start = memory.as_ptr().cast_mut().cast();
-        Self { start, width, stride, slots, reach: width, memory: PhantomData }
+    /// None unless the values lie in `bytes` without overlapping.
+    pub fn new(bytes: Region<AtomicU8>, width: usize, stride: usize, slots: usize) -> Option<Self> {
+        (width <= stride && Self::span(width, stride, slots) <= bytes.len())
+            .then_some(Self { bytes, shape: Shape { width, stride, slots } })
     }
 
     #[inline]
     pub fn width(&self) -> usize {
-        self.width
+        self.shape.width
     }
 
     #[inline]
     pub fn stride(&self) -> usize {
-        self.stride
-    }
-
-    /// Makes a gather prefetch so many bytes from each value on: more for what is read next, or none.
-    #[inline]
-    pub fn prefetching(self, reach: usize) -> Self {
-        Self { reach, ..self }
+        self.shape.stride
     }
 
     /// The address of the first of `rows` values, which are checked to exist.
     #[inline(always)]
     fn address(&self, slot: u32, rows: usize) -> *mut u8 {
-        assert!(slot as usize + rows <= self.slots);
-        self.start.wrapping_add(slot as usize * self.stride)
+        assert!(slot as usize + rows <= self.shape.slots);
+        self.bytes.as_ptr().cast_mut().cast::<u8>().wrapping_add(slot as usize * self.stride())
     }
 
     /// Stores the last `width` bytes of `value`, or zeros if it has fewer.
     #[inline(always)]
     pub fn set(&self, slot: u32, value: &[u8]) {
-        let Some(skipped) = value.len().checked_sub(self.width) else {
+        let Some(skipped) = value.len().checked_sub(self.width()) else {
             return self.write_zeros(slot);
         };
         let (source, target) = (value[skipped..].as_ptr(), self.address(slot, 1));
         // SAFETY: `address` checked the target, and `value` is private memory apart from it.
-        with_copy!(Baseline, self.width, |copy| unsafe { copy(source, target, self.width) });
+        with_copy!(Baseline, self.width(), |copy| unsafe { copy(source, target, self.width()) });
     }
 
-    /// Stores whole values from `slot` on.
-    pub fn write(&self, slot: u32, values: &[u8]) {
-        (slot..)
-            .zip(values.chunks_exact(self.width.max(1)))
-            .for_each(|(slot, value)| self.set(slot, value));
+    /// Gives one slot the value of another.
+    pub fn copy(&self, from: u32, to: u32) {
+        assert_ne!(from, to);
+        // SAFETY: `address` checked both values, which do not overlap.
+        unsafe { Baseline::long(self.address(from, 1), self.address(to, 1), self.width()) }
+    }
+
+    /// Whether a slot has this value. Of one that is being written, the answer means nothing.
+    #[inline]
+    pub fn equals(&self, slot: u32, value: &[u8]) -> bool {
+        // SAFETY: `address` checked the stored value, and `value` is as long.
+        value.len() == self.width()
+            && unsafe { Baseline::equal(self.address(slot, 1), value.as_ptr(), value.len()) }
     }
 
     fn write_zeros(&self, slot: u32) {
         static ZEROS: [u8; 4096] = [0; 4096];
         let target = self.address(slot, 1);
-        for done in (0..self.width).step_by(ZEROS.len()) {
+        for done in (0..self.width()).step_by(ZEROS.len()) {
             // SAFETY: the piece lies in the value that `address` checked.
             unsafe {
-                Baseline::long(ZEROS.as_ptr(), target.add(done), ZEROS.len().min(self.width - done))
+                Baseline::long(
+                    ZEROS.as_ptr(),
+                    target.add(done),
+                    ZEROS.len().min(self.width() - done),
+                )
             }
         }
     }
 
-    /// Copies the values of `spans` into `out`, end to end. A span outside the strip gives zeros.
-    pub fn gather<S: Span>(&self, spans: &[S], out: &mut [u8]) {
+    /// Copies the values of `spans` into `out`, end to end. A span outside the column gives zeros.
+    ///
+    /// It prefetches `reach` bytes from each value on: more for what is read next, or none.
+    pub fn gather<S: Span>(&self, spans: &[S], reach: usize, out: &mut [u8]) {
         #[cfg(all(target_arch = "x86_64", not(stepring_portable)))]
         if std::is_x86_feature_detected!("avx") {
             #[target_feature(enable = "avx")]
-            fn with_avx<S: Span>(strip: Strip<'_>, spans: &[S], out: &mut [u8]) {
-                strip.gather_with::<super::copy::x86::Vector<true>, S>(spans, out);
+            fn with_avx<S: Span>(column: &SharedColumn, spans: &[S], reach: usize, out: &mut [u8]) {
+                column.gather_with::<super::copy::x86::Vector<true>, S>(spans, reach, out);
             }
             // SAFETY: the processor has AVX.
-            return unsafe { with_avx(*self, spans, out) };
+            return unsafe { with_avx(self, spans, reach, out) };
         }
-        self.gather_with::<Baseline, S>(spans, out);
+        self.gather_with::<Baseline, S>(spans, reach, out);
     }
 
     #[inline(always)]
-    fn gather_with<M: Mover, S: Span>(self, spans: &[S], mut out: &mut [u8]) {
-        let Self { start, width, stride, slots, reach, .. } = self;
+    fn gather_with<M: Mover, S: Span>(&self, spans: &[S], reach: usize, mut out: &mut [u8]) {
+        let (Shape { width, stride, slots }, start) = (self.shape, self.address(0, 0));
         let source = |span: S| start.wrapping_add(span.slot() * stride);
         let extent = |span: S| (span.rows().saturating_sub(1) * stride + reach).min(PREFETCH_BYTES);
         let ahead = match spans.first() {
@@ -154,7 +160,7 @@ impl<'a> Strip<'a> {
                 if span.slot() + span.rows() > slots {
                     fill_with_zeros(target);
                 } else if span.rows() > 1 && stride == width {
-                    // SAFETY: the span lies in the strip, and `target` is private memory of its size.
+                    // SAFETY: the span lies in the column, and `target` is private memory of its size.
                     unsafe { M::long(source(span), target.as_mut_ptr(), target.len()) }
                 } else {
                     for row in 0..span.rows() {
@@ -172,11 +178,13 @@ impl<'a> Strip<'a> {
         });
     }
 
-    /// The bytes from one value to the end of a later one, which nobody writes while the result
-    /// lives: the caller has their rows pinned, or is their lane's writer.
-    pub fn frozen(&self, slot: u32, rows: usize) -> &'a [u8] {
-        let len = rows.checked_sub(1).map_or(0, |before| before * self.stride + self.width);
-        // SAFETY: `address` checked the range, and the protocol keeps every writer out of it.
+    /// The bytes from one value to the end of the last of `rows`.
+    ///
+    /// # Safety
+    /// Nobody may write any of those bytes while the result lives.
+    pub unsafe fn frozen(&self, slot: u32, rows: usize) -> &[u8] {
+        let len = Self::span(self.width(), self.stride(), rows);
+        // SAFETY: `address` checked the range, and the caller keeps every writer out of it.
         unsafe { std::slice::from_raw_parts(self.address(slot, rows), len) }
     }
 }
@@ -201,9 +209,12 @@ fn prefetch_range(start: *const u8, len: usize) {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
     use proptest::prelude::*;
 
     use super::super::copy::Portable;
+    use super::super::map::Map;
     use super::*;
 
     proptest! {
@@ -216,22 +227,26 @@ mod tests {
             spans in prop::collection::vec((0..12_u32, 1..4_u32), 0..50),
         ) {
             let rows: Vec<u8> = (0..width * 10).map(|at| (at % 251 + 1) as u8).collect();
-            let memory: Vec<AtomicU8> = (0..(width + gap) * 10).map(|_| AtomicU8::new(0)).collect();
-            let strip = Strip::new(&memory, width, width + gap, 10);
-            strip.write(0, &rows);
+            let (file, bytes) = (tempfile::tempfile().unwrap(), (width + gap) * 10);
+            file.set_len(bytes as u64).unwrap();
+            let memory = Region::new(&Map::new(&file, bytes).unwrap().into(), 0, bytes).unwrap();
+            let column = SharedColumn::new(memory, width, width + gap, 10).unwrap();
+            (0..).zip(rows.chunks(width)).for_each(|(slot, value)| column.set(slot, value));
+            let (first, second) = (&rows[..width], &rows[width..2 * width]);
+            prop_assert!(column.equals(0, first) && column.equals(0, second) == (first == second));
             let expected: Vec<u8> = spans.iter().flat_map(|&(slot, count)| {
                 let (start, len) = (slot as usize * width, count as usize * width);
                 rows.get(start..start + len).map_or(vec![0; len], <[u8]>::to_vec)
             }).collect();
 
             let [mut tuned, mut baseline, mut portable] = [(); 3].map(|()| vec![0xff; expected.len()]);
-            strip.gather(&spans, &mut tuned);
-            strip.gather_with::<Baseline, _>(&spans, &mut baseline);
-            strip.gather_with::<Portable, _>(&spans, &mut portable);
+            column.gather(&spans, width, &mut tuned);
+            column.gather_with::<Baseline, _>(&spans, width, &mut baseline);
+            column.gather_with::<Portable, _>(&spans, width, &mut portable);
             prop_assert_eq!(&portable, &expected);
             prop_assert_eq!(&tuned, &portable);
             prop_assert_eq!(&baseline, &portable);
-            let written = memory.into_iter().map(AtomicU8::into_inner).filter(|&byte| byte != 0);
+            let written = column.bytes.iter().map(|byte| byte.load(Relaxed)).filter(|&byte| byte != 0);
             prop_assert_eq!(written.collect::<Vec<_>>(), rows);
         }
     }

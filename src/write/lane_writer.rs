@@ -6,7 +6,8 @@ use crate::batch::Number;
 use crate::error::ensure;
 use crate::lane::{Appender, Finished, Flags, Lanes, Place};
 use crate::schema::{Leaf, Role};
-use crate::segment::Strip;
+use crate::segment::{Locks, Wait};
+use crate::values::Values;
 use crate::{DType, Pad, Result};
 
 /// Where an observation is among a call's values: its frame or stack for each leaf.
@@ -25,7 +26,7 @@ pub(super) enum State {
 }
 
 /// A lane's writer, and its episode.
-pub(super) struct Pen {
+pub(super) struct LaneWriter {
     pub appender: Appender,
     pub state: State,
     /// Of the next step, but for `count`, which is of the last.
@@ -36,7 +37,7 @@ pub(super) struct Pen {
     origin: Option<Box<Origin>>,
 }
 
-impl Pen {
+impl LaneWriter {
     pub fn resume(lanes: &Lanes, lane: usize) -> Self {
         let lane = lanes.lane(lane);
         let (appender, census) = (Appender::resume(lane), lane.census());
@@ -46,8 +47,23 @@ impl Pen {
         } else {
             (State::Open, Place { step: count, lead: 0, episode: 0, count })
         };
-        let finished = lane.finished(census.window.end).last().map_or(0, |it| it.number);
+        let finished = lane.finished(census.held.end).last().map_or(0, |it| it.number);
         Self { appender, state, place, total_reward: 0.0, finished, origin: None }
+    }
+
+    /// Makes room for `rows` more.
+    #[inline]
+    pub fn reserve(
+        &mut self,
+        values: &Values,
+        locks: &Locks,
+        rows: u64,
+        wait: &mut Wait,
+    ) -> Result<()> {
+        if let Some(freed) = self.appender.reserve(&values.lanes, locks, rows, wait)? {
+            values.read_ahead(values.lanes.lane(self.appender.lane), freed);
+        }
+        Ok(())
     }
 
     /// Leaves the episode as it stands. A table has none.
@@ -64,7 +80,8 @@ impl Pen {
     }
 
     /// Starts an episode in reserved rows, which are committed with its first step.
-    pub fn begin<'a>(&mut self, lanes: &Lanes, obs: impl Observation<'a>) {
+    pub fn begin<'a>(&mut self, values: &Values, obs: impl Observation<'a>) {
+        let lanes = &*values.lanes;
         self.cut(lanes);
         let (leaves, rows) = (lanes.schema.leaves(), lead_rows(lanes, obs) as usize);
         for back in (0..rows).rev() {
@@ -74,7 +91,7 @@ impl Pen {
                 // Only another key's deeper stack can need rows before this key's oldest frame.
                 let padding = frames.get(..leaf.width).filter(|_| leaf.field.pad == Pad::Repeat);
                 let frame = frames.rchunks_exact(leaf.width.max(1)).nth(back).or(padding);
-                store(&lanes.strips()[at], leaf, slot, frame.unwrap_or_default());
+                values.put(at, slot, frame.unwrap_or_default());
             }
             self.place.lead += 1;
             lanes.describe(slot, row, Flags::HEAD.when(self.place.lead == 1), self.place, 0.0);
@@ -86,22 +103,22 @@ impl Pen {
     #[inline]
     pub fn step<'a>(
         &mut self,
-        lanes: &Lanes,
+        values: &Values,
         input: &Input<'_, '_>,
         at: usize,
         flags: Flags,
         next_obs: impl Observation<'a>,
     ) -> i64 {
+        let lanes = &*values.lanes;
         let flags = flags | Flags::FIRST.when(self.place.step == 0);
         let (row, slot) = self.appender.advance(lanes);
-        let leaves = lanes.schema.leaves().iter().zip(lanes.strips());
-        for (position, (leaf, strip)) in leaves.enumerate() {
+        for (position, leaf) in lanes.schema.leaves().iter().enumerate() {
             let value = match leaf.role {
-                Role::Obs if flags.has(Flags::NO_NEXT) => &[],
+                Role::Obs if flags.intersects(Flags::NO_NEXT) => &[],
                 Role::Obs => next_obs(position),
                 _ => input.stored(position, at),
             };
-            store(strip, leaf, slot, value);
+            values.put(position, slot, value);
             if leaf.role == Role::Reward {
                 self.total_reward += sum(leaf, value);
             }
@@ -111,7 +128,7 @@ impl Pen {
         let priority = priority.unwrap_or_else(|| lanes.default_priority());
         lanes.describe(slot, row, flags, self.place, priority);
         self.place.step += 1;
-        if flags.has(Flags::ENDED) {
+        if flags.intersects(Flags::ENDED) {
             self.finished += 1;
             self.appender.finish_episode(
                 lanes,
@@ -124,10 +141,14 @@ impl Pen {
             );
         }
         self.appender.commit(lanes);
-        if flags.has(Flags::ENDED | Flags::NO_NEXT) {
-            self.close_episode(if flags.has(Flags::ENDED) { State::Ended } else { State::Idle });
+        if flags.intersects(Flags::ENDED | Flags::NO_NEXT) {
+            self.close_episode(if flags.intersects(Flags::ENDED) {
+                State::Ended
+            } else {
+                State::Idle
+            });
         }
-        lanes.geometry.id(self.appender.lane, row)
+        lanes.ids().of(self.appender.lane, row)
     }
 
     /// Whether a row from `origin` may continue the open episode.
@@ -145,29 +166,32 @@ impl Pen {
     }
 
     /// Whether `obs` is where the open episode stands.
-    pub fn is_at<'a>(&self, lanes: &Lanes, obs: impl Observation<'a>) -> bool {
+    pub fn is_at<'a>(&self, values: &Values, obs: impl Observation<'a>) -> bool {
+        let lanes = &*values.lanes;
         let mut leaves = 0..lanes.schema.observations().len();
-        self.state == State::Open && leaves.all(|leaf| self.ends_with(lanes, leaf, obs(leaf)))
+        self.state == State::Open && leaves.all(|leaf| self.ends_with(values, leaf, obs(leaf)))
     }
 
     /// Checks that the older frames of whole stacks are those that the episode has seen.
     #[inline(always)]
-    pub fn check_stacks<'a>(&self, lanes: &Lanes, next_obs: impl Observation<'a>) -> Result<()> {
+    pub fn check_stacks<'a>(&self, values: &Values, next_obs: impl Observation<'a>) -> Result<()> {
+        let lanes = &*values.lanes;
         if lanes.schema.stack() == 1 {
             return Ok(());
         }
-        check_older_frames(lanes, next_obs, |leaf, older| self.ends_with(lanes, leaf, older))
+        check_older_frames(lanes, next_obs, |leaf, older| self.ends_with(values, leaf, older))
     }
 
     /// Whether `frames` are the newest of the open episode, padding included.
-    fn ends_with(&self, lanes: &Lanes, at: usize, frames: &[u8]) -> bool {
+    fn ends_with(&self, values: &Values, at: usize, frames: &[u8]) -> bool {
+        let lanes = &*values.lanes;
         let (leaf, lane) = (&lanes.schema.leaves()[at], lanes.lane(self.appender.lane));
         let rows = self.place.lead + self.place.step;
         (1..).zip(frames.rchunks_exact(leaf.width.max(1))).all(|(back, frame)| {
             if back > rows && leaf.field.pad == Pad::Zero {
                 return is_zero(frame);
             }
-            frame == lanes.strip(at).frozen(lane.slot(self.appender.next_row() - back.min(rows)), 1)
+            values.equals(at, lane.slot(self.appender.next_row() - back.min(rows)), frame)
         })
     }
 }
@@ -207,12 +231,6 @@ pub(super) fn lead_rows<'a>(lanes: &Lanes, obs: impl Observation<'a>) -> u64 {
 
 fn is_zero(frame: &[u8]) -> bool {
     frame.iter().fold(0, |bits, byte| bits | byte) == 0
-}
-
-/// Writes a value's newest frame, or zeros, into a new row. A mutable field starts in its first copy.
-#[inline(always)]
-fn store(strip: &Strip<'_>, leaf: &Leaf, slot: u32, value: &[u8]) {
-    strip.set(slot * leaf.copies() as u32, value);
 }
 
 #[inline(always)]

@@ -6,12 +6,13 @@ use std::time::Duration;
 use super::Autoreset;
 use super::claim::{Claim, Wanted};
 use super::input::{Input, Ports, Rows};
-use super::pen::{Pen, State, check_older_frames, lead_rows};
+use super::lane_writer::{LaneWriter, State, check_older_frames, lead_rows};
 use crate::batch::memory;
 use crate::error::{bail, ensure};
 use crate::host::Checkpoints;
 use crate::lane::{Flags, Lanes};
 use crate::segment::Wait;
+use crate::values::Values;
 use crate::{Error, Result};
 
 /// The envs of one call.
@@ -29,7 +30,7 @@ impl Selection<'_> {
 #[derive(Clone, Copy)]
 pub(crate) struct Steps<'s> {
     envs: &'s Selection<'s>,
-    pens: &'s [Pen],
+    writers: &'s [LaneWriter],
 }
 
 impl Steps<'_> {
@@ -37,26 +38,31 @@ impl Steps<'_> {
         let rows = if let Rows::Many(rows) = self.envs.rows { rows } else { 1 };
         let mut is_step = vec![false; rows];
         for &(env, row) in self.envs.pairs {
-            is_step[row] = self.pens[env].state == State::Open;
+            is_step[row] = self.writers[env].state == State::Open;
         }
         is_step
     }
 }
 
-/// What every kind of writer is made of. `fill` functions put a call's values into an [`Input`].
-pub(crate) struct Crew {
+/// The lanes that a writer has claimed, and the code that single and vector writers share.
+///
+/// `fill` functions put a call's values into an [`Input`].
+pub(crate) struct WriterCore {
     claim: Claim,
     ports: Ports,
 }
 
-impl Crew {
-    pub fn new(lanes: &Arc<Lanes>, wanted: Wanted, timeout: Duration) -> Result<Self> {
-        Ok(Self { claim: Claim::new(lanes, wanted, timeout)?, ports: Ports::new(&lanes.schema) })
+impl WriterCore {
+    pub fn new(values: &Arc<Values>, wanted: Wanted, timeout: Duration) -> Result<Self> {
+        Ok(Self {
+            claim: Claim::new(values, wanted, timeout)?,
+            ports: Ports::new(&values.lanes.schema),
+        })
     }
 
     /// The lane of each env.
     pub fn lanes(&self) -> impl ExactSizeIterator<Item = usize> {
-        self.claim.pens.iter().map(|pen| pen.appender.lane)
+        self.claim.writers.iter().map(|writer| writer.appender.lane)
     }
 
     /// What bounds each wait of a call.
@@ -72,12 +78,12 @@ impl Crew {
 
     #[cfg(feature = "hdf5")]
     pub fn appenders(&mut self) -> impl Iterator<Item = &mut crate::lane::Appender> {
-        self.claim.pens.iter_mut().map(|pen| &mut pen.appender)
+        self.claim.writers.iter_mut().map(|writer| &mut writer.appender)
     }
 
     #[inline]
     pub fn steps<'s>(&'s self, envs: &'s Selection<'s>) -> Steps<'s> {
-        Steps { envs, pens: &self.claim.pens }
+        Steps { envs, writers: &self.claim.writers }
     }
 
     pub fn close(mut self) -> Result<()> {
@@ -86,7 +92,7 @@ impl Crew {
 
     pub fn cut(&mut self, envs: &Selection<'_>) {
         if self.claim.locks.is_ours() {
-            envs.pairs.iter().for_each(|&(env, _)| self.claim.pens[env].cut(&self.claim.lanes));
+            envs.pairs.iter().for_each(|&(env, _)| self.claim.writers[env].cut(&self.claim.lanes));
         }
     }
 
@@ -107,14 +113,14 @@ impl Crew {
         let mut input = Input::new(&self.ports, envs.rows);
         fill(&mut input)?;
         input.require_obs()?;
-        let Claim { lanes, locks, pens, timeout, .. } = &mut self.claim;
+        let Claim { lanes, values, locks, writers, timeout, .. } = &mut self.claim;
         let mut wait = Wait::new(*timeout);
         for &(env, row) in envs.pairs {
             let rows = lead_rows(lanes, |leaf| input.obs(leaf, row));
-            pens[env].appender.reserve(lanes, locks, rows, &mut wait)?;
+            writers[env].reserve(values, locks, rows, &mut wait)?;
         }
         for &(env, row) in envs.pairs {
-            pens[env].begin(lanes, |leaf| input.obs(leaf, row));
+            writers[env].begin(values, |leaf| input.obs(leaf, row));
         }
         Ok(())
     }
@@ -159,33 +165,35 @@ impl Crew {
         let (mut input, stepping) = (Input::new(&self.ports, envs.rows), self.steps(envs));
         fill(&mut input, stepping)?;
         input.require_step(|| stepping.by_row().contains(&true))?;
-        let Claim { lanes, locks, pens, timeout, .. } = &mut self.claim;
-        let restarts = |row| autoreset == Autoreset::SameStep && input.flags(row).has(Flags::ENDED);
+        let Claim { lanes, values, locks, writers, timeout, .. } = &mut self.claim;
+        let restarts =
+            |row| autoreset == Autoreset::SameStep && input.flags(row).intersects(Flags::ENDED);
         let (mut finals, mut steps, mut wait) = (Vec::new(), 0, Wait::new(*timeout));
         let has_successors = !input.gives_has_next();
         ensure!(
-            has_successors || input.flags(0).has(Flags::ENDED),
+            has_successors || input.flags(0).intersects(Flags::ENDED),
             Schema,
             "\"next_obs\" is None, which only the last step of an episode may have; give the observation"
         );
         for &(env, row) in envs.pairs {
-            let (pen, next_obs) = (&mut pens[env], |leaf| input.stored(leaf, row));
-            let rows = match pen.state {
+            let (writer, next_obs) = (&mut writers[env], |leaf| input.stored(leaf, row));
+            let rows = match writer.state {
                 State::Open if restarts(row) => {
                     let mut last = Input::new(&self.ports, Rows::One);
                     fill_final(row, &mut last)?;
                     if !last.is_empty() {
                         last.require_obs()?;
-                        pen.check_stacks(lanes, |leaf| last.obs(leaf, 0))?;
+                        writer.check_stacks(values, |leaf| last.obs(leaf, 0))?;
                     }
                     finals.push(last);
                     1 + lead_rows(lanes, next_obs)
                 }
-                State::Open => pen.check_stacks(lanes, next_obs).map(|()| 1)?,
+                State::Open => writer.check_stacks(values, next_obs).map(|()| 1)?,
                 State::Ended if autoreset == Autoreset::NextStep => lead_rows(lanes, next_obs),
                 // A row with a flag set is no first observation.
                 State::New
-                    if autoreset == Autoreset::NextStep && !input.flags(row).has(Flags::ENDED) =>
+                    if autoreset == Autoreset::NextStep
+                        && !input.flags(row).intersects(Flags::ENDED) =>
                 {
                     lead_rows(lanes, next_obs)
                 }
@@ -193,28 +201,28 @@ impl Crew {
                     Episode,
                     "lane {} has no open episode; reset with the current observation before a \
                      step, as is needed at first, after an episode's end and after a failed step",
-                    pen.appender.lane
+                    writer.appender.lane
                 ),
             };
-            steps += usize::from(pen.state == State::Open);
-            pen.appender.reserve(lanes, locks, rows, &mut wait)?;
+            steps += usize::from(writer.state == State::Open);
+            writer.reserve(values, locks, rows, &mut wait)?;
         }
         lanes.admit(steps, locks, &mut wait)?;
 
         let mut finals = finals.iter();
         for &(env, row) in envs.pairs {
-            let (pen, next_obs) = (&mut pens[env], |leaf| input.stored(leaf, row));
-            if pen.state != State::Open {
-                pen.begin(lanes, next_obs);
+            let (writer, next_obs) = (&mut writers[env], |leaf| input.stored(leaf, row));
+            if writer.state != State::Open {
+                writer.begin(values, next_obs);
             } else if let Some(last) = restarts(row).then(|| finals.next()).flatten() {
-                let flags = Flags(input.flags(row).0 & !Flags::NO_NEXT.0)
-                    | Flags::NO_NEXT.when(last.is_empty());
-                ids[row] = pen.step(lanes, &input, row, flags, |leaf| last.obs(leaf, 0));
+                let flags =
+                    (input.flags(row) - Flags::NO_NEXT) | Flags::NO_NEXT.when(last.is_empty());
+                ids[row] = writer.step(values, &input, row, flags, |leaf| last.obs(leaf, 0));
                 if has_successors {
-                    pen.begin(lanes, next_obs);
+                    writer.begin(values, next_obs);
                 }
             } else {
-                ids[row] = pen.step(lanes, &input, row, input.flags(row), next_obs);
+                ids[row] = writer.step(values, &input, row, input.flags(row), next_obs);
             }
         }
         Ok(())
@@ -296,7 +304,7 @@ fn check_transitions(
     input.require_obs()?;
     if lanes.schema.stack() > 1 {
         let (row_bytes, mut checkpoints) = (row_work(lanes), Checkpoints::new());
-        for row in rows.filter(|&row| !input.flags(row).has(Flags::NO_NEXT)) {
+        for row in rows.filter(|&row| !input.flags(row).intersects(Flags::NO_NEXT)) {
             checkpoints.after(row_bytes)?;
             check_older_frames(
                 lanes,
@@ -318,24 +326,27 @@ fn add(
     pairs: &[(usize, usize)],
     ids: &mut [i64],
 ) -> Result<()> {
-    let Claim { lanes, locks, pens, timeout, .. } = claim;
+    let Claim { lanes, values, locks, writers, timeout, .. } = claim;
     let mut wait = Wait::new(*timeout);
     for &(env, row) in pairs {
-        let (pen, obs) = (&mut pens[env], |leaf| input.obs(leaf, row));
-        if !pen.is_at(lanes, obs) || input.origin(row).is_some_and(|it| !pen.may_continue(&it)) {
-            pen.appender.reserve(lanes, locks, lead_rows(lanes, obs), &mut wait)?;
-            pen.begin(lanes, obs);
+        let (writer, obs) = (&mut writers[env], |leaf| input.obs(leaf, row));
+        if !writer.is_at(values, obs)
+            || input.origin(row).is_some_and(|it| !writer.may_continue(&it))
+        {
+            writer.reserve(values, locks, lead_rows(lanes, obs), &mut wait)?;
+            writer.begin(values, obs);
         }
-        if !input.flags(row).has(Flags::NO_NEXT) {
-            pen.check_stacks(lanes, |leaf| input.stored(leaf, row))?;
+        if !input.flags(row).intersects(Flags::NO_NEXT) {
+            writer.check_stacks(values, |leaf| input.stored(leaf, row))?;
         }
-        pen.appender.reserve(lanes, locks, 1, &mut wait)?;
+        writer.reserve(values, locks, 1, &mut wait)?;
     }
     lanes.admit(pairs.len(), locks, &mut wait)?;
     for &(env, row) in pairs {
-        let pen = &mut pens[env];
-        ids[row] = pen.step(lanes, input, row, input.flags(row), |leaf| input.stored(leaf, row));
-        pen.set_origin(input.origin(row));
+        let writer = &mut writers[env];
+        ids[row] =
+            writer.step(values, input, row, input.flags(row), |leaf| input.stored(leaf, row));
+        writer.set_origin(input.origin(row));
     }
     Ok(())
 }

@@ -6,8 +6,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::Lanes;
 use crate::error::{bail, ensure};
-use crate::segment::{Locks, Segment, Token, Wait, kill_point, thread_mark};
+use crate::segment::{Locks, Token, Wait, kill_point, thread_mark};
 use crate::{Error, Result};
 
 /// Keeps the items drawn near a multiple of the steps written, over all processes.
@@ -34,25 +35,25 @@ fn load(word: &AtomicU64) -> f64 {
     f64::from_bits(word.load(Relaxed))
 }
 
-impl Segment {
+impl Lanes {
     #[cfg(feature = "cli")]
     pub fn is_rate_limited(&self) -> bool {
-        self.control().pace_ratio.load(Relaxed) != 0
+        self.control().rate_ratio.load(Relaxed) != 0
     }
 
     fn rate_limit(&self) -> RateLimit {
-        RateLimit::new(load(&self.control().pace_ratio), load(&self.control().pace_tolerance))
+        RateLimit::new(load(&self.control().rate_ratio), load(&self.control().rate_tolerance))
     }
 
     fn change_balance(&self, change: impl Fn(f64) -> Option<f64>) -> bool {
         let change = |bits| change(f64::from_bits(bits)).map(f64::to_bits);
-        self.control().pace_balance.fetch_update(Relaxed, Relaxed, change).is_ok()
+        self.control().rate_balance.fetch_update(Relaxed, Relaxed, change).is_ok()
     }
 
     /// Waits until the rate limit, if there is one, lets a writer add `steps`.
     #[inline]
     pub fn admit(&self, steps: usize, locks: &Locks, wait: &mut Wait) -> Result<()> {
-        let limited = self.control().pace_ratio.load(Relaxed) != 0;
+        let limited = self.control().rate_ratio.load(Relaxed) != 0;
         if limited { self.admit_limited(steps, locks, wait) } else { Ok(()) }
     }
 
@@ -64,22 +65,22 @@ impl Segment {
             if samples_per_insert == 0.0 || self.change_balance(admitted) {
                 return Ok(());
             }
-            if locks.try_lock(&Token::Pacing)? {
+            if locks.try_lock(&Token::RateLimit)? {
                 kill_point("lift.locked");
-                self.control().pace_ratio.store(0, Relaxed);
-                locks.unlock(&Token::Pacing);
+                self.control().rate_ratio.store(0, Relaxed);
+                locks.unlock(&Token::RateLimit);
                 return Ok(());
             }
             // No sampler shares it, then. Another writer has it, and may have been stopped.
-            if self.is_held_alone(&Token::Pacing)? {
+            if self.segment.is_held_alone(&Token::RateLimit)? {
                 return Ok(());
             }
             let ahead = format!(
                 "the writers of {} are ahead of its rate limit of {samples_per_insert} samples per \
                  insert",
-                self.location
+                self.location()
             );
-            if self.control().pace_thread.load(Relaxed) == thread_mark() {
+            if self.control().rate_thread.load(Relaxed) == thread_mark() {
                 bail!(Timeout, "{ahead}, and this thread is the one that samples; sample first");
             }
             wait.pause(Error::Timeout(format!("{ahead}; let the learner sample, or end it")))?;
@@ -88,9 +89,9 @@ impl Segment {
 }
 
 /// A sampler's side of a rate limit.
-pub(crate) struct Pacer {
+pub(crate) struct RateLimiter {
     limit: RateLimit,
-    /// Shares [`Token::Pacing`] from the first batch on.
+    /// Shares [`Token::RateLimit`] from the first batch on.
     locks: Option<Locks>,
     /// What was paid for a batch that is not yet handed out.
     paid: f64,
@@ -98,7 +99,7 @@ pub(crate) struct Pacer {
     refused: Option<usize>,
 }
 
-impl Pacer {
+impl RateLimiter {
     pub fn new(limit: RateLimit) -> Result<Self> {
         let RateLimit { samples_per_insert, tolerance } = limit;
         ensure!(
@@ -117,43 +118,43 @@ impl Pacer {
 
     /// Pays for `items`, or says that the sampler is ahead. A batch that is gathered again has
     /// paid already, and keeps its turn.
-    pub fn spend(&mut self, segment: &Segment, items: usize, may_overdraw: bool) -> Result<()> {
-        self.join(segment)?;
+    pub fn spend(&mut self, lanes: &Lanes, items: usize, may_overdraw: bool) -> Result<()> {
+        self.join(lanes)?;
         let (is_certain, due) = (may_overdraw || self.paid > 0.0, items as f64 - self.paid);
-        let paid = segment.change_balance(|balance| {
+        let paid = lanes.change_balance(|balance| {
             (is_certain || self.affords(balance, items)).then_some(balance - due)
         });
         self.paid = if paid { items as f64 } else { 0.0 };
-        kill_point("pace.spent");
-        let outcome = self.check_paid(segment, paid);
+        kill_point("rate.spent");
+        let outcome = self.check_paid(lanes, paid);
         self.refused = outcome.is_err().then_some(items);
         outcome
     }
 
     /// Fails if the last batch was refused, and one of up to `items` would be refused again.
-    pub fn check_again(&self, segment: &Segment, items: usize) -> Result<()> {
+    pub fn check_again(&self, lanes: &Lanes, items: usize) -> Result<()> {
         let Some(items) = self.refused.map(|refused| refused.min(items)) else { return Ok(()) };
-        let balance = load(&segment.control().pace_balance);
-        self.check_paid(segment, items == 0 || self.affords(balance, items))
+        let balance = load(&lanes.control().rate_balance);
+        self.check_paid(lanes, items == 0 || self.affords(balance, items))
     }
 
     /// Without a live writer, nothing has to be paid.
-    fn check_paid(&self, segment: &Segment, paid: bool) -> Result<()> {
+    fn check_paid(&self, lanes: &Lanes, paid: bool) -> Result<()> {
         let samples_per_insert = self.limit.samples_per_insert;
         ensure!(
-            paid || !segment.is_held(&Token::WRITERS)?,
+            paid || !lanes.segment.is_held(&Token::WRITERS)?,
             NotEnoughData,
             "the samplers of {} are ahead of its rate limit of {samples_per_insert} samples per \
              insert; wait for the writers by giving a timeout",
-            segment.location
+            lanes.location()
         );
         Ok(())
     }
 
     /// Takes back the payment for a batch that was not handed out after all.
-    pub fn refund(&mut self, segment: &Segment) {
+    pub fn refund(&mut self, lanes: &Lanes) {
         let paid = std::mem::take(&mut self.paid);
-        segment.change_balance(|balance| (paid > 0.0).then_some(balance + paid));
+        lanes.change_balance(|balance| (paid > 0.0).then_some(balance + paid));
     }
 
     /// The batch that was paid for is handed out.
@@ -162,41 +163,41 @@ impl Pacer {
     }
 
     /// Lets the writers go on when there is too little to draw, as only they can change that.
-    pub fn forgive(&self, segment: &Segment) {
+    pub fn forgive(&self, lanes: &Lanes) {
         if self.locks.is_some() {
-            segment.change_balance(|balance| (balance >= self.limit.tolerance).then_some(0.0));
+            lanes.change_balance(|balance| (balance >= self.limit.tolerance).then_some(0.0));
         }
     }
 
-    fn join(&mut self, segment: &Segment) -> Result<()> {
-        let control = segment.control();
+    fn join(&mut self, lanes: &Lanes) -> Result<()> {
+        let control = lanes.control();
         if !self.locks.as_ref().is_some_and(Locks::is_ours) {
-            let locks = segment.locks()?;
-            if locks.try_lock(&Token::Pacing)? {
-                kill_point("pace.alone");
-                control.pace_balance.store(0, Relaxed);
-                control.pace_ratio.store(0, Relaxed);
+            let locks = lanes.segment.locks()?;
+            if locks.try_lock(&Token::RateLimit)? {
+                kill_point("rate.alone");
+                control.rate_balance.store(0, Relaxed);
+                control.rate_ratio.store(0, Relaxed);
             }
             // Somebody else has it alone for a moment. The next draw tries again.
-            if !locks.try_share(&Token::Pacing)? {
+            if !locks.try_share(&Token::RateLimit)? {
                 return Ok(());
             }
-            if control.pace_ratio.load(Relaxed) == 0 {
-                control.pace_tolerance.store(self.limit.tolerance.to_bits(), Relaxed);
-                kill_point("pace.half_set");
-                control.pace_ratio.store(self.limit.samples_per_insert.to_bits(), Relaxed);
+            if control.rate_ratio.load(Relaxed) == 0 {
+                control.rate_tolerance.store(self.limit.tolerance.to_bits(), Relaxed);
+                kill_point("rate.half_set");
+                control.rate_ratio.store(self.limit.samples_per_insert.to_bits(), Relaxed);
             }
-            let shared = segment.rate_limit();
+            let shared = lanes.rate_limit();
             ensure!(
                 shared == self.limit,
                 Schema,
                 "another sampler has set {shared:?} on {}; give every sampler the same limit",
-                segment.location
+                lanes.location()
             );
             self.locks = Some(locks);
         }
-        if control.pace_thread.load(Relaxed) != thread_mark() {
-            control.pace_thread.store(thread_mark(), Relaxed);
+        if control.rate_thread.load(Relaxed) != thread_mark() {
+            control.rate_thread.store(thread_mark(), Relaxed);
         }
         Ok(())
     }

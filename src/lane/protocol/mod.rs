@@ -1,0 +1,14 @@
+//! Every memory ordering that one process relies on in another, and the logic between them.
+//!
+//! These files see atomics only through `super::sync`, so `tests/loom` compiles them as they are,
+//! and fails if any ordering here could be weaker.
+
+mod cells;
+mod counters;
+mod pins;
+
+pub(crate) use cells::{Log, Owner, PriorityCell, Stamped, Version};
+pub(crate) use counters::{Copied, Counters, Ring, Room};
+pub(crate) use pins::{Pin, PinWords};
+
+use super::sync;

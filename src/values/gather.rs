@@ -1,0 +1,100 @@
+//! Copying values out of many slots, which is where a draw spends its time.
+
+use smallvec::SmallVec;
+
+use super::{Kind, Values};
+use crate::batch::memory;
+use crate::lane::{Flags, Lanes, NO_SLOT};
+use crate::{Field, Pad, Result};
+
+/// A leaf that is wanted at some slots, and where its values go, end to end. [`NO_SLOT`] gives zeros.
+pub(crate) struct Request<'a> {
+    pub leaf: usize,
+    pub slots: &'a [u32],
+    pub out: &'a mut [u8],
+    /// How many rows after each of `slots` the other requests read. None if they read other rows.
+    pub rows_after: Option<usize>,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(leaf: usize, slots: &'a [u32], out: &'a mut [u8]) -> Self {
+        Self { leaf, slots, out, rows_after: None }
+    }
+}
+
+/// How the slots of a gather lie, and what it gives for a field that has a stack.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// Anywhere. Each gives the stack that ends there.
+    Scattered,
+    /// Mostly one after another. Each gives the stack that ends there.
+    Runs,
+    /// Mostly one after another. Each gives only its own frame.
+    #[cfg(feature = "hdf5")]
+    AsStored,
+}
+
+impl Values {
+    /// Fills every request. All that they show of one row's mutable fields comes from one update.
+    #[inline]
+    pub fn gather(&self, requests: &mut [Request<'_>], access: Access) -> Result<()> {
+        let (mut has_records, mut mutable) = (false, SmallVec::<[_; 4]>::new());
+        for request in requests {
+            let (stored, field) =
+                (&self.fields[request.leaf], &self.lanes.schema.leaves()[request.leaf].field);
+            if stored.kind == Kind::Mutable {
+                mutable.push(request);
+                continue;
+            }
+            let (column, Request { slots, out, rows_after, .. }) = (&stored.column, request);
+            let reach = match stored.rest_of_record {
+                None => column.width(),
+                // The first field of the record fetches it for all the others.
+                Some(_) if has_records => 0,
+                Some(rest) => {
+                    has_records = rows_after.is_some();
+                    rest + rows_after.unwrap_or(0) * column.stride()
+                }
+            };
+            if field.stack > 1 && matches!(access, Access::Scattered | Access::Runs) {
+                column.gather(&runs(&frames(&self.lanes, field, slots)?)?, reach, out);
+            } else if access != Access::Scattered && column.stride() == column.width() {
+                column.gather(&runs(slots)?, reach, out);
+            } else {
+                column.gather(slots, reach, out);
+            }
+        }
+        if mutable.is_empty() { Ok(()) } else { self.gather_mutable(&mut mutable) }
+    }
+
+    /// [`Self::gather`] for one leaf, at scattered slots.
+    pub fn gather_one(&self, leaf: usize, slots: &[u32], out: &mut [u8]) -> Result<()> {
+        self.gather(&mut [Request::new(leaf, slots, out)], Access::Scattered)
+    }
+}
+
+/// The slots of every frame of the stacks that end at `newest`, oldest first.
+pub(super) fn frames(lanes: &Lanes, field: &Field, newest: &[u32]) -> Result<Vec<u32>> {
+    let mut frames = memory::with_capacity(newest.len() * field.stack)?;
+    frames.resize(newest.len() * field.stack, NO_SLOT);
+    for (stack, &(mut slot)) in frames.chunks_exact_mut(field.stack).zip(newest) {
+        if slot == NO_SLOT || (field.stack > 1 && lanes.flags_at(slot).intersects(Flags::NO_NEXT)) {
+            continue;
+        }
+        for frame in stack.iter_mut().rev() {
+            *frame = slot;
+            if !lanes.flags_at(slot).intersects(Flags::HEAD) {
+                slot = lanes.slot_before(slot);
+            } else if field.pad == Pad::Zero {
+                break;
+            }
+        }
+    }
+    Ok(frames)
+}
+
+/// Joins neighbouring slots, and neighbouring padding, so that each run is one copy.
+fn runs(slots: &[u32]) -> Result<Vec<(u32, u32)>> {
+    let runs = slots.chunk_by(|&slot, &next| slot.saturating_add(1) == next);
+    memory::collect(runs.map(|run| (run[0], run.len() as u32)))
+}

@@ -1,0 +1,87 @@
+//! Where each field's values lie and how they are coded. Nobody else sees a column's bytes.
+//!
+//! It uses `lane` for slots, flags, pins and versions, and `segment` for the copies. A writer
+//! [puts](Values::put) each value of a row into a slot that it has reserved. A reader
+//! [gathers](Values::gather) many fields at many slots, which may be torn until `lane` says that
+//! they were not, or [views](Values::view) rows that it has pinned. The kind of a field is looked
+//! at once for each call, never for each row.
+
+mod gather;
+mod mutable;
+mod packing;
+mod view;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub(crate) use gather::{Access, Request};
+pub(crate) use packing::lay_out;
+pub(crate) use view::InPlace;
+
+use crate::Result;
+use crate::lane::{Lane, Lanes};
+use crate::segment::SharedColumn;
+
+/// The values of all fields of a buffer.
+pub(crate) struct Values {
+    pub lanes: Arc<Lanes>,
+    /// One for each leaf of the schema.
+    fields: Box<[StoredField]>,
+}
+
+struct StoredField {
+    kind: Kind,
+    column: SharedColumn,
+    /// The bytes from a value to the end of the record that it shares with other fields, if it does.
+    rest_of_record: Option<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// One value or frame for each slot, which never changes while its row is held.
+    Plain,
+    /// Two copies for each slot, side by side. The row's version says which is current.
+    Mutable,
+}
+
+impl Values {
+    /// Finds the columns by the segment's own table.
+    pub fn new(lanes: Arc<Lanes>) -> Result<Arc<Self>> {
+        let fields = packing::read(&lanes)?;
+        if lanes.segment().is_durable() {
+            fields.iter().for_each(|field| field.column.bytes.expect_random_reads());
+        }
+        Ok(Arc::new(Self { lanes, fields }))
+    }
+
+    /// Stores a value in a new row: of a stack its newest frame, and zeros for an empty one.
+    #[inline(always)]
+    pub fn put(&self, leaf: usize, slot: u32, value: &[u8]) {
+        let field = &self.fields[leaf];
+        field.column.set(field.position(slot, 0), value);
+    }
+
+    /// For a lane's writer: whether a row that it has filled has this frame of an immutable field.
+    #[inline]
+    pub fn equals(&self, leaf: usize, slot: u32, frame: &[u8]) -> bool {
+        self.fields[leaf].column.equals(slot, frame)
+    }
+
+    /// Starts reading these rows if they are on a disk, where a touch reads only its own page.
+    pub fn read_ahead(&self, lane: Lane<'_>, rows: Range<u64>) {
+        for field in self.fields.iter().filter(|_| self.lanes.segment().is_durable()) {
+            let offset = |slot| field.position(slot, 0) as usize * field.column.stride();
+            for slots in lane.slots(rows.clone()) {
+                field.column.bytes.read_ahead(offset(slots.start)..offset(slots.end));
+            }
+        }
+    }
+}
+
+impl StoredField {
+    /// Where in the column a slot's value is. `copy` counts only in a mutable field.
+    #[inline(always)]
+    fn position(&self, slot: u32, copy: u32) -> u32 {
+        if self.kind == Kind::Mutable { slot.saturating_mul(2) | copy } else { slot }
+    }
+}
