@@ -77,8 +77,9 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         yield from sampler.batches(self.batch_size, device="cpu", timeout=self._timeout)
 
     def _wait_for_an_item(self) -> None:
-        unlimited = {"order": _ALIKE, "max_uses": None, "rate_limit": None, "hindsight": None}
-        every_lane = self.buffer.sampler(lanes=self._lanes, **self._options | unlimited)
+        no_limits = dict.fromkeys(["max_uses", "rate_limit", "hindsight"])
+        options: dict[str, Any] = {**self._options, **no_limits, "order": _ALIKE}
+        every_lane = self.buffer.sampler(lanes=self._lanes, **options)
         if not every_lane._supply()[0]:
             every_lane.sample(1, timeout=self._timeout)
 
