@@ -296,3 +296,36 @@ def test_an_export_beside_a_collector_has_whole_consecutive_steps(path, format):
     np.testing.assert_array_equal(steps["action"][:, 0], steps["action"][0] + np.arange(999))
     assert (steps["obs"] == steps["action"]).all()
     assert (steps["next_obs"] == steps["action"] + 1).all()
+
+
+@pytest.mark.parametrize("format", ["d4rl", "minari"])
+def test_what_is_replaced_passes_on_its_modes(path, tmp_path, format):
+    def modes():
+        return {it: it.stat().st_mode & 0o777 for it in tmp_path.rglob("*")}
+
+    filled(transitions([9])).export(path, format)
+    for made in modes():
+        made.chmod(0o710 if made.is_dir() else 0o640)
+    before = modes()
+    filled(transitions([2])).export(path, format)
+    assert (modes(), len(sr.load(path))) == (before, 2)
+
+
+def test_another_buffers_file_is_not_replaced(path):
+    other = sr.create(path, SCHEMA, 10)
+    with pytest.raises(sr.AlreadyExists, match="file of a buffer"):
+        filled(transitions()).export(path, "d4rl")
+    assert sr.attach(path).capacity == other.capacity
+
+
+@pytest.mark.parametrize("format", ["d4rl", "minari"])
+def test_a_protected_file_is_not_replaced(path, format):
+    # In a user namespace, root is bound by a file's mode like anyone else.
+    prefix = ["unshare", "--user"] if os.geteuid() == 0 else []
+    if subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("no user namespace can be made here")
+    filled(transitions([9])).export(path, format)
+    (path / "data/main_data.hdf5" if path.is_dir() else path).chmod(0o444)
+    code = f"import stepring as sr, sys; sr.load(sys.argv[1]).export(sys.argv[1], {format!r})"
+    child = subprocess.run([*prefix, sys.executable, "-c", code, path], capture_output=True)
+    assert b"is protected" in child.stderr
