@@ -12,7 +12,9 @@ mod buffer;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod dataset;
 mod error;
+mod formats;
 mod host;
 mod lane;
 #[cfg(feature = "python")]
@@ -20,14 +22,16 @@ mod python;
 mod sample;
 mod schema;
 mod segment;
-#[cfg(feature = "hdf5")]
-mod store;
 mod values;
 mod write;
 
 pub use batch::{Batch, Column, Record, Value, discounted_returns, gae};
 pub use buffer::{AttachOptions, Buffer, CreateOptions, LaneStats, Stats};
 pub use error::{Error, Result};
+pub use formats::{
+    Compression, ExportFormat, FileInfo, LoadOptions, Recorded, Recorder, RecorderOptions,
+    SaveOptions, Snapshotter, SnapshotterOptions, load,
+};
 pub use host::{Host, with_host};
 pub use lane::RateLimit;
 pub use sample::{
@@ -37,11 +41,6 @@ pub use sample::{
 pub use schema::{DType, Element, Field, Pad, Schema};
 pub use segment::location::{list_buffers, remove};
 pub use segment::{FOREVER, Location};
-#[cfg(feature = "hdf5")]
-pub use store::{
-    Compression, ExportFormat, FileInfo, LoadOptions, Recorded, Recorder, RecorderOptions,
-    SaveOptions, Snapshotter, SnapshotterOptions, load,
-};
 pub use write::{Autoreset, Envs, Step, VectorWriter, Writer};
 /// The crates whose types appear here, in the versions that they have here.
 pub use {half, ndarray};

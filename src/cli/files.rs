@@ -7,7 +7,7 @@ use serde_json::json;
 use super::args::{Export, Input, Load, Record, Snapshot};
 use super::console::Console;
 use super::text::{self, count, counted, safe};
-use crate::store::Routine;
+use crate::formats::Routine;
 use crate::{Buffer, Error, Recorded, Recorder, Result, Snapshotter};
 
 fn shown(path: &Path) -> String {

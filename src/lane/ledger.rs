@@ -1,7 +1,5 @@
 //! A lane's recently finished episodes, for statistics.
 
-use serde::{Deserialize, Serialize};
-
 use super::Lane;
 use super::held::Census;
 use super::protocol::Stamped;
@@ -9,28 +7,14 @@ use super::rows::capped;
 use crate::segment::layout::LedgerEntry;
 
 /// An episode that terminated or was truncated.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Finished {
     /// The row after its last.
     pub end: u64,
     /// How many episodes the lane had finished with this one.
     pub number: u64,
     pub length: u64,
-    #[serde(with = "bits", rename = "return_bits")]
     pub total_reward: f64,
-}
-
-/// JSON has no NaN and no infinity, so a return is kept as its bits.
-mod bits {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(value: &f64, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_u64(value.to_bits())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
-        u64::deserialize(from).map(f64::from_bits)
-    }
 }
 
 fn stamped(entry: &LedgerEntry) -> Stamped<'_, 3> {

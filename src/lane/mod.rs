@@ -20,7 +20,6 @@ mod protocol;
 mod rate_limit;
 mod recover;
 mod rows;
-#[cfg(feature = "hdf5")]
 mod saved;
 
 use std::sync::Arc;
@@ -36,14 +35,12 @@ pub(crate) use ledger::Finished;
 pub(crate) use lineage::{Inheritance, Kinship, Lineage, Moment, Provenance, SourceFile};
 pub(crate) use owners::Owners;
 pub(crate) use pins::Pins;
-#[cfg(feature = "hdf5")]
 pub(crate) use priority::PRIORITY_EPSILON;
 pub(crate) use priority::{Follower, stored_priority};
 pub(crate) use protocol::{Copied, Version};
 pub use rate_limit::RateLimit;
 pub(crate) use rate_limit::RateLimiter;
 pub(crate) use rows::{AllFlags, Flags, Place};
-#[cfg(feature = "hdf5")]
 pub(crate) use saved::SavedLane;
 
 use crate::error::ensure;

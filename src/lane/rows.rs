@@ -73,7 +73,7 @@ impl<const N: usize> WordColumn<N> {
 }
 
 /// Where a row stands. A table is one episode that never ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Place {
     /// A step's number in its episode; 0 in other rows.
     pub step: u64,

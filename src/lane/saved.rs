@@ -2,13 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::{Deserialize, Serialize};
-
 use super::rows::capped;
 use super::{Finished, Flags, Lane, Place};
 
 /// A lane at one moment, but for the contents of its rows.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct SavedLane {
     /// The oldest row, which may serve only as a frame.
     pub start: u64,

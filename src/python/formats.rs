@@ -9,6 +9,7 @@ use super::convert::{location, optional_count};
 use super::exit::argument;
 use super::progress::long_work;
 use crate::error::bail;
+use crate::formats::tianshou::settings;
 use crate::{LoadOptions, Result};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -51,6 +52,11 @@ pub(super) fn export(
 ) -> Result<()> {
     let format = format.parse()?;
     long_work(py, || buffer.0.export_without(path, format, &without))
+}
+
+#[pyfunction]
+pub(super) fn read_tianshou(py: Python<'_>, path: PathBuf) -> Result<settings::SavedBuffer> {
+    long_work(py, || settings::read(&path))
 }
 
 fn reading(keys: &Object<'_>, episode_length: &Object<'_>) -> Result<LoadOptions> {

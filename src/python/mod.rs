@@ -63,6 +63,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(formats::append, module)?)?;
     module.add_function(wrap_pyfunction!(formats::export, module)?)?;
     module.add_function(wrap_pyfunction!(formats::load, module)?)?;
+    module.add_function(wrap_pyfunction!(formats::read_tianshou, module)?)?;
     module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
     module.add_function(wrap_pyfunction!(remove, module)?)?;
     module.add_function(wrap_pyfunction!(replace::make_folder, module)?)?;

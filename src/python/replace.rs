@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use pyo3::prelude::*;
 
 use super::exit::in_python;
-use crate::store::atomic;
+use crate::formats::atomic;
 use crate::{Error, Result};
 
 /// Calls `write` with a path at which it must make a file, and moves that file to `path`.

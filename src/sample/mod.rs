@@ -40,7 +40,6 @@ pub(crate) use lease::Leased;
 pub use mix::Mix;
 pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerOptions, Uniform};
 pub(crate) use output::{Output, narrowed, of_read};
-#[cfg(feature = "hdf5")]
 pub(crate) use read::read_rows;
 pub(crate) use read::{get, read};
 pub(crate) use sampler::Supply;

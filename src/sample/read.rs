@@ -56,7 +56,6 @@ pub(crate) fn read(values: &Values, chosen: Range<usize>, outputs: &[Output]) ->
 }
 
 /// The steps in these rows of a window that the caller has pinned.
-#[cfg(feature = "hdf5")]
 pub(crate) fn read_rows(
     values: &Values,
     lane: usize,

@@ -30,7 +30,6 @@ pub(crate) enum Access {
     /// Mostly one after another. Each gives the stack that ends there.
     Runs,
     /// Mostly one after another. Each gives only its own frame.
-    #[cfg(feature = "hdf5")]
     AsStored,
 }
 

@@ -71,12 +71,10 @@ impl WriterCore {
     }
 
     /// Bounds each later wait for a reader or a rate limit.
-    #[cfg(feature = "hdf5")]
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.claim.timeout = timeout;
     }
 
-    #[cfg(feature = "hdf5")]
     pub fn appenders(&mut self) -> impl Iterator<Item = &mut crate::lane::Appender> {
         self.claim.writers.iter_mut().map(|writer| &mut writer.appender)
     }

@@ -244,8 +244,8 @@ def test_the_error_names_the_damaged_dataset_or_the_version(path):
         sr.load(path, "partial")
     assert sr.list_buffers() == []
     with h5py.File(path, "r+") as file:
-        file.attrs["stepring_version"] = 2
-    with pytest.raises(sr.FormatError, match=r"version 2.*upgrade"):
+        file.attrs["stepring_version"] = 3
+    with pytest.raises(sr.FormatError, match=r"version 3.*upgrade"):
         sr.load(path)
 
 

@@ -1,0 +1,242 @@
+//! A buffer's steps in runs of a few MB, with what the formats need to know of episodes.
+
+use std::time::Duration;
+
+use crate::dataset::transfer::{Progress, steps_at_once};
+use crate::error::ensure;
+use crate::lane::{Flags, HeldRows, Lane, Pins};
+use crate::schema::{Leaf, Role, is_under};
+use crate::{Batch, Buffer, Column, Result, Schema, host, sample};
+
+/// How long a hung disk may stop a collector.
+const MAX_STALL: Duration = Duration::from_secs(10);
+
+/// Which episodes have their last observation: the `next_obs` of their last step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LastObservations {
+    All,
+    Some,
+    None,
+}
+
+pub(crate) struct StepReader<'b> {
+    buffer: &'b Buffer,
+    /// The keys that the user asked to leave out.
+    without: &'b [&'b str],
+    /// What the format lays its file out for.
+    last_observations: LastObservations,
+    /// Whether a collector has since written an episode that does not fit that layout.
+    is_outdated: bool,
+    task: String,
+    progress: Progress,
+}
+
+/// Consecutive steps of one lane, as `read` shows them.
+pub(crate) struct ReadSteps {
+    pub steps: Batch,
+    /// For each step, how many more of its episode the file will have.
+    pub following: Vec<usize>,
+    is_newest: bool,
+}
+
+impl<'b> StepReader<'b> {
+    pub fn new(buffer: &'b Buffer, without: &'b [&'b str], task: String) -> Result<Self> {
+        for key in without.iter().filter(|&&key| key != "next_obs") {
+            let is_extra = |leaf: &Leaf| leaf.role == Role::Extra && is_under(&leaf.key, key);
+            ensure!(
+                buffer.schema().leaves().iter().any(is_extra),
+                Schema,
+                "{key:?} cannot be left out of an export; name an extra of the buffer, or next_obs"
+            );
+        }
+        let progress = Progress::new(task.clone(), buffer.schema(), buffer.len());
+        let last_observations = LastObservations::None;
+        let mut steps =
+            Self { buffer, without, last_observations, is_outdated: false, task, progress };
+        if !steps.drops_last_observations() {
+            steps.last_observations = steps.survey()?;
+        }
+        Ok(steps)
+    }
+
+    fn survey(&self) -> Result<LastObservations> {
+        let (mut known, mut unknown) = (false, false);
+        for lane in self.buffer.lanes.iter() {
+            let look = |held: &HeldRows, rows: &[u64]| {
+                for &row in rows.iter().filter(|&&row| is_end(lane, held, row)) {
+                    let is_unknown = flags(lane, held, row).intersects(Flags::NO_NEXT);
+                    (known, unknown) = (known | !is_unknown, unknown | is_unknown);
+                }
+                Ok(())
+            };
+            scan(self.buffer, lane, 1 << 16, look, |()| host::check())?;
+        }
+        Ok(match (known, unknown) {
+            (_, false) => LastObservations::All,
+            (true, true) => LastObservations::Some,
+            (false, true) => LastObservations::None,
+        })
+    }
+
+    /// Whether the export failed because its layout was outdated. If so, the next try gets one
+    /// that suits every episode, so this is true once at most.
+    pub fn start_over(&mut self) -> bool {
+        if self.is_outdated {
+            self.last_observations = LastObservations::Some;
+            self.progress = Progress::new(self.task.clone(), self.schema(), self.buffer.len());
+        }
+        std::mem::take(&mut self.is_outdated)
+    }
+
+    /// The fields that go into the file.
+    pub fn leaves(&self) -> impl Iterator<Item = &'b Leaf> + use<'b> {
+        let without = self.without;
+        let is_wanted = move |leaf: &&Leaf| !without.iter().any(|key| is_under(&leaf.key, key));
+        self.schema().leaves().iter().filter(is_wanted)
+    }
+
+    pub fn schema(&self) -> &'b Schema {
+        self.buffer.schema()
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.buffer.lanes()
+    }
+
+    pub fn lane_capacity(&self) -> usize {
+        self.buffer.capacity() / self.lanes()
+    }
+
+    pub fn lanes_in_use(&self) -> Vec<usize> {
+        let lanes = self.buffer.lanes.iter().filter(|lane| lane.census().steps_held > 0);
+        lanes.map(|lane| lane.index).collect()
+    }
+
+    pub fn last_observations(&self) -> LastObservations {
+        self.last_observations
+    }
+
+    /// Whether the user asked for a file without `next_obs`.
+    pub fn drops_last_observations(&self) -> bool {
+        self.without.contains(&"next_obs")
+    }
+
+    /// Visits the steps that `lane` holds now, oldest first.
+    pub fn each(
+        &mut self,
+        lane: usize,
+        mut visit: impl FnMut(ReadSteps) -> Result<()>,
+    ) -> Result<()> {
+        let lanes = &self.buffer.lanes;
+        let (lane, outputs) = (lanes.lane(lane), sample::of_read(self.schema()));
+        // The row after the last step of the episode that is being read.
+        let mut episode_end = 0;
+        let copy = |held: &HeldRows, rows: &[u64]| {
+            let following = rows.iter().map(|&row| {
+                if row >= episode_end {
+                    let last = (row..held.end).find(|&row| is_end(lane, held, row));
+                    episode_end = last.unwrap_or(row) + 1;
+                }
+                (episode_end - row - 1) as usize
+            });
+            let following = following.collect();
+            let is_step = |row| flags(lane, held, row).intersects(Flags::STEP);
+            let is_newest = !(rows[rows.len() - 1] + 1..held.end).any(is_step);
+            let steps = sample::read_rows(&self.buffer.values, lane.index, *held, rows, &outputs)?;
+            Ok(ReadSteps { steps, following, is_newest })
+        };
+        scan(self.buffer, lane, steps_at_once(self.schema()), copy, |run| {
+            self.is_outdated =
+                !self.drops_last_observations() && !run.fits(self.last_observations)?;
+            ensure!(!self.is_outdated, Schema, "the buffer's episodes changed during the export");
+            let count = run.steps.len();
+            visit(run)?;
+            self.progress.advance(count)
+        })
+    }
+}
+
+/// Has `copy` read the rows of the steps that `lane` holds now, `at_once` at a time, while its
+/// writer keeps off those that are yet to come. Each result goes to `take` if it is whole.
+fn scan<T>(
+    buffer: &Buffer,
+    lane: Lane<'_>,
+    at_once: usize,
+    mut copy: impl FnMut(&HeldRows, &[u64]) -> Result<T>,
+    mut take: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    let mut pins = Pins::revocable(&buffer.lanes, MAX_STALL)?;
+    let held = lane.held();
+    pins.need(lane.index, held.start);
+    pins.narrow();
+    for start in (held.first..held.end).step_by(at_once) {
+        let end = held.end.min(start + at_once as u64);
+        let is_step = |&row: &u64| flags(lane, &held, row).intersects(Flags::STEP);
+        let rows: Vec<_> = (start..end).filter(is_step).collect();
+        let copied = (!rows.is_empty()).then(|| copy(&held, &rows)).transpose()?;
+        ensure!(
+            pins.were_kept(),
+            Timeout,
+            "the export kept a collector waiting for {MAX_STALL:?}, and was given up; \
+             write to a faster disk, or pause the collectors"
+        );
+        pins.raise(lane.index, Some(end.saturating_sub(buffer.lanes.depth()).max(held.start)));
+        copied.map_or(Ok(()), &mut take)?;
+    }
+    Ok(())
+}
+
+fn flags(lane: Lane<'_>, held: &HeldRows, row: u64) -> Flags {
+    lane.lanes.flags_at(held.slot(row))
+}
+
+/// Whether no step of its episode follows the one in `row`, so far.
+fn is_end(lane: Lane<'_>, held: &HeldRows, row: u64) -> bool {
+    row + 1 == held.end || lane.is_final(held, row, flags(lane, held, row))
+}
+
+impl ReadSteps {
+    fn flags(&self, key: &str) -> Result<&[bool]> {
+        self.steps.column(key)?.as_slice()
+    }
+
+    fn fits(&self, layout: LastObservations) -> Result<bool> {
+        let ends = self.following.iter().zip(self.flags("has_next")?).filter(|it| *it.0 == 0);
+        let mut are_known = ends.map(|(_, &is_known)| is_known);
+        Ok(match layout {
+            LastObservations::All => are_known.all(|is_known| is_known),
+            LastObservations::Some => true,
+            LastObservations::None => !are_known.any(|is_known| is_known),
+        })
+    }
+
+    /// Marks as truncated every end without a flag: that of the lane's newest step if asked to.
+    pub fn truncate_cuts(&mut self, newest_too: bool) -> Result<()> {
+        let mut cuts: Vec<_> = self.following.iter().map(|&more| more == 0).collect();
+        cuts.truncate(cuts.len() - usize::from(self.is_newest && !newest_too));
+        self.truncate(&cuts)
+    }
+
+    /// Marks as truncated every step that has neither a successor nor a flag.
+    pub fn truncate_unknown_successors(&mut self) -> Result<()> {
+        self.truncate(&self.flags("has_next")?.iter().map(|known| !known).collect::<Vec<_>>())
+    }
+
+    fn truncate(&mut self, chosen: &[bool]) -> Result<()> {
+        let terminated = self.flags("terminated")?.to_vec();
+        let truncated = self.steps.column_mut("truncated")?.as_slice_mut::<bool>()?;
+        for (at, &is_chosen) in chosen.iter().enumerate() {
+            truncated[at] |= is_chosen && !terminated[at];
+        }
+        Ok(())
+    }
+
+    /// Adds the column `done`: terminated or truncated.
+    pub fn add_done(&mut self) -> Result<()> {
+        let flag = |key| self.steps.column(key).map(Column::bytes);
+        let pairs = flag("terminated")?.iter().zip(flag("truncated")?);
+        let done: Vec<_> =
+            pairs.map(|(terminated, truncated)| terminated | truncated != 0).collect();
+        self.steps.insert("done", Column::new(&done)?)
+    }
+}

@@ -1,0 +1,159 @@
+//! Making a buffer with a source's steps, or adding them to one. Steps are placed before any
+//! is written.
+
+use super::placement::{Placement, Survey};
+use super::transfer::Transfer;
+use crate::error::bail;
+use crate::lane::{Inheritance, Owners, Provenance, SourceFile};
+use crate::{Buffer, CreateOptions, Location, Result};
+
+/// A source's own lanes are given up if they would take this many times the rows that its steps need.
+const MOST_WASTE: usize = 8;
+/// Lanes of fewer rows are not worth giving up.
+const SHORT_LANE: usize = 256;
+
+/// How large a new buffer is.
+#[derive(Clone, Copy)]
+pub(crate) enum Size<'a> {
+    /// As the user created it.
+    Fixed(&'a CreateOptions),
+    /// With the rows that the newest `steps` need, by default all. The lanes are by default the source's.
+    ToFit { steps: Option<usize>, lanes: Option<usize> },
+}
+
+/// A source on its way into a buffer that is yet to be made.
+pub(crate) struct NewBuffer<'a> {
+    pub transfer: Transfer<'a>,
+    pub file: SourceFile,
+    pub location: &'a Location,
+    pub size: Size<'a>,
+}
+
+impl NewBuffer<'_> {
+    /// The buffer with its steps. It does not have its name yet.
+    pub fn make(self) -> Result<Buffer> {
+        let (buffer, inheritance) = self.filled()?;
+        let lineage = match self.transfer.source.moment() {
+            Some(moment) => moment.restored(inheritance),
+            None => buffer.lanes.lineage()?,
+        };
+        buffer.lanes.set_provenance(&Provenance { lineage, source: Some(self.file) })?;
+        Ok(buffer)
+    }
+
+    fn filled(&self) -> Result<(Buffer, Inheritance)> {
+        let (transfer, source) = (self.transfer, self.transfer.source);
+        let (own_lanes, steps) = (source.summary().steps.len(), transfer.steps());
+        let (capacity, lanes) = match self.size {
+            Size::Fixed(options) => (Some(options.capacity), Some(options.lanes)),
+            Size::ToFit { steps, lanes } => (steps, lanes),
+        };
+        let snapshot = source.snapshot();
+        let least = capacity.or(snapshot.map(|it| it.capacity())).unwrap_or(0);
+        let keeps_all = capacity.is_none_or(|capacity| capacity >= steps);
+        let keeps_lanes = lanes.is_none_or(|lanes| lanes == own_lanes);
+        let is_lopsided = |lane_rows: usize| {
+            let allowed = (MOST_WASTE * capacity.map_or(steps, |it| it.min(steps))).max(least);
+            lanes.is_none() && lane_rows > SHORT_LANE && lane_rows * own_lanes > allowed
+        };
+        let fits = |lane_rows| match self.size {
+            Size::Fixed(_) => lane_rows <= least.div_ceil(own_lanes),
+            Size::ToFit { .. } => true,
+        };
+
+        if let Some(snapshot) = snapshot.filter(|_| source.summary().schema == *transfer.schema)
+            && keeps_all
+            && keeps_lanes
+            && fits(snapshot.longest_lane())
+        {
+            let buffer = self.draft(own_lanes, snapshot.longest_lane(), least)?;
+            let rows = snapshot.restore(&buffer.values)?;
+            return Ok((buffer, Inheritance::SameIds(rows)));
+        }
+        // Surveying reads every step once more, so a likely size is tried first.
+        let likely = transfer.likely_rows()?;
+        if keeps_all && keeps_lanes && fits(likely) && !is_lopsided(likely) {
+            let buffer = self.draft(own_lanes, likely, least)?;
+            transfer.write(&transfer.whole_lanes(), &buffer)?;
+            if buffer.len() == steps {
+                return Ok(self.with_totals(buffer, true));
+            }
+        }
+        let survey = transfer.survey()?;
+        let placement = match self.size {
+            Size::Fixed(options) => {
+                let rooms = vec![options.capacity.div_ceil(options.lanes); options.lanes];
+                place(transfer, &survey, &rooms, true)?
+            }
+            Size::ToFit { .. } => {
+                let survey = survey.newest(capacity.unwrap_or(steps));
+                let kept = keeps_lanes.then(|| survey.keep_lanes());
+                kept.filter(|kept| !is_lopsided(kept.longest_lane())).unwrap_or_else(|| {
+                    let lanes = lanes.unwrap_or_else(|| survey.even_lanes());
+                    survey.spread_evenly(lanes, least.div_ceil(lanes))
+                })
+            }
+        };
+        let buffer = self.draft(placement.rows.len(), placement.longest_lane(), least)?;
+        transfer.write(&placement, &buffer)?;
+        Ok(self.with_totals(buffer, placement.keeps_lanes))
+    }
+
+    fn draft(&self, lanes: usize, lane_rows: usize, least_rows: usize) -> Result<Buffer> {
+        if let Size::Fixed(options) = self.size {
+            return options.draft(self.location);
+        }
+        let schema = self.transfer.schema;
+        let least_lane = if schema.has_episodes() { schema.stack() + 1 } else { 1 };
+        let rows = lane_rows.max(least_lane).saturating_mul(lanes).max(least_rows);
+        Buffer::options(schema, rows).lanes(lanes).draft(self.location)
+    }
+
+    /// Has a buffer that got a snapshot's steps count those before them too.
+    fn with_totals(&self, buffer: Buffer, kept_lanes: bool) -> (Buffer, Inheritance) {
+        let snapshot = self.transfer.source.snapshot();
+        snapshot.inspect(|snapshot| snapshot.carry_totals(&buffer.lanes, kept_lanes));
+        let inheritance = match snapshot.is_some() && kept_lanes {
+            true => Inheritance::SameLanes,
+            false => Inheritance::Moved(buffer.lanes.steps_by_lane()),
+        };
+        (buffer, inheritance)
+    }
+}
+
+/// Adds every step to the lanes that have no writer, or fails and changes nothing.
+pub(crate) fn append(transfer: Transfer<'_>, buffer: &Buffer) -> Result<()> {
+    let survey = transfer.survey()?;
+    let (mut owners, mut free) = (Owners::default(), 0);
+    for lane in buffer.lanes.iter() {
+        free += usize::from(!owners.has_writer(lane)?);
+    }
+    transfer.write_all_or_nothing(buffer, free.max(1), |rooms| {
+        place(transfer, &survey, rooms, buffer.is_empty() && free == buffer.lanes())
+    })
+}
+
+/// Places every step in lanes with so many free rows. Only if these are a whole buffer, and fewer
+/// than the steps, are the oldest left out.
+fn place(
+    transfer: Transfer<'_>,
+    survey: &Survey,
+    rooms: &[usize],
+    is_whole_buffer: bool,
+) -> Result<Placement> {
+    let (steps, room) = (survey.steps(), rooms.iter().sum::<usize>());
+    match survey.fit(rooms) {
+        Some(placement) => Ok(placement),
+        None if is_whole_buffer && room < steps => Ok(survey.fit_newest(rooms)),
+        None => {
+            let needed = survey.spread_evenly(rooms.len(), 0).longest_lane() * rooms.len();
+            bail!(
+                NoSpace,
+                "the {steps} steps of {:?} and their episodes' first observations need up to \
+                 {needed} rows, and the lanes without a writer have {room} free; raise the \
+                 capacity, or write them with `extend`, which overwrites the oldest",
+                transfer.path
+            )
+        }
+    }
+}

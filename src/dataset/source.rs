@@ -1,0 +1,77 @@
+//! What loading needs from a file, whatever its format.
+
+use std::ops::Range;
+
+use crate::lane::{Lanes, Moment};
+use crate::values::Values;
+use crate::{Batch, Result, Schema};
+
+/// Consecutive steps of one lane.
+pub(crate) struct StepChunk {
+    /// As [`Writer::extend`](crate::Writer::extend) takes them, with no key that it would ignore.
+    /// Stacked observations are single frames, or whole stacks.
+    pub steps: Batch,
+    /// Whether the last step ends its episode, even if no flag says so and the next step's `obs`
+    /// happens to be its `next_obs`.
+    pub cut: bool,
+}
+
+/// What is known of a source without reading its rows.
+pub(crate) struct Summary {
+    /// A short, lower-case name, such as `tianshou`.
+    pub format: &'static str,
+    pub schema: Schema,
+    /// The steps in each lane. There is at least one lane.
+    pub steps: Vec<usize>,
+    /// What the file has and a buffer will not, each as a quoted name and a reason.
+    pub left_out: Vec<String>,
+}
+
+/// An open file of steps in lanes.
+pub(crate) trait StepSource {
+    fn summary(&self) -> &Summary;
+
+    /// Steps of `lane`, numbered from its oldest: from the start of `steps` on, at least one, and
+    /// as many of the rest as is convenient. Loading asks for a few MB at a time, mostly in order,
+    /// and may go through a lane more than once.
+    fn read(&self, lane: usize, steps: Range<usize>) -> Result<StepChunk>;
+
+    /// How many episodes of `lane` can be told apart without reading observations, an open one
+    /// included. It sizes the first try at a large file; loading notices if there are more.
+    fn marked_episodes(&self, lane: usize) -> Result<usize>;
+
+    /// The most rows that the start of an episode takes in a buffer, besides one for each step:
+    /// more than 1 only where a first stack may differ from the padding.
+    fn start_rows(&self) -> usize {
+        self.summary().schema.has_episodes().into()
+    }
+
+    /// Divides steps of a lane among the numbered files that hold them, to be read file by file.
+    fn by_file(&self, _lane: usize, steps: Range<usize>) -> Vec<(usize, Range<usize>)> {
+        vec![(0, steps)]
+    }
+
+    /// Where the buffer stood when it wrote this source, if one of ours did.
+    fn moment(&self) -> Option<Moment> {
+        None
+    }
+
+    fn snapshot(&self) -> Option<&dyn Restorable> {
+        None
+    }
+}
+
+/// A source that has a buffer's rows and counters, which a new buffer can take as they are.
+pub(crate) trait Restorable {
+    /// The capacity of the buffer that wrote it.
+    fn capacity(&self) -> usize;
+
+    /// In rows.
+    fn longest_lane(&self) -> usize;
+
+    /// Fills a buffer that nobody else has yet. Gives the rows that each lane has then written.
+    fn restore(&self, values: &Values) -> Result<Vec<u64>>;
+
+    /// Has `lanes`, which got only the newest steps, count the earlier ones too.
+    fn carry_totals(&self, lanes: &Lanes, kept_lanes: bool);
+}

@@ -1,0 +1,324 @@
+//! Moving a source's steps into lanes, a few MB at a time.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use super::placement::{EpisodeSpan, Piece, Placement, Start, Survey};
+use super::source::{StepChunk, StepSource};
+use crate::batch::{memory, same_when_squeezed};
+use crate::error::bail;
+use crate::lane::PRIORITY_EPSILON;
+use crate::schema::{Role, top_key};
+use crate::write::{Part, Rows, Selection, Wanted, WriterCore};
+use crate::{Batch, Buffer, Column, Error, FOREVER, Location, Result, Schema, Value, host};
+
+/// Small enough to stay in the processor's cache between reading and writing.
+const CHUNK_BYTES: usize = 4 << 20;
+
+/// The size of a step as a file may have it: with `next_obs`, whole stacks and some flags.
+fn step_bytes(schema: &Schema) -> usize {
+    let copies = |role| if role == Role::Obs { 2 } else { 1 };
+    8 + schema.leaves().iter().map(|it| it.width * it.field.stack * copies(it.role)).sum::<usize>()
+}
+
+/// How many steps to read or write at once.
+pub(super) fn steps_at_once(schema: &Schema) -> usize {
+    (CHUNK_BYTES / step_bytes(schema)).clamp(1, 1 << 16)
+}
+
+/// Tells the host how many steps of a task are done, and lets it interrupt.
+pub(super) struct Progress {
+    task: String,
+    step_bytes: u64,
+    done: usize,
+    total: usize,
+}
+
+impl Progress {
+    pub fn new(task: String, schema: &Schema, total: usize) -> Self {
+        Self { task, step_bytes: step_bytes(schema) as u64, done: 0, total }
+    }
+
+    pub fn advance(&mut self, steps: usize) -> Result<()> {
+        self.done = self.total.min(self.done + steps);
+        let [done, total] =
+            [self.done, self.total].map(|it| self.step_bytes.saturating_mul(it as u64));
+        host::progress(&self.task, done, total)
+    }
+}
+
+/// A source, as the buffers of `schema` take it.
+#[derive(Clone, Copy)]
+pub(crate) struct Transfer<'a> {
+    pub source: &'a dyn StepSource,
+    pub path: &'a Path,
+    pub schema: &'a Schema,
+}
+
+impl Transfer<'_> {
+    pub fn steps(self) -> usize {
+        self.source.summary().steps.iter().sum()
+    }
+
+    /// Each of the source's lanes into the one of its own number, without a look at the rows.
+    pub(super) fn whole_lanes(self) -> Placement {
+        let rows = self.source.summary().steps.clone();
+        let pieces = (rows.iter().enumerate()).map(|(lane, &steps)| Piece {
+            lane,
+            steps: 0..steps,
+            target: lane,
+            start: Start::Beginning,
+        });
+        Placement { pieces: pieces.collect(), rows, keeps_lanes: true }
+    }
+
+    /// The rows that the longest lane takes, unless many episodes end without a mark.
+    pub fn likely_rows(self) -> Result<usize> {
+        self.source.summary().steps.iter().enumerate().try_fold(0, |most, (lane, steps)| {
+            let starts = self.source.marked_episodes(lane)? + steps / 1024;
+            Ok(most.max(steps + starts * self.source.start_rows()))
+        })
+    }
+
+    /// The source's extras that the schema has no place for.
+    fn surplus(self) -> impl Iterator<Item = String> {
+        let extras =
+            self.source.summary().schema.leaves().iter().filter(|it| it.role == Role::Extra);
+        extras.filter(|it| self.schema.field(&it.key).is_none()).map(|it| it.key.to_string())
+    }
+
+    /// Fails if a value would have to be made up or, with `needs_all`, left out. It warns of other
+    /// losses now, before anything is written, as a host may make an error of that.
+    pub fn check_fields(self, needs_all: bool) -> Result<()> {
+        let (path, summary) = (self.path, self.source.summary());
+        if let Some(key) = self.surplus().next().filter(|_| needs_all) {
+            bail!(
+                Schema,
+                "{path:?} has {key:?}, which the schema lacks; add that field, or leave it out \
+                 knowingly with `buffer.load`"
+            );
+        }
+        let mut mutable = self.schema.leaves().iter().filter(|leaf| leaf.field.mutable);
+        let is_missing = |key: &str| self.steps() > 0 && summary.schema.field(key).is_none();
+        if let Some(leaf) = mutable.find(|leaf| is_missing(&leaf.key)) {
+            bail!(
+                Schema,
+                "{path:?} has no {:?}; leave that field out of the schema, or load the file by \
+                 itself and `extend` with its steps, which makes the field zero",
+                leaf.key
+            );
+        }
+        let mut losses = summary.left_out.clone();
+        losses.extend(self.surplus().map(|key| format!("{key:?} (the buffer has no such field)")));
+        if losses.is_empty() {
+            return Ok(());
+        }
+        host::warn(&format!("{path:?} is loaded without {}", losses.join(", ")))
+    }
+
+    /// Finds the episodes by writing every step into a small ring. So whatever a buffer would
+    /// refuse is refused here, and an episode begins here where it will there.
+    pub(super) fn survey(self) -> Result<Survey> {
+        let whole = self.whole_lanes();
+        let pieces = self.in_reading_order(&whole);
+        let is_interleaved = pieces.iter().any(|piece| piece.start == Start::Continued);
+        let envs = if is_interleaved { whole.rows.len() } else { 1 };
+        let (scratch, mut core) = self.scratch(envs)?;
+        let mut progress = self.progress("checking", self.steps());
+        let mut episodes = vec![Vec::<EpisodeSpan>::new(); whole.rows.len()];
+        let mut next_rows = vec![0; envs];
+        for Piece { lane, steps, start, .. } in pieces {
+            let (env, episodes) = (lane % envs, &mut episodes[lane]);
+            if start != Start::Continued {
+                cut(&mut core, env);
+            }
+            self.copy(lane, steps, &mut core, env, |ids| {
+                for (_, row) in ids.iter().filter_map(|&id| scratch.lanes.ids().locate(id)) {
+                    let lead_rows =
+                        (row - std::mem::replace(&mut next_rows[env], row + 1)) as usize;
+                    let step = episodes.last().map_or(0, |last| last.steps.end);
+                    match episodes.last_mut() {
+                        Some(open) if lead_rows == 0 => open.steps.end += 1,
+                        _ => {
+                            memory::reserve(episodes, 1)?;
+                            episodes.push(EpisodeSpan {
+                                steps: step..step + 1,
+                                lead_rows,
+                                start: Start::Beginning,
+                            });
+                        }
+                    }
+                }
+                progress.advance(ids.len())
+            })?;
+        }
+        Ok(Survey { episodes, split_rows: scratch.lanes.depth() as usize })
+    }
+
+    /// Writes into a new buffer that nobody else has yet.
+    pub(super) fn write(self, placement: &Placement, buffer: &Buffer) -> Result<()> {
+        let mut core = claim(buffer, buffer.lanes())?;
+        self.write_pieces(placement, &mut core)?;
+        core.close()
+    }
+
+    /// Claims so many lanes, and writes what `place` puts in their free rows. Others see none of
+    /// the steps until all are written.
+    pub(super) fn write_all_or_nothing(
+        self,
+        buffer: &Buffer,
+        lanes: usize,
+        place: impl FnOnce(&[usize]) -> Result<Placement>,
+    ) -> Result<()> {
+        let mut core = claim(buffer, lanes)?;
+        let rooms = core.lanes().map(|lane| buffer.lanes.lane(lane).free_rows() as usize);
+        let placement = place(&rooms.collect::<Vec<_>>())?;
+        core.appenders().for_each(|appender| appender.withhold(&buffer.lanes));
+        self.write_pieces(&placement, &mut core)?;
+        core.appenders().for_each(|appender| appender.publish(&buffer.lanes));
+        core.close()
+    }
+
+    fn write_pieces(self, placement: &Placement, core: &mut WriterCore) -> Result<()> {
+        let steps = placement.pieces.iter().map(|piece| piece.steps.len()).sum();
+        let mut progress = self.progress("loading", steps);
+        self.in_reading_order(placement).into_iter().try_for_each(|piece| {
+            let Piece { lane, mut steps, target, start } = piece;
+            if start != Start::Continued {
+                cut(core, target);
+            }
+            if start == Start::Split && self.schema.stack() > 1 {
+                let first = self.with_whole_stacks(lane, steps.start)?;
+                self.extend(core, target, &first.steps)?;
+                if first.cut {
+                    cut(core, target);
+                }
+                progress.advance(1)?;
+                steps.start += 1;
+            }
+            self.copy(lane, steps, core, target, |ids| progress.advance(ids.len()))
+        })
+    }
+
+    /// A recording is read file by file, since each of its files has a part of every lane.
+    fn in_reading_order(self, placement: &Placement) -> Vec<Piece> {
+        if !placement.keeps_lanes {
+            return placement.pieces.clone();
+        }
+        let pieces = placement.pieces.iter().flat_map(|piece| {
+            self.source.by_file(piece.lane, piece.steps.clone()).into_iter().map(|(file, steps)| {
+                let start =
+                    if steps.start == piece.steps.start { piece.start } else { Start::Continued };
+                (file, Piece { steps, start, ..*piece })
+            })
+        });
+        let mut pieces: Vec<_> = pieces.collect();
+        pieces.sort_by_key(|&(file, _)| file);
+        pieces.into_iter().map(|(_, piece)| piece).collect()
+    }
+
+    fn copy(
+        self,
+        lane: usize,
+        mut steps: Range<usize>,
+        core: &mut WriterCore,
+        env: usize,
+        mut written: impl FnMut(&[i64]) -> Result<()>,
+    ) -> Result<()> {
+        let at_once = steps_at_once(&self.source.summary().schema);
+        while !steps.is_empty() {
+            let chunk =
+                self.source.read(lane, steps.start..steps.end.min(steps.start + at_once))?;
+            let ids = self.extend(core, env, &self.fitted(chunk.steps)?)?;
+            if chunk.cut {
+                cut(core, env);
+            }
+            steps.start += ids.len();
+            written(&ids)?;
+        }
+        Ok(())
+    }
+
+    fn extend(self, core: &mut WriterCore, env: usize, steps: &Batch) -> Result<Vec<i64>> {
+        core.extend_env(env, |input| input.set_part(Part::Row, steps.into())).map_err(|error| {
+            let path = self.path;
+            match error {
+                Error::Schema(cause) if *self.schema == self.source.summary().schema => {
+                    Error::Format(format!("{path:?} cannot be loaded: {cause}"))
+                }
+                Error::Schema(cause) => {
+                    Error::Schema(format!("{path:?} does not fit the buffer's schema: {cause}"))
+                }
+                other => other,
+            }
+        })
+    }
+
+    /// Drops surplus extras, and adds or removes axes of length 1 as the schema has them.
+    fn fitted(self, mut steps: Batch) -> Result<Batch> {
+        for key in self.surplus() {
+            steps.remove(&key);
+        }
+        let mut fitted = Batch::new();
+        for (key, mut column) in steps.columns {
+            let own = key.strip_prefix("next_").filter(|_| top_key(&key) == "next_obs");
+            let field = self.schema.field(&key).or_else(|| self.schema.field(own?));
+            if let Some(field) =
+                field.filter(|it| same_when_squeezed(&it.shape, column.row_shape()))
+            {
+                let shape = [&[column.rows()], &field.shape[..]].concat();
+                column = column.reshaped(&shape)?;
+            } else if &*key == "priority" {
+                // These were stored already, and writing adds the epsilon again.
+                let given = Value::from(&column);
+                let given = given.floats().map(|it| it.abs() - PRIORITY_EPSILON.min(it.abs()));
+                let given: Vec<_> = given.collect();
+                column = Column::new(&given)?;
+            }
+            fitted.columns.push((key, column));
+        }
+        Ok(fitted)
+    }
+
+    /// One step, with the older frames that the steps before it would have left in a lane.
+    fn with_whole_stacks(self, lane: usize, step: usize) -> Result<StepChunk> {
+        let (scratch, mut core) = self.scratch(1)?;
+        let mut newest = Vec::new();
+        let steps = (step + 1).saturating_sub(self.schema.stack())..step + 1;
+        self.copy(lane, steps, &mut core, 0, |ids| {
+            newest = Vec::from_iter(ids.last().copied());
+            Ok(())
+        })?;
+        let stacks = scratch.get(&newest)?;
+        let StepChunk { steps, cut } = self.source.read(lane, step..step + 1)?;
+        let mut step = self.fitted(steps)?;
+        for key in self.schema.observations().iter().flat_map(|it| [it.key.clone(), it.next_key()])
+        {
+            step.insert(&key, stacks.column(&key)?.clone())?;
+        }
+        Ok(StepChunk { steps: step, cut })
+    }
+
+    fn scratch(self, lanes: usize) -> Result<(Buffer, WriterCore)> {
+        let options = Buffer::options(self.schema, lanes * (2 * self.schema.stack() + 2));
+        let buffer = options.lanes(lanes).create(Location::Temporary)?;
+        claim(&buffer, lanes).map(|core| (buffer, core))
+    }
+
+    fn progress(self, verb: &str, steps: usize) -> Progress {
+        Progress::new(format!("{verb} {:?}", self.path), &self.source.summary().schema, steps)
+    }
+}
+
+/// Takes `lanes` free lanes at once, for writes that wait for readers as long as they need.
+fn claim(buffer: &Buffer, lanes: usize) -> Result<WriterCore> {
+    let mut core = WriterCore::new(&buffer.values, Wanted::Any(lanes), Duration::ZERO)?;
+    core.set_timeout(FOREVER);
+    core.appenders().for_each(|appender| appender.is_loading = true);
+    Ok(core)
+}
+
+fn cut(core: &mut WriterCore, env: usize) {
+    core.cut(&Selection { rows: Rows::One, pairs: &[(env, 0)] });
+}

@@ -1,0 +1,32 @@
+//! Chooses the container that carries a file's arrays. So far that is always HDF5.
+
+use std::path::Path;
+
+use crate::Result;
+use crate::dataset::{ArraySink, Group};
+
+/// The root group of the file at `path`.
+pub(super) fn open(path: &Path) -> Result<Group> {
+    #[cfg(feature = "hdf5")]
+    return super::hdf5::open(path);
+    #[cfg(not(feature = "hdf5"))]
+    Err(needs_hdf5(path))
+}
+
+/// Has `fill` write a new file at `draft`, which errors call `path`.
+pub(super) fn create(
+    draft: &Path,
+    path: &Path,
+    fill: impl FnOnce(&dyn ArraySink) -> Result<()>,
+) -> Result<()> {
+    #[cfg(feature = "hdf5")]
+    return super::hdf5::Hdf5Sink::create(draft, path)
+        .and_then(|it| fill(&it).and_then(|()| it.close()));
+    #[cfg(not(feature = "hdf5"))]
+    Err((needs_hdf5(path), draft, fill).0)
+}
+
+#[cfg(not(feature = "hdf5"))]
+pub(super) fn needs_hdf5(path: &Path) -> crate::Error {
+    crate::Error::Format(format!("{path:?} needs HDF5; build stepring with its `hdf5` feature"))
+}

@@ -1,0 +1,252 @@
+//! Opening a file of any format, and making or extending a buffer with its steps.
+
+use std::path::{Path, PathBuf};
+
+use super::snapshot::{Prefer, SnapshotSource};
+use super::{carrier, import, resume};
+use crate::buffer::{differs, find_or_make};
+use crate::dataset::fill::{self, NewBuffer, Size};
+use crate::dataset::import::{Reading, lanes};
+use crate::dataset::{StepSource, Transfer};
+use crate::error::{bail, ensure};
+use crate::lane::SourceFile;
+use crate::sample::setters;
+use crate::schema::limits;
+use crate::{Buffer, CreateOptions, Location, Result, Schema};
+
+/// Kinds of data set that are not read, each with a file that tells it.
+const UNREAD_FOLDERS: [(&str, &str); 4] = [
+    (".zgroup", "a zarr store"),
+    ("zarr.json", "a zarr store"),
+    ("meta/info.json", "a LeRobot data set"),
+    ("data/metadata.json", "a Minari data set in Arrow or Parquet"),
+];
+
+/// The one file that `path` stands for. None for a folder of snapshots or of a recording.
+fn sole_file(path: &Path) -> Option<PathBuf> {
+    let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
+    if path.is_dir() { minari.into_iter().find(|file| file.is_file()) } else { Some(path.into()) }
+}
+
+/// Opens a file or folder. None for a folder with nothing to load.
+fn find(path: &Path, reading: &Reading, prefer: Prefer) -> Result<Option<Box<dyn StepSource>>> {
+    let archive = match sole_file(path) {
+        None => SnapshotSource::from_folder(path, prefer)?,
+        Some(file) => {
+            let root = carrier::open(&file)?;
+            match SnapshotSource::from_file(&root, &file)? {
+                // The file of a Minari dataset has nothing in it before the first episode.
+                None if file != path && root.names()?.is_empty() => {
+                    return Ok(Some(lanes::empty("minari", 1, Vec::new())));
+                }
+                None => return import::open(&root, reading).map(Some),
+                ours => ours,
+            }
+        }
+    };
+    let Some(archive) = archive else { return Ok(None) };
+    ensure!(
+        reading.keys.is_empty() && reading.episode_length.is_none(),
+        Schema,
+        "keys= (--key) and episode_length (--episode-length) are for other libraries' files, not \
+         {} ones; leave them out",
+        archive.summary().format
+    );
+    Ok(Some(Box::new(archive)))
+}
+
+fn open(path: &Path, reading: &Reading) -> Result<Box<dyn StepSource>> {
+    match find(path, reading, Prefer::Recording)? {
+        Some(source) => Ok(source),
+        None if path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) => {
+            bail!(NotFound, "the folder {path:?} is empty; save a snapshot there first")
+        }
+        None => match UNREAD_FOLDERS.iter().find(|(file, _)| path.join(file).is_file()) {
+            Some((_, kind)) => bail!(
+                Format,
+                "the folder {path:?} is {kind}, which is not read; save its arrays in a file with h5py"
+            ),
+            None => bail!(
+                Format,
+                "the folder {path:?} holds no snapshot, no recording and no Minari dataset in HDF5; \
+                 give the path of a file in it"
+            ),
+        },
+    }
+}
+
+fn identify(path: &Path, reading: &Reading) -> Result<SourceFile> {
+    resume::identify(&sole_file(path).unwrap_or(path.into()), reading)
+}
+
+/// Fails unless a buffer that exists may stand in for one that would be filled from `path`.
+fn check_source(existing: &Buffer, path: &Path, reading: &Reading, prefer: Prefer) -> Result<()> {
+    match sole_file(path) {
+        Some(file) => resume::check_file(existing, &file, reading),
+        None => resume::check_folder(existing, path, prefer),
+    }
+}
+
+impl CreateOptions {
+    /// Fills a buffer that has to be made from a file or a folder, before anyone can attach.
+    ///
+    /// A path that does not exist, or a folder without a snapshot, leaves it empty. If there are
+    /// more steps than the capacity, the newest are kept; otherwise all are, or it fails. With
+    /// [`exist_ok`](Self::exist_ok), a buffer of another run or from before the snapshot is refused.
+    #[must_use]
+    pub fn restore(mut self, path: impl Into<PathBuf>) -> Self {
+        self.restore = Some((path.into(), restore));
+        self
+    }
+}
+
+fn restore(options: &CreateOptions, path: &Path, location: Location) -> Result<Buffer> {
+    let (reading, prefer) = (&Reading::default(), Prefer::Snapshot);
+    let is_missing = || path.try_exists().is_ok_and(|exists| !exists);
+    let accept = |existing: &Buffer| {
+        options.check_same(existing)?;
+        if is_missing() { Ok(()) } else { check_source(existing, path, reading, prefer) }
+    };
+    find_or_make(&location, options.exist_ok, accept, || {
+        let source = if is_missing() { None } else { find(path, reading, prefer)? };
+        let Some(source) = source else { return options.draft(&location) };
+        let transfer = Transfer { source: &*source, path, schema: &options.schema };
+        // Newer snapshots will replace this one, and with it any column that was left out.
+        transfer.check_fields(source.moment().is_some())?;
+        let (file, size) = (identify(path, reading)?, Size::Fixed(options));
+        NewBuffer { transfer, file, location: &location, size }.make()
+    })
+}
+
+/// Makes a buffer that holds every step of a file. [`LoadOptions`] has more choices.
+pub fn load(path: impl AsRef<Path>, location: impl Into<Location>) -> Result<Buffer> {
+    LoadOptions::new().load(path, location)
+}
+
+/// What a file holds, from [`LoadOptions::inspect`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FileInfo {
+    /// A short name in lower case, such as `tianshou`.
+    pub format: &'static str,
+    /// The schema of a buffer loaded from it.
+    pub schema: Schema,
+    /// The steps in each lane.
+    pub steps: Vec<usize>,
+    /// The episodes that the file marks, open ones included. Loading may find seams besides.
+    pub episodes: usize,
+    /// What loading would leave out, each with the reason.
+    pub left_out: Vec<String>,
+}
+
+/// How to read a file.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    pub(crate) capacity: Option<usize>,
+    pub(crate) lanes: Option<usize>,
+    pub(crate) reading: Reading,
+    pub(crate) exist_ok: bool,
+}
+
+impl LoadOptions {
+    /// With the file's own lanes, and room for every step.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Makes room for so many steps. If the file has more, the newest are kept.
+        capacity(capacity: usize) = Some(capacity);
+        /// Spreads the episodes over so many lanes.
+        lanes(lanes: usize) = Some(lanes);
+        /// If the name is taken by a buffer that was loaded from this file, attaches to that.
+        exist_ok(exist_ok: bool) = exist_ok;
+    }
+
+    /// Says that our key `ours`, such as `obs`, is the dataset or group `theirs` of a flat file.
+    #[must_use]
+    pub fn key(mut self, ours: impl Into<String>, theirs: impl Into<String>) -> Self {
+        self.reading.keys.push((ours.into(), theirs.into()));
+        self
+    }
+
+    /// Truncates each episode after so many steps, for a file that does not mark every end.
+    #[must_use]
+    pub fn episode_length(mut self, steps: usize) -> Self {
+        self.reading.episode_length = Some(steps);
+        self
+    }
+
+    /// Describes a file without reading its observations.
+    pub fn inspect(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
+        let source = open(path.as_ref(), &self.reading)?;
+        let summary = source.summary();
+        let episodes = (0..summary.steps.len()).map(|lane| source.marked_episodes(lane));
+        Ok(FileInfo {
+            format: summary.format,
+            schema: summary.schema.clone(),
+            steps: summary.steps.clone(),
+            episodes: episodes.sum::<Result<_>>()?,
+            left_out: summary.left_out.clone(),
+        })
+    }
+
+    /// Makes a buffer from a file. Nobody can attach before it is full, and a failure leaves none.
+    pub fn load(&self, path: impl AsRef<Path>, location: impl Into<Location>) -> Result<Buffer> {
+        let (path, location) = (path.as_ref(), location.into());
+        let Self { capacity, lanes, ref reading, .. } = *self;
+        let most = limits::LANES;
+        ensure!(capacity != Some(0), Schema, "capacity is 0; a buffer needs room for a step");
+        if let Some(lanes) = lanes.filter(|lanes| !(1..=most).contains(lanes)) {
+            bail!(Schema, "lanes is {lanes}; use 1 to {most}");
+        }
+        let accept = |existing: &Buffer| {
+            check_source(existing, path, reading, Prefer::Recording)?;
+            self.check_size(existing)
+        };
+        find_or_make(&location, self.exist_ok, accept, || {
+            let (file, source) = (identify(path, reading)?, open(path, reading)?);
+            let transfer = Transfer { source: &*source, path, schema: &source.summary().schema };
+            transfer.check_fields(false)?;
+            let file = SourceFile { capacity, ..file };
+            let size = Size::ToFit { steps: capacity, lanes };
+            NewBuffer { transfer, file, location: &location, size }.make()
+        })
+    }
+
+    /// A size that was not asked for is no reason to refuse the buffer that is there.
+    fn check_size(&self, existing: &Buffer) -> Result<()> {
+        let asked = existing.lanes.provenance()?.source.and_then(|file| file.capacity);
+        let (lanes, rows) = (existing.lanes(), existing.capacity());
+        let is_its_own =
+            |steps: usize| asked == Some(steps) || steps.div_ceil(lanes) * lanes == rows;
+        match (self.lanes, self.capacity) {
+            (Some(wanted), _) if wanted != lanes => {
+                Err(differs(existing, format_args!("it has {lanes} lanes, not {wanted}")))
+            }
+            (_, Some(wanted)) if !is_its_own(wanted) => {
+                Err(differs(existing, format_args!("it was not given a capacity of {wanted}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Appends a file's steps to the lanes of `buffer` that have no writer. Sizes do not count here.
+    ///
+    /// It overwrites no step, and changes nothing if it fails or is interrupted. Only an empty
+    /// buffer takes a file of more steps than its capacity, and keeps the newest.
+    pub fn append(&self, path: impl AsRef<Path>, buffer: &Buffer) -> Result<()> {
+        let path = path.as_ref();
+        let source = open(path, &self.reading)?;
+        let transfer = Transfer { source: &*source, path, schema: buffer.schema() };
+        transfer.check_fields(false)?;
+        fill::append(transfer, buffer)
+    }
+}
+
+impl Buffer {
+    /// Appends a file's steps, as [`LoadOptions::append`] does.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
+        LoadOptions::new().append(path, self)
+    }
+}

@@ -1,0 +1,196 @@
+//! Numbers, strings, NumPy arrays and torch tensors, recognised by the calls that would make them.
+
+use super::{Pickle, PickleNode, Pickled};
+use crate::batch::{Bytes, Shape, byte_count};
+use crate::schema::limits;
+use crate::{DType, Value};
+
+/// Far more than the pickles before a tensor's elements have.
+const STORAGE_OPCODES: usize = 256;
+
+impl<'p, 'a> Pickled<'p, 'a> {
+    /// This value as an array, if it is a number, a string, an array or tensor of one of our
+    /// types, or a list of numbers of one type.
+    pub fn value(self) -> Option<Value<'a>> {
+        let PickleNode::List(_) = self.node() else { return self.single_value() };
+        let number = |item: Self| item.single_value().filter(|value| value.shape.is_empty());
+        let dtype = number(self.member(0)?).filter(|first| first.dtype.is_number())?.dtype;
+        let mut bytes = smallvec::SmallVec::new();
+        for item in self.items() {
+            bytes.extend_from_slice(&number(item)?.into_dtype(dtype, "").ok()?);
+        }
+        let shape = Shape::from_slice(&[self.items().len()]);
+        Some(Value { dtype, shape, bytes: Bytes::Owned(bytes) })
+    }
+
+    /// The elements of a NumPy array of Python objects that has one axis.
+    pub fn objects(self) -> Option<impl ExactSizeIterator<Item = Self> + Clone> {
+        let state = self.state().filter(|_| matches!(self.call(), Some(("_reconstruct", _))))?;
+        let elements = state.member(4)?.items();
+        (state.member(1)?.counts()?[..] == [elements.len()]).then_some(elements)
+    }
+
+    fn single_value(self) -> Option<Value<'a>> {
+        let string = |bytes: &'a [u8]| {
+            let bytes = if bytes.is_empty() { &[0] } else { bytes };
+            Value::from_bytes(DType::Bytes(bytes.len().try_into().ok()?), &[], bytes).ok()
+        };
+        match *self.node() {
+            PickleNode::Bool(flag) => Some(flag.into()),
+            PickleNode::Int(number) => Some(number.into()),
+            PickleNode::Float(number) => Some(number.into()),
+            PickleNode::Text(text) => string(text.as_bytes()),
+            PickleNode::Bytes(bytes) => string(bytes),
+            _ => self.view()?.into_value(),
+        }
+    }
+
+    fn view(self) -> Option<View<'a>> {
+        let (name, args) = self.call()?;
+        match name {
+            "scalar" => View::packed(args.member(1)?, args.member(0)?, Shape::new(), false),
+            "_reconstruct" => {
+                let state = self.state()?;
+                let is_fortran = matches!(state.member(3)?.node(), PickleNode::Bool(true));
+                View::packed(
+                    state.member(4)?,
+                    state.member(2)?,
+                    state.member(1)?.counts()?,
+                    is_fortran,
+                )
+            }
+            "_frombuffer" => {
+                let is_fortran = args.member(3)?.text()? == "F";
+                let shape = args.member(2)?.counts()?;
+                let view = View::packed(args.member(0)?, args.member(1)?, shape, is_fortran)?;
+                match args.member(4).filter(|axes| !axes.is_none()) {
+                    Some(axes) => view.transposed(&axes.counts()?),
+                    None => Some(view),
+                }
+            }
+            // What our own exports use.
+            "frombuffer" => {
+                let count = args.member(0)?.bytes()?.len() / args.member(1)?.dtype()?.0.size();
+                View::packed(args.member(0)?, args.member(1)?, Shape::from_slice(&[count]), false)
+            }
+            "_rebuild_tensor_v2" => {
+                let ("_load_from_bytes", storage) = args.member(0)?.call()? else { return None };
+                let (dtype, bytes) = torch_storage(storage.member(0)?.bytes()?)?;
+                let bytes = bytes.get(args.member(1)?.count()?.checked_mul(dtype.size())?..)?;
+                let (shape, strides) = (args.member(2)?.counts()?, args.member(3)?.counts()?);
+                Some(View { dtype, is_swapped: false, shape, strides, bytes })
+            }
+            _ => None,
+        }
+    }
+
+    /// Our type for a NumPy dtype or its string, and whether it is big-endian.
+    fn dtype(self) -> Option<(DType, bool)> {
+        let (order, code) = match self.text() {
+            Some(text) => text.split_at_checked(1)?,
+            None => (self.state()?.member(1)?.text()?, self.call()?.1.member(0)?.text()?),
+        };
+        let (kind, size) = code.split_at_checked(1)?;
+        let bits = size.parse::<u32>().ok()?.checked_mul(8)?;
+        let name = match kind {
+            "b" => "bool".into(),
+            "i" => format!("int{bits}"),
+            "u" => format!("uint{bits}"),
+            "f" => format!("float{bits}"),
+            _ => code.to_owned(),
+        };
+        Some((name.parse().ok()?, order == ">"))
+    }
+
+    fn bytes(self) -> Option<&'a [u8]> {
+        if let PickleNode::Bytes(bytes) = self.node() { Some(bytes) } else { None }
+    }
+
+    fn count(self) -> Option<usize> {
+        if let PickleNode::Int(count) = *self.node() { count.try_into().ok() } else { None }
+    }
+
+    /// A shape, or strides.
+    fn counts(self) -> Option<Shape> {
+        (self.items().len() <= limits::AXES).then(|| self.items().map(Self::count).collect())?
+    }
+}
+
+/// The type and the elements of a storage in torch's older format: five pickles, of which the
+/// fourth names the type, then a count of elements.
+fn torch_storage(mut bytes: &[u8]) -> Option<(DType, &[u8])> {
+    let mut next = || Pickle::parse(&mut bytes, STORAGE_OPCODES).ok();
+    let [_magic, _protocol, _system, storage, _keys] =
+        [next()?, next()?, next()?, next()?, next()?];
+    let dtype = match storage.root().member(1)?.global()? {
+        "BoolStorage" => DType::Bool,
+        "ByteStorage" => DType::U8,
+        "CharStorage" => DType::I8,
+        "ShortStorage" => DType::I16,
+        "IntStorage" => DType::I32,
+        "LongStorage" => DType::I64,
+        "HalfStorage" => DType::F16,
+        "FloatStorage" => DType::F32,
+        "DoubleStorage" => DType::F64,
+        _ => return None,
+    };
+    Some((dtype, bytes.get(size_of::<i64>()..)?))
+}
+
+/// An array as it lies in a pickle. Strides count elements.
+struct View<'a> {
+    dtype: DType,
+    is_swapped: bool,
+    shape: Shape,
+    strides: Shape,
+    bytes: &'a [u8],
+}
+
+impl<'a> View<'a> {
+    fn packed(
+        bytes: Pickled<'_, 'a>,
+        dtype: Pickled<'_, 'a>,
+        shape: Shape,
+        is_fortran: bool,
+    ) -> Option<Self> {
+        let (dtype, is_swapped) = dtype.dtype()?;
+        let strides = packed_strides(&shape, is_fortran);
+        Some(Self { dtype, is_swapped, shape, strides, bytes: bytes.bytes()? })
+    }
+
+    fn transposed(self, axes: &[usize]) -> Option<Self> {
+        let pick =
+            |all: &Shape| axes.iter().map(|&axis| all.get(axis).copied()).collect::<Option<_>>();
+        Some(Self { shape: pick(&self.shape)?, strides: pick(&self.strides)?, ..self })
+    }
+
+    fn into_value(self) -> Option<Value<'a>> {
+        let Self { dtype, is_swapped, shape, strides, bytes } = self;
+        // Strides of 0 could make a few bytes any size.
+        let length = byte_count(dtype, &shape).filter(|&length| length <= bytes.len())?;
+        if !is_swapped && strides == packed_strides(&shape, false) {
+            return Some(Value { dtype, shape, bytes: Bytes::Borrowed(&bytes[..length]) });
+        } else if strides.len() != shape.len() {
+            return None;
+        }
+        let size = dtype.size();
+        let mut packed = smallvec::SmallVec::with_capacity(length);
+        for element in 0..length / size {
+            let (mut rest, mut at) = (element, 0usize);
+            for (&axis, &stride) in shape.iter().zip(&strides).rev() {
+                at = at.checked_add((rest % axis).checked_mul(stride)?)?;
+                rest /= axis;
+            }
+            packed.extend_from_slice(bytes.get(at.checked_mul(size)?..)?.get(..size)?);
+            if is_swapped {
+                packed[element * size..].reverse();
+            }
+        }
+        Some(Value { dtype, shape, bytes: Bytes::Owned(packed) })
+    }
+}
+
+fn packed_strides(shape: &[usize], is_fortran: bool) -> Shape {
+    let faster = |axis: usize| if is_fortran { &shape[..axis] } else { &shape[axis + 1..] };
+    (0..shape.len()).map(|axis| byte_count(DType::U8, faster(axis)).unwrap_or(0)).collect()
+}

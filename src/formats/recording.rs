@@ -1,0 +1,354 @@
+//! Archiving every step, in files that each hold what is new since the last.
+//!
+//! A file says where each lane stood when it was written, so the newest is all that a successor
+//! needs, and there is no other state that a kill could leave at odds with it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::background::{Background, Routine};
+use super::snapshot::SaveOptions;
+use super::snapshot::file::SnapshotFile;
+use super::snapshot::folder::PARTS;
+use super::snapshot::layout;
+use super::snapshot::manifest::{Manifest, StoredRecording};
+use super::snapshot::write::write;
+use crate::error::{bail, ensure};
+use crate::formats::atomic;
+use crate::lane::{Flags, Lane, Lanes, Lineage, Pins, SavedLane};
+use crate::sample::setters;
+use crate::segment::{FOREVER, Job, Locks, Token, kill_point};
+use crate::values::Values;
+use crate::{Buffer, Result, host};
+
+/// When a recorder writes a file, from [`Recorder::options`]. It also does when half a lane is new.
+#[derive(Clone, Copy, Debug)]
+pub struct RecorderOptions {
+    every: Duration,
+    file_bytes: u64,
+    save: SaveOptions,
+}
+
+impl RecorderOptions {
+    setters! {
+        /// Writes what is new once so much time has passed since the last file, by default a minute.
+        every(interval: Duration) = interval;
+        /// Writes what is new once it is this large, by default 256 MiB.
+        file_bytes(bytes: u64) = bytes;
+        /// How each file is written.
+        save(options: SaveOptions) = options;
+    }
+
+    /// Starts recording in a thread of its own, from where the recording in `folder` ends.
+    pub fn start(&self, buffer: &Buffer, folder: impl AsRef<Path>) -> Result<Recorder> {
+        let recording = self.recording(buffer, folder.as_ref())?;
+        let Recorded { steps, missed } = recording.totals();
+        let totals = Arc::new([steps, missed].map(AtomicU64::new));
+        let shared = totals.clone();
+        let background = Background::start("stepring-recorder", recording, move |(_, now)| {
+            shared[0].store(now.steps, Relaxed);
+            shared[1].store(now.missed, Relaxed);
+        })?;
+        Ok(Recorder { background, totals })
+    }
+
+    pub(crate) fn recording(&self, buffer: &Buffer, folder: &Path) -> Result<Recording> {
+        ensure!(
+            !self.every.is_zero() && self.file_bytes > 0,
+            Schema,
+            "the interval or the size of a recording's files is 0; give a positive one"
+        );
+        let (lanes, folder) = (buffer.lanes.clone(), &PARTS.prepare(folder)?);
+        let mut recording = Recording {
+            _claim: claim(folder)?,
+            folder: folder.clone(),
+            lineage: lanes.lineage()?,
+            options: *self,
+            row_bytes: layout::row_bytes(&layout::columns(&lanes.schema)) as u64,
+            number: 0,
+            totals: Recorded { steps: 0, missed: 0 },
+            cursors: vec![LaneCursor::default(); lanes.count()],
+            pins: None,
+            written: Instant::now(),
+            lanes,
+            values: buffer.values.clone(),
+        };
+        recording.resume()?;
+        kill_point("record.resumed");
+        recording.pins = Some(recording.pin()?);
+        Ok(recording)
+    }
+}
+
+/// The totals of a recording, over all recorders that have written to its folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Recorded {
+    /// Steps in its files.
+    pub steps: u64,
+    /// Steps that were overwritten or cleared while no recorder held them.
+    pub missed: u64,
+}
+
+/// Archives every step of a buffer in the background, as `part-000001.h5` and so on.
+///
+/// Collectors wait for it rather than overwrite a step that it lacks: while it lives, or for
+/// [`max_stall`](SaveOptions::max_stall). It refuses another run's recording. The folder [loads](crate::load) like a snapshot.
+/// Dropping it stops it without a last file.
+pub struct Recorder {
+    background: Background<Recording>,
+    totals: Arc<[AtomicU64; 2]>,
+}
+
+impl Recorder {
+    /// Begins to describe one.
+    pub fn options() -> RecorderOptions {
+        let (every, file_bytes) = (Duration::from_secs(60), 256 << 20);
+        RecorderOptions { every, file_bytes, save: SaveOptions::new() }
+    }
+
+    /// The totals as of the newest file.
+    pub fn recorded(&self) -> Recorded {
+        Recorded { steps: self.totals[0].load(Relaxed), missed: self.totals[1].load(Relaxed) }
+    }
+
+    /// Stops it, and writes the steps that it has not written yet.
+    pub fn finish(mut self) -> Result<Recorded> {
+        let mut recording = self.background.stop()?;
+        recording.write().map(|_| recording.totals())
+    }
+}
+
+impl std::fmt::Debug for Recorder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Recorder").field(&self.recorded()).finish()
+    }
+}
+
+/// Keeps a second recorder out of `folder`, without leaving a file there.
+fn claim(folder: &Path) -> Result<Locks> {
+    let locks = Locks::of_folder(folder).map_err(|error| atomic::cannot_write(folder, error))?;
+    let own = Token::Worker(Job::Recording, 0);
+    ensure!(
+        !locks.meets_rival(&own, std::slice::from_ref(&own)),
+        AlreadyExists,
+        "another recorder is writing to {folder:?}; stop it, or choose another folder"
+    );
+    Ok(locks)
+}
+
+/// How far a lane is recorded.
+#[derive(Clone, Copy, Default)]
+struct LaneCursor {
+    /// The rows below this one, and so many steps, are recorded or missed.
+    row: u64,
+    steps: u64,
+    /// Whether the row before `row` is the last one in the recording.
+    is_joined: bool,
+    /// The oldest row that is pinned.
+    pinned: u64,
+    /// Steps that were lost since the newest file.
+    missed: u64,
+}
+
+/// The work of a recorder.
+pub(crate) struct Recording {
+    lanes: Arc<Lanes>,
+    values: Arc<Values>,
+    folder: PathBuf,
+    lineage: Lineage,
+    options: RecorderOptions,
+    row_bytes: u64,
+    /// Of the newest file; 0 without one.
+    number: u64,
+    totals: Recorded,
+    cursors: Vec<LaneCursor>,
+    /// None only if they were revoked, and could not be taken again.
+    pins: Option<Pins>,
+    written: Instant,
+    _claim: Locks,
+}
+
+impl Recording {
+    pub fn totals(&self) -> Recorded {
+        let unwritten: u64 = self.cursors.iter().map(|cursor| cursor.missed).sum();
+        Recorded { missed: self.totals.missed + unwritten, ..self.totals }
+    }
+
+    /// Moves each cursor to the first step that is neither in the folder nor counted as missed.
+    fn resume(&mut self) -> Result<()> {
+        let (folder, numbers) = (&self.folder, PARTS.numbers(&self.folder)?);
+        self.number = numbers.last().copied().unwrap_or(0);
+        for &number in numbers.iter().rev() {
+            let part = SnapshotFile::open(&PARTS.path(folder, number))?;
+            let (moment, is_newest) = (part.moment(), number == self.number);
+            if is_newest {
+                self.totals = self.totals_by(&part)?;
+            } else if moment.lineage.origin != self.lineage.origin {
+                break;
+            }
+            let Some(recorded) = self.lineage.steps_by(&moment) else {
+                bail!(
+                    AlreadyExists,
+                    "{folder:?} may have some of this buffer's steps, and a restore into other lanes \
+                     has made it impossible to tell which; choose another folder"
+                )
+            };
+            for (lane, (cursor, steps)) in self.cursors.iter_mut().zip(recorded).enumerate() {
+                cursor.is_joined |= is_newest && moment.steps.get(lane) == Some(&steps);
+                cursor.is_joined &= is_newest || steps <= cursor.steps;
+                cursor.steps = cursor.steps.max(steps);
+            }
+            // Files before one of an abandoned branch may have more of this buffer's history.
+            if self.lineage.descends_from(&moment.lineage) {
+                break;
+            }
+        }
+        for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
+            (cursor.row, cursor.is_joined) = lane.read(|held| {
+                let later = lane.steps_before(held, held.end).saturating_sub(cursor.steps);
+                let row = lane.row_of_newest(held, later);
+                (row, cursor.is_joined && lane.steps_before(held, row) == cursor.steps)
+            });
+        }
+        Ok(())
+    }
+
+    /// The totals as of the folder's newest file. Fails unless this buffer may go on from it.
+    fn totals_by(&self, newest: &SnapshotFile) -> Result<Recorded> {
+        let (manifest, folder) = (&newest.manifest, &self.folder);
+        let Some(recording) = &manifest.recording else {
+            bail!(Format, "{:?} is not a part of a recording; move it away", newest.path)
+        };
+        if let Some(difference) = newest.schema.difference(&self.lanes.schema) {
+            bail!(
+                Schema,
+                "{folder:?} holds a recording with another schema: {difference}; use another folder"
+            );
+        }
+        ensure!(
+            manifest.origin == self.lineage.origin,
+            AlreadyExists,
+            "{folder:?} holds the recording of another run; to go on with it, create the buffer \
+             anew and restore that run, and otherwise choose another folder"
+        );
+        Ok(Recorded { steps: recording.steps, missed: recording.missed })
+    }
+
+    /// Pins each lane at its cursor, which first moves past the steps that are gone.
+    fn pin(&mut self) -> Result<Pins> {
+        let mut pins =
+            Pins::revocable(&self.lanes, self.options.save.max_stall.unwrap_or(FOREVER))?;
+        let (depth, mut lost) = (self.lanes.depth(), 0);
+        for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
+            let held = lane.held();
+            if !(held.first..=held.end).contains(&cursor.row) {
+                (cursor.row, cursor.is_joined) = (held.first, false);
+            }
+            let before = lane.steps_before(&held, cursor.row);
+            let missed = before.saturating_sub(std::mem::replace(&mut cursor.steps, before));
+            (cursor.missed, lost) = (cursor.missed + missed, lost + missed);
+            cursor.pinned = cursor.row.saturating_sub(depth).max(held.start);
+            pins.need(lane.index, cursor.pinned);
+        }
+        pins.narrow();
+        if lost > 0 {
+            host::warn(&format!(
+                "the recording in {:?} missed {lost} steps, which were gone before the recorder \
+                 came to them; start it before the collectors, or raise the capacity",
+                self.folder
+            ))?;
+        }
+        Ok(pins)
+    }
+
+    /// What is new in a lane. Its pins have kept rows that it no longer counts as held.
+    fn unrecorded(lane: Lane<'_>, cursor: &LaneCursor) -> SavedLane {
+        let now = lane.saved();
+        SavedLane {
+            start: cursor.pinned.min(now.end),
+            first: cursor.row.min(now.end),
+            steps: now.steps_written.saturating_sub(cursor.steps),
+            place: lane.place_of(cursor.pinned, now.end),
+            floor: 0,
+            cleared_steps: 0,
+            finished: Vec::new(),
+            ..now
+        }
+    }
+
+    fn new_rows(&self) -> impl Iterator<Item = u64> {
+        let lanes = self.lanes.iter().zip(&self.cursors);
+        lanes.map(|(lane, cursor)| lane.held().end.saturating_sub(cursor.row))
+    }
+}
+
+impl Routine for Recording {
+    type Written = (PathBuf, Recorded);
+
+    fn is_due(&self) -> bool {
+        let (all, most) = self.new_rows().fold((0, 0), |(all, most), it| (all + it, it.max(most)));
+        all > 0
+            && (2 * most >= self.lanes.lane_capacity()
+                || all.saturating_mul(self.row_bytes) >= self.options.file_bytes
+                || self.written.elapsed() >= self.options.every)
+    }
+
+    fn write(&mut self) -> Result<Option<Self::Written>> {
+        let mut pins = self.pins.take().filter(Pins::were_kept).map_or_else(|| self.pin(), Ok)?;
+        let written = self.write_pinned(&mut pins);
+        self.pins = Some(pins);
+        written
+    }
+}
+
+impl Recording {
+    /// The pins rise only once the file is on the disk, so a failure loses nothing.
+    fn write_pinned(&mut self, pins: &mut Pins) -> Result<Option<(PathBuf, Recorded)>> {
+        let lanes = || self.lanes.iter().zip(&self.cursors);
+        let saved_lanes: Vec<_> =
+            lanes().map(|(lane, cursor)| Self::unrecorded(lane, cursor)).collect();
+        let steps: u64 = saved_lanes.iter().map(|saved| saved.steps).sum();
+        let totals = Recorded { steps: self.totals.steps + steps, ..self.totals() };
+        if totals == self.totals {
+            return Ok(None);
+        }
+        let continues = lanes().zip(&saved_lanes).map(|((lane, cursor), saved)| {
+            let flags = self.lanes.flags_at(lane.slot(saved.first));
+            cursor.is_joined
+                && saved.steps > 0
+                && flags.intersects(Flags::STEP)
+                && !flags.intersects(Flags::FIRST)
+        });
+        let recording = StoredRecording {
+            incarnation: self.lineage.branch(),
+            steps: totals.steps,
+            missed: totals.missed,
+            continues: continues.collect(),
+        };
+        let mut manifest = Manifest::new(&self.lanes, self.lineage.clone(), saved_lanes);
+        manifest.recording = Some(recording);
+        let path = PARTS.path(&self.folder, self.number + 1);
+        let compression = self.options.save.compression;
+        atomic::create_file(&path, |draft| {
+            write((draft, &path), &self.values, &mut manifest, pins, compression)
+        })?;
+        for (lane, (cursor, saved)) in self.cursors.iter_mut().zip(&manifest.lanes).enumerate() {
+            *cursor = LaneCursor {
+                row: saved.end,
+                steps: saved.steps_written,
+                is_joined: cursor.is_joined || saved.steps > 0,
+                pinned: saved.end.saturating_sub(self.lanes.depth()).max(saved.start),
+                missed: 0,
+            };
+            pins.raise(lane, Some(cursor.pinned));
+        }
+        (self.number, self.totals, self.written) = (self.number + 1, totals, Instant::now());
+        Ok(Some((path, totals)))
+    }
+}

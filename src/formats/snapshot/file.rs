@@ -1,0 +1,165 @@
+//! One open file, and the checks that tell a whole one from a damaged one.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crc32fast::Hasher;
+
+use super::layout::{self, FileColumn};
+use super::manifest::{CHECKSUM_ATTR, Manifest, TIME_ATTR, agree, damaged};
+use crate::dataset::{Array, Attr, Group, Kind, ranges};
+use crate::formats::carrier;
+use crate::lane::{Flags, Lineage, Moment};
+use crate::{Column, Error, Result, Schema, host};
+
+/// A snapshot or a part of a recording, with its manifest checked.
+pub(crate) struct SnapshotFile {
+    pub path: PathBuf,
+    pub(crate) manifest: Manifest,
+    pub schema: Schema,
+    pub(crate) columns: Vec<FileColumn>,
+    /// The row at which each lane begins, and then the number of rows.
+    offsets: Vec<usize>,
+    pub saved_at: f64,
+    /// Of the manifest, which tells whether a file that is opened again is still the same.
+    checksum: Option<u64>,
+    /// Empty while the file is closed.
+    datasets: RefCell<Vec<Array>>,
+}
+
+impl SnapshotFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::read(&carrier::open(path)?, path)
+    }
+
+    pub fn read(root: &Group, path: &Path) -> Result<Self> {
+        let (manifest, schema) = Manifest::read(root, path)?;
+        let checksum = root.count(CHECKSUM_ATTR)?;
+        let saved_at = match root.attr(TIME_ATTR)? {
+            Some(Attr::Float(seconds)) if seconds.is_finite() => seconds,
+            _ => 0.0,
+        };
+        let (columns, offsets) = (layout::columns(&schema), manifest.offsets());
+        let (path, datasets) = (path.into(), RefCell::default());
+        let part = Self { path, manifest, schema, columns, offsets, saved_at, checksum, datasets };
+        part.open_datasets(root).map(|()| part)
+    }
+
+    fn open_datasets(&self, root: &Group) -> Result<()> {
+        let datasets = self.columns.iter().map(|spec| {
+            let dataset = root.array(&spec.name)?;
+            let shape = [&self.offsets[self.manifest.lanes.len()..], &spec.row_shape].concat();
+            if (dataset.kind(), dataset.shape()) != (Kind::Fixed(spec.dtype), &shape) {
+                let FileColumn { name, dtype, .. } = spec;
+                return Err(damaged(&self.path, format_args!("{name:?} is not {dtype}{shape:?}")));
+            }
+            dataset.verify().map(|()| dataset)
+        });
+        self.datasets.replace(datasets.collect::<Result<_>>()?);
+        Ok(())
+    }
+
+    /// Gives up its descriptor until [`Self::reopen`].
+    pub fn close(&self) {
+        self.datasets.take();
+    }
+
+    /// Opens a closed file without parsing its manifest again. Says whether it was closed.
+    pub fn reopen(&self) -> Result<bool> {
+        if !self.datasets.borrow().is_empty() {
+            return Ok(false);
+        }
+        let root = carrier::open(&self.path)?;
+        if root.count(CHECKSUM_ATTR)? != self.checksum {
+            return Err(self.changed());
+        }
+        self.open_datasets(&root).map(|()| true)
+    }
+
+    pub fn changed(&self) -> Error {
+        Error::Format(format!("{:?} changed while it was read", self.path))
+    }
+
+    /// Where its buffer stood.
+    pub fn moment(&self) -> Moment {
+        let Manifest { lineage, origin, recording, lanes, .. } = &self.manifest;
+        let incarnation = recording.as_ref().map(|recording| recording.incarnation);
+        let lineage = lineage.clone();
+        Moment {
+            lineage: lineage
+                .unwrap_or_else(|| Lineage::of_version_1(*origin, incarnation, Vec::new())),
+            steps: lanes.iter().map(|saved| saved.steps_written).collect(),
+            time: self.saved_at,
+        }
+    }
+
+    /// The column of the priorities, which come after the fields.
+    pub fn priorities(&self) -> usize {
+        self.schema.leaves().len()
+    }
+
+    /// Rows of a column, numbered from the start of a lane's saved rows.
+    pub fn rows(&self, spec: usize, lane: usize, rows: Range<usize>) -> Result<Column> {
+        self.datasets.borrow()[spec]
+            .read(self.offsets[lane] + rows.start..self.offsets[lane] + rows.end)
+    }
+
+    pub fn flags(&self, lane: usize, rows: Range<usize>) -> Result<Vec<Flags>> {
+        let bytes = self.rows(self.priorities() + 1, lane, rows)?;
+        Ok(bytes.bytes().iter().map(|&byte| Flags::from_bits_retain(byte)).collect())
+    }
+
+    /// Reads every byte, and fails unless all is as it was written.
+    pub fn verify(&self) -> Result<()> {
+        let datasets = self.datasets.borrow();
+        let (task, rows) = (format!("verifying {:?}", self.path), datasets[0].rows());
+        let (mut done, total) = (0, (rows * layout::row_bytes(&self.columns)) as u64);
+        for (at, (spec, dataset)) in self.columns.iter().zip(&*datasets).enumerate() {
+            let (mut hasher, mut is_valid) = (Hasher::new(), true);
+            for piece in ranges(0..rows, layout::rows_at_once(spec.width)) {
+                let column = dataset.read(piece)?;
+                hasher.update(column.bytes());
+                if at == self.priorities() {
+                    is_valid &=
+                        column.as_slice::<f32>()?.iter().all(|it| (0.0..=f32::MAX).contains(it));
+                }
+                done += column.bytes().len() as u64;
+                host::progress(&task, done, total)?;
+            }
+            if !is_valid || !agree(self.manifest.crc32.get(&spec.name), &hasher.finalize()) {
+                return Err(damaged(
+                    &self.path,
+                    format_args!("{:?} fails its checksum", spec.name),
+                ));
+            }
+        }
+        (0..self.manifest.lanes.len()).try_for_each(|lane| self.verify_flags(lane))
+    }
+
+    /// Checksums show that a file is as it was written, and this that a writer could have made it.
+    fn verify_flags(&self, lane: usize) -> Result<()> {
+        let (saved, episodic) = (&self.manifest.lanes[lane], self.schema.has_episodes());
+        let first = saved.frame_rows();
+        let (mut before, mut steps, mut is_valid) = (None, 0, true);
+        for piece in ranges(0..saved.rows(), layout::rows_at_once(1)) {
+            for (row, flags) in piece.clone().zip(self.flags(lane, piece)?) {
+                let is_held = flags.intersects(Flags::STEP) && row >= first;
+                steps += u64::from(is_held);
+                is_valid &= match before {
+                    _ if !episodic => flags.intersects(Flags::STEP),
+                    Some(before) => flags.may_follow(before),
+                    None => !is_held,
+                };
+                before = Some(flags);
+            }
+        }
+        if is_valid
+            && steps == saved.steps
+            && before.is_none_or(|last| last.intersects(Flags::STEP))
+        {
+            return Ok(());
+        }
+        Err(damaged(&self.path, format_args!("the rows of lane {lane} do not form episodes")))
+    }
+}

@@ -1,0 +1,25 @@
+//! Snapshots, whose layout the parts of a recording share. `docs/snapshots.md` describes it.
+//!
+//! A file holds consecutive rows of each lane. A ring keeps a step with the observation that
+//! followed it, and a file with the one before, so all but the observations move up by one row.
+//!
+//! `save` and `snapshotter` pin the rows, and `write` copies them into `columns` and adds the
+//! `manifest`. `file` opens and checks a file, and `folder` finds the newest. `restore` then puts
+//! its rows back as they were, or `source` serves them as steps.
+
+mod columns;
+pub(super) mod file;
+pub(super) mod folder;
+pub(super) mod layout;
+pub(super) mod manifest;
+mod restore;
+mod save;
+mod snapshotter;
+mod source;
+pub(super) mod write;
+
+pub use columns::Compression;
+pub(super) use folder::{Prefer, moment_of, newest_moment};
+pub use save::SaveOptions;
+pub use snapshotter::{Snapshotter, SnapshotterOptions};
+pub(super) use source::SnapshotSource;
