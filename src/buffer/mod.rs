@@ -15,7 +15,7 @@ pub(crate) use open::{differs, find_or_make};
 pub use stats::{LaneStats, Stats};
 
 use crate::lane::Lanes;
-use crate::sample::{self, Output};
+use crate::sample::{self, OutputColumn};
 use crate::segment::{FOREVER, Segment, Wait};
 use crate::values::Values;
 use crate::write::{Fleet, Wanted, WriterCore};
@@ -31,7 +31,7 @@ use crate::{
 pub struct Buffer {
     pub(crate) lanes: Arc<Lanes>,
     pub(crate) values: Arc<Values>,
-    read_outputs: Arc<[Output]>,
+    read_outputs: Arc<[OutputColumn]>,
 }
 
 impl Buffer {
@@ -109,7 +109,7 @@ impl Buffer {
             if written >= steps {
                 return Ok(());
             }
-            wait.pause(Error::Timeout(format!(
+            wait.pause(|| Error::Timeout(format!(
                 "{written} of {steps} steps have been written to {location}; see that its collectors run"
             )))?;
         }

@@ -127,7 +127,7 @@ fn wait_for_turn(location: &Location) -> Result<Option<Locks>> {
     let (turn, mut wait) = (Token::Worker(Job::Creating, name), Wait::new(FOREVER));
     while locks.meets_rival(&turn, std::slice::from_ref(&turn)) {
         locks.unlock(&turn);
-        wait.pause(Error::Timeout(format!("another process is creating {location}")))?;
+        wait.pause(|| Error::Timeout(format!("another process is creating {location}")))?;
     }
     Ok(Some(locks))
 }
@@ -178,7 +178,7 @@ impl AttachOptions {
         loop {
             let segment = Segment::open(location.clone(), self.any_owner);
             match segment.and_then(|segment| Buffer::from_segment(segment, self.observing)) {
-                Err(missing @ Error::NotFound(_)) => wait.pause(missing)?,
+                Err(missing @ Error::NotFound(_)) => wait.pause(|| missing)?,
                 // `gc` may have removed it just before we came to count as attached.
                 Ok(buffer) if !buffer.lanes.segment().is_published() && tries < 2 => tries += 1,
                 attached => return attached,

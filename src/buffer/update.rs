@@ -2,7 +2,7 @@
 
 use super::Buffer;
 use crate::error::{bail, ensure};
-use crate::sample::{Feedback, flat_ids};
+use crate::sample::{PriorityUpdater, flat_ids};
 use crate::{Record, Result, Value};
 
 impl Buffer {
@@ -55,7 +55,7 @@ impl Buffer {
         ids: impl Into<Value<'a>>,
         values: impl Into<Value<'a>>,
     ) -> Result<usize> {
-        Feedback { lanes: self.lanes.clone(), burn_in: None }
+        PriorityUpdater { lanes: self.lanes.clone(), burn_in: None }
             .update_priorities(&ids.into(), &values.into())
     }
 }

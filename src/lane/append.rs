@@ -189,7 +189,7 @@ impl Appender {
                 "lane {lane} is full up to rows that this thread has leased; end the lease first"
             );
         }
-        wait.pause(Error::Timeout(format!(
+        wait.pause(|| Error::Timeout(format!(
             "lane {lane} of {} is full up to rows that process {} holds in a lease, a snapshot or \
              a recording; let it finish, or end it",
             lanes.location(),

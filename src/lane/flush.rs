@@ -53,9 +53,9 @@ impl Lanes {
         let (locks, mut wait) = (self.segment.locks()?, Wait::new(timeout));
         while !locks.try_lock(&Token::Updating)? {
             let location = self.location();
-            wait.pause(Error::Timeout(format!(
-                "another process is updating or flushing {location}"
-            )))?;
+            wait.pause(|| {
+                Error::Timeout(format!("another process is updating or flushing {location}"))
+            })?;
         }
         Ok(locks)
     }

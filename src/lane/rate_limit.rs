@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Lanes;
-use crate::error::{bail, ensure};
+use crate::error::ensure;
 use crate::segment::{Locks, Token, Wait, kill_point, thread_mark};
 use crate::{Error, Result};
 
@@ -75,15 +75,17 @@ impl Lanes {
             if self.segment.is_held_alone(&Token::RateLimit)? {
                 return Ok(());
             }
-            let ahead = format!(
-                "the writers of {} are ahead of its rate limit of {samples_per_insert} samples per \
-                 insert",
-                self.location()
-            );
+            let ahead = |remedy: &str| {
+                Error::Timeout(format!(
+                    "the writers of {} are ahead of its rate limit of {samples_per_insert} samples per \
+                 insert{remedy}",
+                    self.location()
+                ))
+            };
             if self.control().rate_thread.load(Relaxed) == thread_mark() {
-                bail!(Timeout, "{ahead}, and this thread is the one that samples; sample first");
+                return Err(ahead(", and this thread is the one that samples; sample first"));
             }
-            wait.pause(Error::Timeout(format!("{ahead}; let the learner sample, or end it")))?;
+            wait.pause(|| ahead("; let the learner sample, or end it"))?;
         }
     }
 }

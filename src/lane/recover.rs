@@ -52,7 +52,7 @@ impl Lanes {
                 );
                 break;
             }
-            wait.pause(Error::Timeout(format!("another process is repairing {location}")))?;
+            wait.pause(|| Error::Timeout(format!("another process is repairing {location}")))?;
         }
         self.segment.attach()?;
         self.flushes_when_dropped.store(!is_observer, Relaxed);

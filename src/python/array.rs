@@ -242,7 +242,7 @@ pub(super) fn from_lease<'py>(
     py: Python<'py>,
     lease: &crate::Lease,
     item: usize,
-    output: &crate::sample::Output,
+    output: &crate::sample::OutputColumn,
 ) -> PyResult<Bound<'py, PyAny>> {
     let descr = descr(py, output.dtype)?;
     match lease.value(item, output)? {

@@ -13,7 +13,7 @@ use super::sampler::Sampler;
 use super::threads::{Deadline, Shared};
 use crate::Result;
 use crate::error::ensure;
-use crate::sample::{Blend, Blended, Feedback, route, wait_for_data};
+use crate::sample::{Blend, Blended, PriorityUpdater, route, wait_for_data};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -21,7 +21,7 @@ type Object<'py> = Bound<'py, PyAny>;
 pub(super) struct Mix {
     samplers: Vec<Py<Sampler>>,
     blend: Shared<Blend>,
-    feedbacks: Vec<Feedback>,
+    feedbacks: Vec<PriorityUpdater>,
 }
 
 /// Locks by rising address, so that mixes which share samplers never wait for each other for ever.

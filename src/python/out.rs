@@ -8,7 +8,7 @@ use super::array::{Target, Targets};
 use super::batch::{self, Layout, flatten};
 use super::exit::in_python;
 use crate::error::{bail, ensure};
-use crate::sample::{Output, Sink};
+use crate::sample::{OutputColumn, Sink};
 use crate::{Column, Result};
 
 enum Slot {
@@ -27,7 +27,7 @@ pub(super) struct Out {
 }
 
 impl Out {
-    pub fn new(out: &Bound<'_, PyAny>, outputs: &[Output], asked: usize) -> Result<Self> {
+    pub fn new(out: &Bound<'_, PyAny>, outputs: &[OutputColumn], asked: usize) -> Result<Self> {
         let mut slots: Vec<_> = outputs.iter().map(|_| Slot::Made(None)).collect();
         let mut targets = Targets::default();
         // A learner may have added keys of its own to an earlier batch.
@@ -80,9 +80,14 @@ impl Out {
 }
 
 impl Sink for Out {
-    fn prepare(&mut self, outputs: &[Output], items: usize, length: Option<usize>) -> Result<()> {
+    fn prepare(
+        &mut self,
+        outputs: &[OutputColumn],
+        items: usize,
+        length: Option<usize>,
+    ) -> Result<()> {
         self.drawn = items;
-        for (slot, output @ Output { key, dtype, .. }) in self.slots.iter_mut().zip(outputs) {
+        for (slot, output @ OutputColumn { key, dtype, .. }) in self.slots.iter_mut().zip(outputs) {
             match slot {
                 Slot::Made(column) => {
                     *column = Some(Column::unfilled(*dtype, &output.column_shape(items, length))?)

@@ -15,7 +15,7 @@ use super::exit::argument;
 use super::out::Out;
 use super::targets::visit_functions;
 use super::threads::{Deadline, Shared};
-use crate::sample::{Feedback, Output, Sink, wait_for_data};
+use crate::sample::{OutputColumn, PriorityUpdater, Sink, wait_for_data};
 use crate::{Batch, Error, Hindsight, Result};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -26,9 +26,9 @@ const DETACH_BYTES: usize = 512 << 10;
 #[pyclass(frozen, module = "stepring._core")]
 pub(super) struct Sampler {
     pub sampler: Shared<crate::Sampler>,
-    outputs: Arc<[Output]>,
+    outputs: Arc<[OutputColumn]>,
     pub layout: Arc<Layout>,
-    feedback: Feedback,
+    feedback: PriorityUpdater,
     /// Here the garbage collector can reach its functions without the lock.
     hindsight: Option<Hindsight>,
     item_bytes: usize,
@@ -201,7 +201,7 @@ impl Sampler {
 #[pyclass(frozen, module = "stepring")]
 pub(super) struct Lease {
     lease: Shared<crate::Lease>,
-    outputs: Arc<[Output]>,
+    outputs: Arc<[OutputColumn]>,
     layout: Arc<Layout>,
     len: usize,
     /// The ids, as a batch would have them.

@@ -208,7 +208,7 @@ impl<T> Shared<T> {
                 bail!(Timeout, "this {noun} was called from within one of its own calls");
             }
             ensure!(!is_exiting(), Closed, "the exit stopped a thread that was using this {noun}");
-            wait.pause(Error::Timeout(format!("another thread is using this {noun}")))?;
+            wait.pause(|| Error::Timeout(format!("another thread is using this {noun}")))?;
         }
     }
 }

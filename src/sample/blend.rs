@@ -8,14 +8,14 @@ use super::plan::{check_memory, check_size};
 use super::tentative::deliver_oldest;
 #[cfg(feature = "python")]
 use super::tentative::{Prefetchable, Ticket};
-use super::{Feedback, Order, Sampler, Unit};
+use super::{Order, PriorityUpdater, Sampler, Unit};
 use crate::batch::{Shape, memory};
 use crate::error::{bail, ensure};
 use crate::{Batch, Column, DType, Error, Result};
 
 /// A mix without its samplers, which Python shares with their other users.
 pub(crate) struct Blend {
-    pub feedbacks: Vec<Feedback>,
+    pub feedbacks: Vec<PriorityUpdater>,
     columns: Vec<(Arc<str>, DType)>,
     weights: Option<Vec<f64>>,
     /// The items that each source is owed, between -1 and 1.
@@ -91,7 +91,8 @@ impl Blend {
     /// The largest remainders round up, and what that leaves is owed to the next batch.
     fn shares(&self, n: usize) -> Result<(Vec<usize>, Vec<f64>)> {
         check_size(n as u64)?;
-        let length = |it: &Feedback| it.lanes.iter().map(|it| it.census().steps_held as f64).sum();
+        let length =
+            |it: &PriorityUpdater| it.lanes.iter().map(|it| it.census().steps_held as f64).sum();
         let lengths = || self.feedbacks.iter().map(length).collect();
         let weights: Vec<f64> = self.weights.clone().unwrap_or_else(lengths);
         let total: f64 = weights.iter().sum();

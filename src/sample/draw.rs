@@ -8,7 +8,7 @@ use rand::SeedableRng;
 use super::Lease;
 use super::gather::{Sink, gather};
 use super::order::Generator;
-use super::output::Output;
+use super::output::OutputColumn;
 use super::plan::{Plan, check_size};
 use super::read::until_whole;
 use super::sampler::Sampler;
@@ -187,7 +187,12 @@ impl Sampler {
 
     /// Gathers the plan, and says whether its rows were whole.
     #[inline]
-    fn gather(&mut self, outputs: &[Output], sink: &mut dyn Sink, is_pinned: bool) -> Result<bool> {
+    fn gather(
+        &mut self,
+        outputs: &[OutputColumn],
+        sink: &mut dyn Sink,
+        is_pinned: bool,
+    ) -> Result<bool> {
         let Self { pool, picks, plan, .. } = self;
         let is_whole = |plan: &Plan| is_pinned || plan.was_intact(&pool.lanes);
         let was_whole = match &mut self.relabeller {

@@ -12,7 +12,7 @@ use crate::{DType, Result, Value};
 /// Knows which steps of an item its priority belongs to. It needs nothing of the sampler's state,
 /// so it can be used while another thread draws.
 #[derive(Clone)]
-pub(crate) struct Feedback {
+pub(crate) struct PriorityUpdater {
     pub lanes: Arc<Lanes>,
     /// The positions before an item's anchor, if items have positions.
     pub burn_in: Option<BurnIn>,
@@ -35,7 +35,7 @@ pub(crate) fn flat_ids<'a>(ids: &'a Value<'_>) -> Result<Cow<'a, [i64]>> {
     memory::collect(bytes.as_chunks().0.iter().map(|&id| i64::from_ne_bytes(id))).map(Cow::Owned)
 }
 
-impl Feedback {
+impl PriorityUpdater {
     pub(super) fn of_items(lanes: &Arc<Lanes>, rule: &Rule) -> Self {
         let (steps, item_length) = (rule.burn_in() as usize, rule.length().map(|it| it as usize));
         let has_positions = !matches!(rule, Rule::Transitions(_));

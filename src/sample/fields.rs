@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::gather::Sink;
-use super::output::Output;
+use super::output::OutputColumn;
 use super::plan::Plan;
 use super::threads::share_work;
 use crate::Result;
@@ -16,12 +16,12 @@ use crate::values::{Access, Request, Values};
 const TILE_BYTES: usize = 128 << 10;
 
 /// An immutable field's output, and the part of its column that is still to be filled.
-type Job<'a> = (&'a Output, usize, &'a mut [u8]);
+type Job<'a> = (&'a OutputColumn, usize, &'a mut [u8]);
 
 pub(super) fn copy_fields(
     values: &Values,
     plan: &Plan,
-    outputs: &[Output],
+    outputs: &[OutputColumn],
     sink: &mut dyn Sink,
 ) -> Result<()> {
     let columns = outputs.iter().zip(sink.columns());

@@ -4,7 +4,7 @@ use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
 use super::fields::copy_fields;
-use super::output::{Output, Source};
+use super::output::{OutputColumn, Source};
 use super::plan::Plan;
 use crate::batch::{Number, memory};
 use crate::lane::NO_SLOT;
@@ -14,8 +14,13 @@ use crate::{Batch, Column, DType, Result};
 
 /// Where a batch goes.
 pub(crate) trait Sink {
-    /// Has a column ready for each output, of [its shape](Output::column_shape).
-    fn prepare(&mut self, outputs: &[Output], items: usize, length: Option<usize>) -> Result<()>;
+    /// Has a column ready for each output, of [its shape](OutputColumn::column_shape).
+    fn prepare(
+        &mut self,
+        outputs: &[OutputColumn],
+        items: usize,
+        length: Option<usize>,
+    ) -> Result<()>;
 
     fn columns(&mut self) -> SmallVec<[&mut [u8]; 12]>;
 
@@ -26,8 +31,13 @@ pub(crate) trait Sink {
 
 /// Columns that fit are filled again, and any others replaced.
 impl Sink for Batch {
-    fn prepare(&mut self, outputs: &[Output], items: usize, length: Option<usize>) -> Result<()> {
-        let fits = |((key, column), output): (&(std::sync::Arc<str>, Column), &Output)| {
+    fn prepare(
+        &mut self,
+        outputs: &[OutputColumn],
+        items: usize,
+        length: Option<usize>,
+    ) -> Result<()> {
+        let fits = |((key, column), output): (&(std::sync::Arc<str>, Column), &OutputColumn)| {
             (key, column.dtype()) == (&output.key, output.dtype)
                 && column.shape() == &output.column_shape(items, length)[..]
         };
@@ -50,7 +60,7 @@ impl Sink for Batch {
 pub(super) fn gather(
     values: &Values,
     plan: &Plan,
-    outputs: &[Output],
+    outputs: &[OutputColumn],
     sink: &mut dyn Sink,
 ) -> Result<()> {
     let lanes = &*values.lanes;
@@ -113,7 +123,7 @@ fn put<T: NoUninit>(out: &mut [u8], values: impl Iterator<Item = T>) {
 fn gather_mutable(
     values: &Values,
     plan: &Plan,
-    outputs: &[Output],
+    outputs: &[OutputColumn],
     sink: &mut dyn Sink,
 ) -> Result<()> {
     let lanes = &*values.lanes;
@@ -145,7 +155,7 @@ fn room_for_rewards(lanes: &Lanes, plan: &Plan, leaf: usize) -> Result<Vec<u8>> 
 }
 
 /// Fills an output of returns from the rewards of the plan's summed steps.
-fn sum_rewards(lanes: &Lanes, plan: &Plan, output: &Output, rewards: &[u8], out: &mut [u8]) {
+fn sum_rewards(lanes: &Lanes, plan: &Plan, output: &OutputColumn, rewards: &[u8], out: &mut [u8]) {
     if let Source::Return(leaf, gamma) = output.source {
         let leaf = &lanes.schema.leaves()[leaf];
         discount(rewards, leaf.field.dtype, leaf.width, &plan.reach, gamma, output.dtype, out);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ndarray::{ArrayD, ArrayViewD, CowArray, IxDyn, ShapeBuilder};
 
-use super::output::{Output, Source};
+use super::output::{OutputColumn, Source};
 use super::plan::Plan;
 use crate::batch::{Shape, byte_count, typed};
 use crate::error::{bail, ensure};
@@ -20,7 +20,7 @@ pub struct Lease {
     pub(super) pins: Pins,
     pub(super) values: Arc<Values>,
     pub(super) plan: Plan,
-    pub(super) outputs: Arc<[Output]>,
+    pub(super) outputs: Arc<[OutputColumn]>,
     /// Mutable and computed keys, for all items, in the order of the outputs.
     pub(super) copied: Batch,
 }
@@ -93,7 +93,7 @@ impl Lease {
         Column::new(self.copied.column("id")?)
     }
 
-    pub(crate) fn value(&self, item: usize, output: &Output) -> Result<Leased<'_>> {
+    pub(crate) fn value(&self, item: usize, output: &OutputColumn) -> Result<Leased<'_>> {
         ensure!(
             self.pins.are_ours(),
             Closed,
@@ -120,7 +120,7 @@ impl Lease {
     }
 }
 
-impl Output {
+impl OutputColumn {
     /// The leaf, if a lease can point at this output.
     pub(super) fn in_place(&self, values: &Values) -> Option<usize> {
         self.immutable_leaf(&values.lanes)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::blend::{Blend, Blended};
 use super::plan::check_memory;
 use super::waiting::wait_for_data;
-use super::{Feedback, Sampler, flat_ids};
+use super::{PriorityUpdater, Sampler, flat_ids};
 use crate::batch::memory;
 use crate::error::bail;
 use crate::{Batch, Column, DType, Result, Value};
@@ -84,7 +84,7 @@ impl std::fmt::Debug for Mix {
 
 /// Sets priorities through the feedback that each item's `source` names.
 pub(crate) fn route(
-    feedbacks: &[Feedback],
+    feedbacks: &[PriorityUpdater],
     ids: &Value<'_>,
     values: &Value<'_>,
     source: &Value<'_>,

@@ -30,7 +30,7 @@ mod unit;
 mod view;
 mod waiting;
 
-pub(crate) use feedback::{Feedback, flat_ids};
+pub(crate) use feedback::{PriorityUpdater, flat_ids};
 #[cfg(feature = "python")]
 pub(crate) use gather::Sink;
 pub use hindsight::{Goals, Hindsight};
@@ -39,7 +39,7 @@ pub use lease::Lease;
 pub(crate) use lease::Leased;
 pub use mix::Mix;
 pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerOptions, Uniform};
-pub(crate) use output::{Output, narrowed, of_read};
+pub(crate) use output::{OutputColumn, narrowed, of_read};
 pub(crate) use read::read_rows;
 pub(crate) use read::{get, read};
 pub(crate) use sampler::Supply;

@@ -53,7 +53,7 @@ impl Slots {
 
 /// One column of a batch.
 #[derive(Clone, Debug)]
-pub(crate) struct Output {
+pub(crate) struct OutputColumn {
     pub key: Arc<str>,
     pub dtype: DType,
     /// Of one position.
@@ -64,7 +64,7 @@ pub(crate) struct Output {
     pub(super) is_rewritten: bool,
 }
 
-impl Output {
+impl OutputColumn {
     fn scalar(key: &str, dtype: DType, source: Source) -> Self {
         Self {
             key: key.into(),
@@ -89,8 +89,8 @@ impl Output {
 }
 
 /// A step's fields, in the order that they happen.
-fn fields(schema: &Schema) -> Vec<Output> {
-    let stored = |(at, leaf): (usize, &Leaf), key, obs| Output {
+fn fields(schema: &Schema) -> Vec<OutputColumn> {
+    let stored = |(at, leaf): (usize, &Leaf), key, obs| OutputColumn {
         key,
         dtype: leaf.field.dtype,
         shape: leaf.field.stacked_shape(),
@@ -101,7 +101,7 @@ fn fields(schema: &Schema) -> Vec<Output> {
     let of = |role| schema.leaves().iter().enumerate().filter(move |(_, leaf)| leaf.role == role);
     let own = |role| of(role).map(move |it| stored(it, it.1.key.clone(), role == Role::Obs));
     let flags = [("terminated", Flags::TERMINATED), ("truncated", Flags::TRUNCATED)];
-    let flags = flags.map(|(key, flag)| Output::scalar(key, DType::Bool, Source::Flag(flag)));
+    let flags = flags.map(|(key, flag)| OutputColumn::scalar(key, DType::Bool, Source::Flag(flag)));
     (own(Role::Obs).chain(own(Role::Action)).chain(own(Role::Reward)))
         .chain(of(Role::Obs).map(|it| stored(it, it.1.next_key(), false)))
         .chain(flags.into_iter().filter(|_| schema.has_episodes()))
@@ -110,7 +110,7 @@ fn fields(schema: &Schema) -> Vec<Output> {
 }
 
 /// What `read` adds to the fields, apart from `id`.
-fn bookkeeping(schema: &Schema) -> impl Iterator<Item = Output> {
+fn bookkeeping(schema: &Schema) -> impl Iterator<Item = OutputColumn> {
     let keys = [
         ("lane", DType::I64, Source::Lane),
         ("episode", DType::I64, Source::Episode),
@@ -121,22 +121,22 @@ fn bookkeeping(schema: &Schema) -> impl Iterator<Item = Output> {
     let episodic = schema.has_episodes();
     (keys.into_iter())
         .filter(move |(.., source)| episodic || matches!(source, Source::Lane | Source::Priority))
-        .map(|(key, dtype, source)| Output::scalar(key, dtype, source))
+        .map(|(key, dtype, source)| OutputColumn::scalar(key, dtype, source))
 }
 
-fn id() -> Output {
-    Output::scalar("id", DType::I64, Source::Id)
+fn id() -> OutputColumn {
+    OutputColumn::scalar("id", DType::I64, Source::Id)
 }
 
 /// The columns of `read` and `get`.
-pub(crate) fn of_read(schema: &Schema) -> Vec<Output> {
+pub(crate) fn of_read(schema: &Schema) -> Vec<OutputColumn> {
     fields(schema).into_iter().chain([id()]).chain(bookkeeping(schema)).collect()
 }
 
 /// Those of `outputs` that lie under one of `keys`, and `id`.
-pub(crate) fn narrowed(outputs: &[Output], keys: &[String]) -> Result<Vec<Output>> {
+pub(crate) fn narrowed(outputs: &[OutputColumn], keys: &[String]) -> Result<Vec<OutputColumn>> {
     check_keys("fields", keys, outputs)?;
-    let is_wanted = |output: &&Output| output.source == Source::Id || is_among(output, keys);
+    let is_wanted = |output: &&OutputColumn| output.source == Source::Id || is_among(output, keys);
     Ok(outputs.iter().filter(is_wanted).cloned().collect())
 }
 
@@ -146,14 +146,15 @@ pub(super) fn of_sampler(
     unit: &Unit,
     order: &Order,
     wanted: Option<&[String]>,
-) -> Result<Vec<Output>> {
+) -> Result<Vec<OutputColumn>> {
     let mut optional = fields(schema);
     let mut always = vec![id()];
-    let is_outcome = |output: &Output| match output.source {
+    let is_outcome = |output: &OutputColumn| match output.source {
         Source::Stored(leaf) => schema.leaves()[leaf].role == Role::Reward,
         source => matches!(source, Source::Flag(_)),
     };
-    let is_next = |output: &Output| schema.has_episodes() && top_key(&output.key) == "next_obs";
+    let is_next =
+        |output: &OutputColumn| schema.has_episodes() && top_key(&output.key) == "next_obs";
     let by_default = optional.len();
     optional.extend(bookkeeping(schema));
     match unit {
@@ -170,7 +171,7 @@ pub(super) fn of_sampler(
                             if output.dtype == DType::F64 { DType::F64 } else { DType::F32 };
                     }
                 }
-                always.push(Output::scalar("discount", DType::F32, Source::Discount(gamma)));
+                always.push(OutputColumn::scalar("discount", DType::F32, Source::Discount(gamma)));
             }
         }
         Unit::Sequences(unit) => {
@@ -180,17 +181,18 @@ pub(super) fn of_sampler(
                 output.slots.obs |=
                     unit.closing_rows == Some(ClosingRows::Dreamer) && is_outcome(output);
             }
-            always.push(Output::scalar("mask", DType::Bool, Source::Mask));
-            always.push(Output::scalar("is_first", DType::Bool, Source::Flag(Flags::FIRST)));
+            always.push(OutputColumn::scalar("mask", DType::Bool, Source::Mask));
+            always.push(OutputColumn::scalar("is_first", DType::Bool, Source::Flag(Flags::FIRST)));
             always.extend(
-                unit.closing_rows.map(|_| Output::scalar("is_last", DType::Bool, Source::IsLast)),
+                unit.closing_rows
+                    .map(|_| OutputColumn::scalar("is_last", DType::Bool, Source::IsLast)),
             );
         }
-        Unit::Episodes(_) => always.push(Output::scalar("mask", DType::Bool, Source::Mask)),
+        Unit::Episodes(_) => always.push(OutputColumn::scalar("mask", DType::Bool, Source::Mask)),
     }
     if let Order::Prioritized(_) = order {
-        always.push(Output::scalar("weight", DType::F32, Source::Weight));
-        always.push(Output::scalar("probability", DType::F32, Source::Probability));
+        always.push(OutputColumn::scalar("weight", DType::F32, Source::Weight));
+        always.push(OutputColumn::scalar("probability", DType::F32, Source::Probability));
     }
     if wanted.is_none() {
         optional.truncate(by_default);
@@ -206,11 +208,11 @@ pub(super) fn of_sampler(
     Ok(optional)
 }
 
-fn is_among(output: &Output, keys: &[String]) -> bool {
+fn is_among(output: &OutputColumn, keys: &[String]) -> bool {
     keys.iter().any(|key| is_under(&output.key, key))
 }
 
-fn check_keys(option: &str, keys: &[String], outputs: &[Output]) -> Result<()> {
+fn check_keys(option: &str, keys: &[String], outputs: &[OutputColumn]) -> Result<()> {
     for key in keys {
         ensure!(
             outputs.iter().any(|output| is_under(&output.key, key)),

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::gather::gather;
-use super::output::Output;
+use super::output::OutputColumn;
 use super::plan::{Plan, check_size};
 use super::view::View;
 use crate::batch::memory;
@@ -31,7 +31,7 @@ pub(super) fn until_whole<T>(
 }
 
 /// Gathers a plan of single steps. They are whole if they are pinned, or the plan then says so.
-fn copy(values: &Values, plan: &mut Plan, outputs: &[Output]) -> Result<Batch> {
+fn copy(values: &Values, plan: &mut Plan, outputs: &[OutputColumn]) -> Result<Batch> {
     plan.items = plan.main.ids.len();
     let mut batch = Batch::new();
     gather(values, plan, outputs, &mut batch)?;
@@ -39,7 +39,11 @@ fn copy(values: &Values, plan: &mut Plan, outputs: &[Output]) -> Result<Batch> {
 }
 
 /// Every step held in `chosen`, lane after lane, oldest first.
-pub(crate) fn read(values: &Values, chosen: Range<usize>, outputs: &[Output]) -> Result<Batch> {
+pub(crate) fn read(
+    values: &Values,
+    chosen: Range<usize>,
+    outputs: &[OutputColumn],
+) -> Result<Batch> {
     let lanes = &values.lanes;
     // The oldest rows are always among them, so a try without pins would be wasted.
     let mut pins = Pins::new(lanes)?;
@@ -61,7 +65,7 @@ pub(crate) fn read_rows(
     lane: usize,
     held: crate::lane::HeldRows,
     rows: &[u64],
-    outputs: &[Output],
+    outputs: &[OutputColumn],
 ) -> Result<Batch> {
     let lanes = &values.lanes;
     let view = View::whole(lane, held);
@@ -71,7 +75,7 @@ pub(crate) fn read_rows(
 }
 
 /// The steps with these ids, and zeros for -1.
-pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[Output]) -> Result<Batch> {
+pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[OutputColumn]) -> Result<Batch> {
     let lanes = &values.lanes;
     check_size(ids.len() as u64)?;
     until_whole(lanes, |mut pins| {

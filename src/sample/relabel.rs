@@ -7,7 +7,7 @@ use rand::RngExt;
 use super::gather::{Sink, discount, gather};
 use super::hindsight::GoalFunction;
 use super::order::Generator;
-use super::output::{Output, Slots, Source};
+use super::output::{OutputColumn, Slots, Source};
 use super::plan::{Plan, check_memory};
 use super::pool::{Pick, Pool};
 use super::view::View;
@@ -59,7 +59,7 @@ impl Pairs {
 
 impl Relabeller {
     /// Marks the outputs that it will rewrite.
-    pub fn new(options: &Hindsight, schema: &Schema, outputs: &mut [Output]) -> Result<Self> {
+    pub fn new(options: &Hindsight, schema: &Schema, outputs: &mut [OutputColumn]) -> Result<Self> {
         ensure!(options.k >= 0.0, Schema, "k is {}; use 0 or more", options.k);
         ensure!(schema.has_episodes(), Schema, "a table has no episodes, which hindsight needs");
         let goal = |key: &str| match schema.position(&format!("obs/{key}")) {
@@ -168,13 +168,13 @@ impl Relabeller {
         pool: &Pool,
         picks: &[Pick],
         plan: &mut Plan,
-        outputs: &[Output],
+        outputs: &[OutputColumn],
         sink: &mut dyn Sink,
         is_whole: impl Fn(&Plan) -> bool,
     ) -> Result<bool> {
         let (lanes, values, mut ends) = (&*pool.lanes, &*pool.values, Vec::new());
         // An end can shorten a return, and so change the rows to gather.
-        let shows_end = |output: &&Output| {
+        let shows_end = |output: &&OutputColumn| {
             matches!(output.source, Source::Flag(Flags::TERMINATED) | Source::Discount(_))
         };
         if let Some((function, output)) =
@@ -248,7 +248,7 @@ impl Relabeller {
         &self,
         values: &Values,
         plan: &Plan,
-        output: &Output,
+        output: &OutputColumn,
         out: &mut [u8],
     ) -> Result<()> {
         let goals = memory::collect(self.relabelled(plan, output.slots).map(|it| it.2))?;
@@ -284,7 +284,7 @@ impl Relabeller {
         &self,
         schema: &Schema,
         pairs: &Pairs,
-        output: &Output,
+        output: &OutputColumn,
         out: &mut [u8],
     ) -> Result<()> {
         let (dtype, shape) = (output.dtype, &schema.leaves()[self.reward].field.shape);

@@ -8,14 +8,14 @@ use rand::SeedableRng;
 
 use super::gather::Sink;
 use super::order::{Chooser, Generator, check_exponent};
-use super::output::{Output, of_sampler};
+use super::output::{OutputColumn, of_sampler};
 use super::plan::Plan;
 use super::pool::{Pick, Pool};
 use super::relabel::Relabeller;
 use super::rule::Rule;
 use super::tentative::Undelivered;
 use super::waiting::wait_for_data;
-use super::{Feedback, Lease, Order, SamplerOptions};
+use super::{Lease, Order, PriorityUpdater, SamplerOptions};
 use crate::error::{bail, ensure};
 use crate::lane::RateLimiter;
 use crate::schema::top_key;
@@ -29,8 +29,8 @@ use crate::{Batch, Result, Value};
 /// [`Timeout`](crate::Error::Timeout). A draw that fails changes nothing.
 pub struct Sampler {
     pub(crate) options: SamplerOptions,
-    pub(crate) outputs: Arc<[Output]>,
-    pub(crate) feedback: Feedback,
+    pub(crate) outputs: Arc<[OutputColumn]>,
+    pub(crate) feedback: PriorityUpdater,
     pub(super) pool: Pool,
     pub(super) chooser: Chooser,
     pub(super) relabeller: Option<Relabeller>,
@@ -77,7 +77,7 @@ impl Sampler {
         Ok(Self {
             options: options.clone(),
             outputs: outputs.into(),
-            feedback: Feedback::of_items(lanes, &rule),
+            feedback: PriorityUpdater::of_items(lanes, &rule),
             most_items: pool.most_items().saturating_mul(repeats),
             undelivered: Undelivered::default(),
             pool,
@@ -193,7 +193,7 @@ impl Sampler {
     pub(crate) fn item_bytes(&self) -> usize {
         let is_single = matches!(self.pool.rule, Rule::Transitions(_));
         let length = (!is_single).then(|| self.pool.rule.length().unwrap_or(256));
-        let bytes = |output: &Output| {
+        let bytes = |output: &OutputColumn| {
             let shape = output.column_shape(1, length.map(|length| length as usize));
             crate::batch::byte_count(output.dtype, &shape).unwrap_or(usize::MAX)
         };

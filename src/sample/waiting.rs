@@ -33,7 +33,7 @@ fn keep_trying<T>(
 ) -> Result<T> {
     let (mut wait, began, mut cheapest) = (Wait::new(timeout), Instant::now(), LONGEST_REST);
     loop {
-        wait.pause(shortage)?;
+        wait.pause(|| shortage)?;
         let rest = rest(cheapest, began.elapsed(), timeout);
         if !rest.is_zero() {
             host::current().sleep(rest);

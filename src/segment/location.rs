@@ -168,7 +168,7 @@ pub fn remove(location: impl Into<Location>) -> Result<()> {
     let mut wait = Wait::new(FOREVER);
     while file.iter().any(|it| matches!(lock::try_lock_file(it, &Token::Attached, true), Ok(false)))
     {
-        wait.pause(Error::Timeout(format!("`stepring gc` is removing {location}")))?;
+        wait.pause(|| Error::Timeout(format!("`stepring gc` is removing {location}")))?;
     }
     location.unlink(&path)
 }

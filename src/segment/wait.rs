@@ -9,7 +9,7 @@ pub const FOREVER: Duration = Duration::MAX;
 
 const FIRST_SLICE: Duration = Duration::from_micros(20);
 const LONGEST_SLICE: Duration = Duration::from_millis(5);
-const WARN_AFTER: Duration = Duration::from_secs(10);
+const WARN_AFTER_SECONDS: u64 = 10;
 
 /// One wait. It reads no clock until it first has to pause.
 pub(crate) struct Wait {
@@ -24,20 +24,25 @@ impl Wait {
         Self { timeout, since: None, warned: false }
     }
 
-    /// Sleeps for a slice because of `obstacle`, which is the error if no waiting was allowed.
+    /// Sleeps for a slice. `obstacle` makes the error that says what is waited for, and is called
+    /// only when the wait ends or warns.
     #[cold]
-    pub fn pause(&mut self, obstacle: Error) -> Result<()> {
+    pub fn pause(&mut self, obstacle: impl FnOnce() -> Error) -> Result<()> {
         if self.timeout.is_zero() {
-            return Err(obstacle);
+            return Err(obstacle());
         }
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
         if waited >= self.timeout {
-            return Err(Error::Timeout(format!("gave up after {:?}: {obstacle}", self.timeout)));
+            return Err(Error::Timeout(format!(
+                "gave up after {:?}: {}",
+                self.timeout,
+                obstacle()
+            )));
         }
         let host = host::current();
-        if self.timeout == FOREVER && waited >= WARN_AFTER && !self.warned {
+        if self.timeout == FOREVER && waited.as_secs() >= WARN_AFTER_SECONDS && !self.warned {
             self.warned = true;
-            host.warn(&format!("still waiting after {} s: {obstacle}", WARN_AFTER.as_secs()))?;
+            host.warn(&format!("still waiting after {WARN_AFTER_SECONDS} s: {}", obstacle()))?;
         }
         host.sleep((waited / 4).clamp(FIRST_SLICE, LONGEST_SLICE).min(self.timeout - waited));
         host.check()

@@ -108,9 +108,11 @@ impl Claim {
                 "{obstacle}, and a wait could never end, since this thread's own writers are in the \
                  way; close one, or create the buffer with more lanes"
             );
-            wait.pause(Error::NoFreeLane(format!(
-                "{obstacle}; close a writer, or create the buffer with more lanes"
-            )))?;
+            wait.pause(|| {
+                Error::NoFreeLane(format!(
+                    "{obstacle}; close a writer, or create the buffer with more lanes"
+                ))
+            })?;
         }
         taken.sort_unstable();
         lanes.segment().warm();
