@@ -10,8 +10,8 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use super::batch::to_python;
 use super::convert::{self, count};
-use super::mix::Mix;
-use super::sampler::Sampler;
+use super::mix::PyMix;
+use super::sampler::PySampler;
 use super::threads::Deadline;
 use crate::sample::{Prefetchable, Ticket, wait_for_data};
 use crate::{Batch, Error, Result};
@@ -21,22 +21,22 @@ type Object<'py> = Bound<'py, PyAny>;
 /// Unlike `FOREVER`, this never warns: nobody is waiting for the batch yet.
 const UNTIL_ASKED: Duration = Duration::from_secs(u32::MAX as u64);
 
-pub(super) enum Source {
-    Sampler(Py<Sampler>),
-    Mix(Py<Mix>),
+pub(super) enum BatchSource {
+    Sampler(Py<PySampler>),
+    Mix(Py<PyMix>),
 }
 
-#[pyclass(frozen, module = "stepring._core")]
-pub(super) struct Batches {
-    source: Source,
+#[pyclass(name = "Batches", frozen, module = "stepring._core")]
+pub(super) struct PyBatches {
+    source: BatchSource,
     n: usize,
     timeout: Duration,
     /// The pass of the batches delivered so far. Locked only under the GIL.
     pass: Mutex<Option<u64>>,
 }
 
-impl Batches {
-    pub fn new(source: Source, n: &Object<'_>, timeout: Option<f64>) -> Result<Self> {
+impl PyBatches {
+    pub fn new(source: BatchSource, n: &Object<'_>, timeout: Option<f64>) -> Result<Self> {
         let (n, timeout) = (count(n, "n")?, convert::timeout(timeout)?);
         Ok(Self { source, n, timeout, pass: Mutex::new(None) })
     }
@@ -50,8 +50,8 @@ impl Batches {
         work: impl FnOnce(&mut dyn Prefetchable) -> Result<T> + Send,
     ) -> Result<T> {
         match &self.source {
-            Source::Sampler(sampler) => sampler.get().locked(py, deadline, n, |it| work(it)),
-            Source::Mix(mix) => mix.get().locked(py, deadline, n, |it| work(it)),
+            BatchSource::Sampler(sampler) => sampler.get().locked(py, deadline, n, |it| work(it)),
+            BatchSource::Mix(mix) => mix.get().locked(py, deadline, n, |it| work(it)),
         }
     }
 
@@ -65,15 +65,15 @@ impl Batches {
         let Some((batch, its_pass)) = drawn else { return Ok(None) };
         *pass.lock() = Some(its_pass);
         match &self.source {
-            Source::Sampler(sampler) => sampler.get().layout.batch(py, batch),
-            Source::Mix(_) => to_python(py, batch),
+            BatchSource::Sampler(sampler) => sampler.get().layout.batch(py, batch),
+            BatchSource::Mix(_) => to_python(py, batch),
         }
         .map(Some)
     }
 }
 
 #[pymethods]
-impl Batches {
+impl PyBatches {
     /// The next batch, or None once the pass has ended.
     fn draw<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
         let (deadline, pass) = (Deadline::after(self.timeout), *self.pass.lock());
@@ -101,8 +101,8 @@ impl Batches {
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         match &self.source {
-            Source::Sampler(sampler) => visit.call(sampler),
-            Source::Mix(mix) => visit.call(mix),
+            BatchSource::Sampler(sampler) => visit.call(sampler),
+            BatchSource::Mix(mix) => visit.call(mix),
         }
     }
 }
@@ -110,7 +110,7 @@ impl Batches {
 /// A run of batches that one thread draws ahead, and that count only as another takes them.
 #[pyclass(frozen, module = "stepring._core")]
 pub(super) struct Prefetch {
-    batches: Py<Batches>,
+    batches: Py<PyBatches>,
     ticket: Ticket,
     /// The pass of the batches drawn so far. Locked only under the GIL.
     pass: Mutex<Option<u64>>,

@@ -9,7 +9,7 @@ use super::convert::{self, count, location, optional_count};
 use super::exit::argument;
 use super::options::configure;
 use super::progress::long_work;
-use super::sampler::Sampler;
+use super::sampler::PySampler;
 use super::writer::{VectorWriter, Writer};
 use crate::error::bail;
 use crate::sample::flat_ids;
@@ -195,9 +195,9 @@ impl Buffer {
             .map(Into::into)
     }
 
-    fn sampler(&self, arguments: &Object<'_>) -> PyResult<Sampler> {
+    fn sampler(&self, arguments: &Object<'_>) -> PyResult<PySampler> {
         let mut builder = self.0.sampler();
         configure(&mut builder, arguments)?;
-        Sampler::new(arguments.py(), builder.build()?)
+        PySampler::new(arguments.py(), builder.build()?)
     }
 }

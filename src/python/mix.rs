@@ -6,10 +6,10 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use super::array::Loans;
 use super::batch::to_python;
-use super::batches::{Batches, Source};
+use super::batches::{BatchSource, PyBatches};
 use super::convert::{self, count};
 use super::exit::argument;
-use super::sampler::Sampler;
+use super::sampler::PySampler;
 use super::threads::{Deadline, Shared};
 use crate::Result;
 use crate::error::ensure;
@@ -17,9 +17,9 @@ use crate::sample::{Blend, Blended, PriorityUpdater, route, wait_for_data};
 
 type Object<'py> = Bound<'py, PyAny>;
 
-#[pyclass(frozen, module = "stepring._core")]
-pub(super) struct Mix {
-    samplers: Vec<Py<Sampler>>,
+#[pyclass(name = "Mix", frozen, module = "stepring._core")]
+pub(super) struct PyMix {
+    samplers: Vec<Py<PySampler>>,
     blend: Shared<Blend>,
     feedbacks: Vec<PriorityUpdater>,
 }
@@ -27,7 +27,7 @@ pub(super) struct Mix {
 /// Locks by rising address, so that mixes which share samplers never wait for each other for ever.
 fn lock_all<'a>(
     py: Python<'_>,
-    samplers: &'a [Py<Sampler>],
+    samplers: &'a [Py<PySampler>],
     deadline: Deadline,
 ) -> Result<Vec<MappedMutexGuard<'a, crate::Sampler>>> {
     let mut turns: Vec<_> = samplers.iter().enumerate().collect();
@@ -51,7 +51,7 @@ fn read_weights(weights: &Object<'_>) -> Result<Option<Vec<f64>>> {
     Ok(weights.map(|weights| weights.floats().collect()))
 }
 
-impl Mix {
+impl PyMix {
     /// Runs `work` with every sampler locked, and without the GIL if it draws `n` large items.
     pub fn locked<T: Send>(
         &self,
@@ -72,9 +72,9 @@ impl Mix {
 }
 
 #[pymethods]
-impl Mix {
+impl PyMix {
     #[new]
-    fn new(py: Python<'_>, samplers: Vec<Py<Sampler>>, weights: &Object<'_>) -> Result<Self> {
+    fn new(py: Python<'_>, samplers: Vec<Py<PySampler>>, weights: &Object<'_>) -> Result<Self> {
         let weights = read_weights(weights)?;
         let locked = lock_all(py, &samplers, Deadline::NEVER)?;
         let blend =
@@ -105,8 +105,8 @@ impl Mix {
         this: Py<Self>,
         n: &Object<'_>,
         #[pyo3(from_py_with = argument)] timeout: Option<f64>,
-    ) -> Result<Batches> {
-        Batches::new(Source::Mix(this), n, timeout)
+    ) -> Result<PyBatches> {
+        PyBatches::new(BatchSource::Mix(this), n, timeout)
     }
 
     fn weights(&self, py: Python<'_>) -> Result<Option<Vec<f64>>> {

@@ -48,12 +48,12 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::host::set_default(Arc::new(threads::Interpreter::default()));
     forks::initialise_libraries(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add_class::<batches::Batches>()?;
+    module.add_class::<batches::PyBatches>()?;
     module.add_class::<batches::Prefetch>()?;
     module.add_class::<buffer::Buffer>()?;
-    module.add_class::<mix::Mix>()?;
-    module.add_class::<sampler::Lease>()?;
-    module.add_class::<sampler::Sampler>()?;
+    module.add_class::<mix::PyMix>()?;
+    module.add_class::<sampler::PyLease>()?;
+    module.add_class::<sampler::PySampler>()?;
     module.add_class::<store::Recorder>()?;
     module.add_class::<store::Snapshotter>()?;
     module.add_class::<threads::Stop>()?;

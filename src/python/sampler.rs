@@ -9,7 +9,7 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use super::array::{self, Loans};
 use super::batch::{self, Layout};
-use super::batches::{Batches, Source};
+use super::batches::{BatchSource, PyBatches};
 use super::convert::{self, count};
 use super::exit::argument;
 use super::out::Out;
@@ -23,8 +23,8 @@ type Object<'py> = Bound<'py, PyAny>;
 /// A smaller gather ends sooner than a busy thread would give the GIL back.
 const DETACH_BYTES: usize = 512 << 10;
 
-#[pyclass(frozen, module = "stepring._core")]
-pub(super) struct Sampler {
+#[pyclass(name = "Sampler", frozen, module = "stepring._core")]
+pub(super) struct PySampler {
     pub sampler: Shared<crate::Sampler>,
     outputs: Arc<[OutputColumn]>,
     pub layout: Arc<Layout>,
@@ -34,7 +34,7 @@ pub(super) struct Sampler {
     item_bytes: usize,
 }
 
-impl Sampler {
+impl PySampler {
     pub fn new(py: Python<'_>, sampler: crate::Sampler) -> PyResult<Self> {
         let outputs = sampler.outputs.clone();
         let layout =
@@ -89,7 +89,7 @@ impl Sampler {
 }
 
 #[pymethods]
-impl Sampler {
+impl PySampler {
     fn sample<'py>(
         &self,
         n: &Object<'py>,
@@ -114,15 +114,15 @@ impl Sampler {
         this: Py<Self>,
         n: &Object<'_>,
         #[pyo3(from_py_with = argument)] timeout: Option<f64>,
-    ) -> Result<Batches> {
-        Batches::new(Source::Sampler(this), n, timeout)
+    ) -> Result<PyBatches> {
+        PyBatches::new(BatchSource::Sampler(this), n, timeout)
     }
 
     fn lease(
         &self,
         n: &Object<'_>,
         #[pyo3(from_py_with = argument)] timeout: Option<f64>,
-    ) -> Result<Lease> {
+    ) -> Result<PyLease> {
         let (py, n, timeout) = (n.py(), count(n, "n")?, convert::timeout(timeout)?);
         let deadline = Deadline::after(timeout);
         let lease = wait_for_data(timeout, || {
@@ -132,7 +132,7 @@ impl Sampler {
         })?;
         let id = array::from_column(numpy::dtype::<i64>(py), lease.id_column()?, true)?.unbind();
         let (outputs, layout) = (self.outputs.clone(), self.layout.clone());
-        Ok(Lease { len: lease.len(), lease: Shared::new("lease", lease), outputs, layout, id })
+        Ok(PyLease { len: lease.len(), lease: Shared::new("lease", lease), outputs, layout, id })
     }
 
     fn update_priorities<'py>(&self, ids: &Object<'py>, values: &Object<'py>) -> Result<usize> {
@@ -198,8 +198,8 @@ impl Sampler {
 ///
 /// `lease[i]` is a Batch of one item's read-only arrays, with no batch axis. An array that is kept
 /// longer stays safe to read, but may change.
-#[pyclass(frozen, module = "stepring")]
-pub(super) struct Lease {
+#[pyclass(name = "Lease", frozen, module = "stepring")]
+pub(super) struct PyLease {
     lease: Shared<crate::Lease>,
     outputs: Arc<[OutputColumn]>,
     layout: Arc<Layout>,
@@ -210,7 +210,7 @@ pub(super) struct Lease {
 }
 
 #[pymethods]
-impl Lease {
+impl PyLease {
     fn __len__(&self) -> usize {
         self.len
     }
