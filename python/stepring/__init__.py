@@ -1,8 +1,7 @@
 """A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
 
-# The native module calls these. A child that is forked during a later import would wait for ever.
-from . import _infos, _progress  # noqa: F401
-from ._batch import Batch
+from . import _arrays, _core, _errors, _infos, _progress, _rows  # noqa: F401
+from ._batch import Batch, _wrap
 from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__
 from ._errors import (
@@ -33,6 +32,22 @@ from ._returns import discounted_returns, gae
 from ._sampler import Sampler
 from ._schema import Field, Schema
 from ._store import Recorder, Snapshotter
+
+# The native module imports none of our Python modules. This is all that it calls.
+_core.set_callbacks(
+    {
+        "batch_class": Batch,
+        "wrap_batch": _wrap,
+        "errors": _errors,
+        "warn": _errors.warn,
+        "is_only_thread": _errors.is_only_thread,
+        "plain": _arrays.plain,
+        "members": _rows.members,
+        "columns": _rows.columns,
+        "final_obs": _infos.final_obs,
+        "without_gaps": _infos.without_gaps,
+    }
+)
 
 __all__ = [
     "AlreadyExists",

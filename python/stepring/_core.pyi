@@ -17,6 +17,7 @@ _Saving: TypeAlias = tuple[str | None, float | None]
 
 __version__: str
 
+def set_callbacks(callbacks: dict[str, object]) -> None: ...
 def check_schema(json: str) -> str: ...
 def load(
     path: str,

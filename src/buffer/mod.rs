@@ -18,7 +18,7 @@ use crate::lane::Lanes;
 use crate::sample::{self, OutputColumn};
 use crate::segment::{FOREVER, Segment, Wait};
 use crate::values::Values;
-use crate::write::{Fleet, Wanted, WriterCore};
+use crate::write::{BaseWriter, WantedLanes};
 use crate::{
     Autoreset, Batch, Error, Location, Result, SamplerOptions, Schema, VectorWriter, Writer,
 };
@@ -189,12 +189,12 @@ impl Buffer {
     ///
     /// `timeout` bounds the wait for one, and each later wait for a reader or a rate limit.
     pub fn writer(&self, timeout: Duration) -> Result<Writer> {
-        Ok(Writer { core: WriterCore::new(&self.values, Wanted::Any(1), timeout)? })
+        Ok(Writer { base: BaseWriter::new(&self.values, WantedLanes::Any(1), timeout)? })
     }
 
     /// Like [`writer`](Self::writer), for the given lane.
     pub fn lane_writer(&self, lane: usize, timeout: Duration) -> Result<Writer> {
-        Ok(Writer { core: WriterCore::new(&self.values, Wanted::Lane(lane), timeout)? })
+        Ok(Writer { base: BaseWriter::new(&self.values, WantedLanes::Lane(lane), timeout)? })
     }
 
     /// Claims a lane for each of `envs` environments, or none.
@@ -204,8 +204,8 @@ impl Buffer {
         autoreset: Autoreset,
         timeout: Duration,
     ) -> Result<VectorWriter> {
-        let core = WriterCore::new(&self.values, Wanted::Any(envs), timeout)?;
-        Ok(VectorWriter { fleet: Fleet::new(core, autoreset) })
+        let base = BaseWriter::new(&self.values, WantedLanes::Any(envs), timeout)?;
+        Ok(VectorWriter::new(base, autoreset))
     }
 
     /// Begins to describe a sampler, by default of uniform transitions.

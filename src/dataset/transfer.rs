@@ -10,7 +10,7 @@ use crate::batch::{memory, same_when_squeezed};
 use crate::error::bail;
 use crate::lane::PRIORITY_EPSILON;
 use crate::schema::{Role, top_key};
-use crate::write::{Part, Rows, Selection, Wanted, WriterCore};
+use crate::write::{Argument, BaseWriter, ChosenEnvs, RowCount, WantedLanes};
 use crate::{Batch, Buffer, Column, Error, FOREVER, Location, Result, Schema, Value, host};
 
 /// Small enough to stay in the processor's cache between reading and writing.
@@ -180,7 +180,7 @@ impl Transfer<'_> {
         core.close()
     }
 
-    fn write_pieces(self, placement: &Placement, core: &mut WriterCore) -> Result<()> {
+    fn write_pieces(self, placement: &Placement, core: &mut BaseWriter) -> Result<()> {
         let steps = placement.pieces.iter().map(|piece| piece.steps.len()).sum();
         let mut progress = self.progress("loading", steps);
         self.in_reading_order(placement).into_iter().try_for_each(|piece| {
@@ -222,7 +222,7 @@ impl Transfer<'_> {
         self,
         lane: usize,
         mut steps: Range<usize>,
-        core: &mut WriterCore,
+        core: &mut BaseWriter,
         env: usize,
         mut written: impl FnMut(&[i64]) -> Result<()>,
     ) -> Result<()> {
@@ -240,19 +240,21 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    fn extend(self, core: &mut WriterCore, env: usize, steps: &Batch) -> Result<Vec<i64>> {
-        core.extend_env(env, |input| input.set_part(Part::Row, steps.into())).map_err(|error| {
-            let path = self.path;
-            match error {
-                Error::Schema(cause) if *self.schema == self.source.summary().schema => {
-                    Error::Format(format!("{path:?} cannot be loaded: {cause}"))
+    fn extend(self, core: &mut BaseWriter, env: usize, steps: &Batch) -> Result<Vec<i64>> {
+        core.extend_env(env, |input| input.set_argument(Argument::Row, steps.into())).map_err(
+            |error| {
+                let path = self.path;
+                match error {
+                    Error::Schema(cause) if *self.schema == self.source.summary().schema => {
+                        Error::Format(format!("{path:?} cannot be loaded: {cause}"))
+                    }
+                    Error::Schema(cause) => {
+                        Error::Schema(format!("{path:?} does not fit the buffer's schema: {cause}"))
+                    }
+                    other => other,
                 }
-                Error::Schema(cause) => {
-                    Error::Schema(format!("{path:?} does not fit the buffer's schema: {cause}"))
-                }
-                other => other,
-            }
-        })
+            },
+        )
     }
 
     /// Drops surplus extras, and adds or removes axes of length 1 as the schema has them.
@@ -300,7 +302,7 @@ impl Transfer<'_> {
         Ok(StepChunk { steps: step, cut })
     }
 
-    fn scratch(self, lanes: usize) -> Result<(Buffer, WriterCore)> {
+    fn scratch(self, lanes: usize) -> Result<(Buffer, BaseWriter)> {
         let options = Buffer::options(self.schema, lanes * (2 * self.schema.stack() + 2));
         let buffer = options.lanes(lanes).create(Location::Temporary)?;
         claim(&buffer, lanes).map(|core| (buffer, core))
@@ -312,13 +314,13 @@ impl Transfer<'_> {
 }
 
 /// Takes `lanes` free lanes at once, for writes that wait for readers as long as they need.
-fn claim(buffer: &Buffer, lanes: usize) -> Result<WriterCore> {
-    let mut core = WriterCore::new(&buffer.values, Wanted::Any(lanes), Duration::ZERO)?;
+fn claim(buffer: &Buffer, lanes: usize) -> Result<BaseWriter> {
+    let mut core = BaseWriter::new(&buffer.values, WantedLanes::Any(lanes), Duration::ZERO)?;
     core.set_timeout(FOREVER);
     core.appenders().for_each(|appender| appender.is_loading = true);
     Ok(core)
 }
 
-fn cut(core: &mut WriterCore, env: usize) {
-    core.cut(&Selection { rows: Rows::One, pairs: &[(env, 0)] });
+fn cut(core: &mut BaseWriter, env: usize) {
+    core.cut(&ChosenEnvs { rows: RowCount::One, pairs: &[(env, 0)] });
 }

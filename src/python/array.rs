@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt};
 use smallvec::SmallVec;
 
+use super::callbacks::callbacks;
 use super::exit::protect_thread;
 use super::forks::Cached;
 use crate::batch::{Bytes, Shape};
@@ -33,7 +34,7 @@ fn dtype_of(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
 }
 
 /// An array's type, shape and bytes, for as long as the object that has them is referred to.
-pub(super) type Parts<'a> = (DType, &'a [usize], Bytes<'a>);
+pub(super) type ArrayParts<'a> = (DType, &'a [usize], Bytes<'a>);
 
 /// The classes that a value is told by, without a walk through their bases.
 struct Classes {
@@ -63,7 +64,7 @@ impl Classes {
 
 /// The parts of a scalar or an array that needs no conversion.
 #[inline(always)]
-pub(super) fn parts<'a>(object: &'a Bound<'_, PyAny>) -> Option<Parts<'a>> {
+pub(super) fn parts<'a>(object: &'a Bound<'_, PyAny>) -> Option<ArrayParts<'a>> {
     let (classes, class) = (Classes::get(object.py())?, object.get_type_ptr().addr());
     let owned =
         |dtype, bytes: [u8; 8]| Some((dtype, &[][..], Bytes::Owned(SmallVec::from_slice(&bytes))));
@@ -113,11 +114,10 @@ impl<'py> Loans<'py> {
 
     /// Any array, list, scalar or tensor. An error names `key`.
     pub fn value(&self, object: &Bound<'py, PyAny>, key: &str) -> Result<Value<'_>> {
-        static PLAIN: Cached<Py<PyAny>> = Cached::new();
         if let Some(value) = self.keep(object) {
             return Ok(value);
         }
-        let plain = PLAIN.member(object.py(), "stepring._arrays", "plain")?;
+        let plain = callbacks().plain.bind(object.py());
         let array = plain.call1((object, key))?;
         match self.keep(&array) {
             Some(value) => Ok(value),
@@ -142,7 +142,7 @@ impl<'py> Loans<'py> {
 }
 
 /// A caller's array that a batch can be gathered into, with or without the GIL.
-pub(super) struct Target {
+pub(super) struct OutArray {
     pub dtype: DType,
     pub shape: Shape,
     pub array: Py<PyUntypedArray>,
@@ -150,7 +150,7 @@ pub(super) struct Target {
     len: usize,
 }
 
-impl Target {
+impl OutArray {
     pub fn new(object: &Bound<'_, PyAny>) -> Option<Self> {
         let array = object.cast::<PyUntypedArray>().ok()?;
         let (dtype, shape, data, len) = contiguous(array)?;
@@ -167,21 +167,21 @@ impl Target {
     }
 }
 
-/// Targets of which no two overlap.
+/// OutArrays of which no two overlap.
 #[derive(Default)]
-pub(super) struct Targets(Vec<Target>);
+pub(super) struct OutArrays(Vec<OutArray>);
 
-impl Targets {
+impl OutArrays {
     /// Adds one and gives its position, unless it overlaps another.
-    pub fn push(&mut self, new: Target) -> Option<usize> {
-        let overlaps = |old: &Target| {
+    pub fn push(&mut self, new: OutArray) -> Option<usize> {
+        let overlaps = |old: &OutArray| {
             old.address.max(new.address) < (old.address + old.len).min(new.address + new.len)
         };
         (!self.0.iter().any(overlaps)).then(|| self.0.push(new)).map(|()| self.0.len() - 1)
     }
 
     pub fn bytes_mut(&mut self) -> SmallVec<[&mut [u8]; 12]> {
-        let bytes = |target: &mut Target| {
+        let bytes = |target: &mut OutArray| {
             // SAFETY: these are the bytes of a writable array that we keep alive, that the caller
             // has handed over to be filled, and that overlaps no other.
             unsafe {
@@ -195,20 +195,20 @@ impl Targets {
     }
 }
 
-impl std::ops::Index<usize> for Targets {
-    type Output = Target;
+impl std::ops::Index<usize> for OutArrays {
+    type Output = OutArray;
 
-    fn index(&self, at: usize) -> &Target {
+    fn index(&self, at: usize) -> &OutArray {
         &self.0[at]
     }
 }
 
 /// Owns what an array points at.
 #[pyclass(frozen, module = "stepring._core")]
-struct Memory(#[allow(dead_code, reason = "it is only kept")] Owner);
+struct Memory(#[allow(dead_code, reason = "it is only kept")] MemoryOwner);
 
 #[allow(dead_code, reason = "it is only kept")]
-enum Owner {
+enum MemoryOwner {
     Column(Column),
     Segment(std::sync::Arc<crate::lane::Lanes>),
 }
@@ -234,7 +234,7 @@ pub(super) fn from_column<'py>(
     let (data, shape) = (column.bytes_mut().as_mut_ptr(), Shape::from_slice(column.shape()));
     let flags = if writable { NPY_ARRAY_WRITEABLE } else { 0 };
     // SAFETY: the column has that type and shape, and its heap block stays where it is.
-    unsafe { wrap(descr, &shape, None, data, flags, Owner::Column(column)) }
+    unsafe { wrap(descr, &shape, None, data, flags, MemoryOwner::Column(column)) }
 }
 
 /// A read-only array over rows that a lease has pinned. It keeps the segment mapped.
@@ -248,7 +248,7 @@ pub(super) fn from_lease<'py>(
     match lease.value(item, output)? {
         crate::sample::Leased::Copied(column) => from_column(descr, column, false),
         crate::sample::Leased::InPlace { bytes, shape, strides } => {
-            let owner = Owner::Segment(lease.lanes().clone());
+            let owner = MemoryOwner::Segment(lease.lanes().clone());
             // SAFETY: the shape and strides stay within `bytes`, which lie in the owner's map.
             unsafe { wrap(descr, &shape, Some(&strides), bytes.as_ptr().cast_mut(), 0, owner) }
         }
@@ -263,7 +263,7 @@ unsafe fn wrap<'py>(
     strides: Option<&[usize]>,
     data: *mut u8,
     flags: c_int,
-    owner: Owner,
+    owner: MemoryOwner,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = descr.py();
     let owner = Bound::new(py, Memory(owner))?;

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString};
 
 use super::array;
+use super::callbacks::callbacks;
 use super::exit::protect_thread;
 use super::forks::Cached;
 use crate::error::{bail, ensure};
@@ -12,15 +13,15 @@ use crate::schema::limits;
 use crate::{Batch, Column, DType, Result};
 
 /// The keys and types of batches, made into Python objects once.
-pub(super) struct Layout(Vec<Key>);
+pub(super) struct BatchKeys(Vec<NestedKey>);
 
-struct Key {
+struct NestedKey {
     groups: Vec<Py<PyString>>,
     name: Py<PyString>,
     descr: Py<PyArrayDescr>,
 }
 
-impl Layout {
+impl BatchKeys {
     pub fn new<'k>(
         py: Python<'_>,
         columns: impl Iterator<Item = (&'k str, DType)>,
@@ -28,7 +29,11 @@ impl Layout {
         let key = |(key, dtype): (&str, DType)| {
             let mut parts = key.split('/').map(|part| PyString::intern(py, part).unbind());
             let name = parts.next_back().expect("a split has a part");
-            Ok(Key { groups: parts.collect(), name, descr: array::descr(py, dtype)?.unbind() })
+            Ok(NestedKey {
+                groups: parts.collect(),
+                name,
+                descr: array::descr(py, dtype)?.unbind(),
+            })
         };
         columns.map(key).collect::<PyResult<_>>().map(Self)
     }
@@ -55,8 +60,7 @@ impl Layout {
         py: Python<'py>,
         arrays: impl Iterator<Item = PyResult<Bound<'py, PyAny>>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        static WRAP: Cached<Py<PyAny>> = Cached::new();
-        let (wrap, root) = (WRAP.member(py, "stepring._batch", "_wrap")?, PyDict::new(py));
+        let (wrap, root) = (callbacks().wrap_batch.bind(py), PyDict::new(py));
         for (key, array) in self.0.iter().zip(arrays) {
             let mut node = root.clone();
             for group in &key.groups {
@@ -76,12 +80,11 @@ impl Layout {
 
 /// Hands any batch over to Python, without a copy.
 pub(super) fn to_python(py: Python<'_>, batch: Batch) -> PyResult<Bound<'_, PyAny>> {
-    Layout::new(py, batch.columns().map(|(key, column)| (key, column.dtype())))?.batch(py, batch)
+    BatchKeys::new(py, batch.columns().map(|(key, column)| (key, column.dtype())))?.batch(py, batch)
 }
 
 pub(super) fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
-    static BATCH: Cached<Py<PyAny>> = Cached::new();
-    BATCH.member(py, "stepring._batch", "Batch")
+    Ok(callbacks().batch_class.bind(py))
 }
 
 /// The dict in which a Batch keeps its columns.

@@ -10,7 +10,7 @@ use super::exit::argument;
 use super::options::configure;
 use super::progress::long_work;
 use super::sampler::PySampler;
-use super::writer::{VectorWriter, Writer};
+use super::writer::{PyVectorWriter, PyWriter};
 use crate::error::bail;
 use crate::sample::flat_ids;
 use crate::segment::Segment;
@@ -167,7 +167,7 @@ impl Buffer {
         &self,
         lane: &Object<'_>,
         #[pyo3(from_py_with = argument)] timeout: Option<f64>,
-    ) -> Result<Writer> {
+    ) -> Result<PyWriter> {
         let timeout = convert::timeout(timeout)?;
         match optional_count(lane, "lane")? {
             Some(lane) => self.0.lane_writer(lane, timeout).map(Into::into),
@@ -180,7 +180,7 @@ impl Buffer {
         envs: &Object<'_>,
         autoreset: &str,
         #[pyo3(from_py_with = argument)] timeout: Option<f64>,
-    ) -> Result<VectorWriter> {
+    ) -> Result<PyVectorWriter> {
         let autoreset = match &*autoreset.replace('_', "").to_lowercase() {
             "nextstep" => Autoreset::NextStep,
             "samestep" => Autoreset::SameStep,

@@ -8,6 +8,7 @@ use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
+use super::callbacks::callbacks;
 use super::exit::{in_python, protect_thread};
 use crate::error::bail;
 use crate::{Error, FOREVER, Location, Result};
@@ -52,7 +53,7 @@ impl From<Error> for PyErr {
 }
 
 fn exception<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    in_python(py, || py.import("stepring._errors")?.getattr(name))
+    callbacks().errors.bind(py).getattr(name)
 }
 
 fn raise(class: &str, message: String) -> PyErr {

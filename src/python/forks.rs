@@ -12,7 +12,6 @@ use pyo3::types::{PyMapping, PySequence};
 use rust_hdf5::format::messages::filter::{FilterPipeline, apply_filters};
 
 use super::array;
-use super::exit::protect_thread;
 use crate::{Column, DType};
 
 /// A value that is made on first use, under no lock. Two threads may both make it, and one is kept.
@@ -31,20 +30,6 @@ impl<T> Cached<T> {
         let value = make()?;
         // Nothing here lets go of the GIL, which a fork needs.
         Ok(self.0.get_or_init(|| value))
-    }
-}
-
-impl Cached<Py<PyAny>> {
-    /// A member of a module that `stepring` has imported, for this thread to call.
-    #[inline]
-    pub fn member<'py>(
-        &self,
-        py: Python<'py>,
-        module: &str,
-        name: &str,
-    ) -> PyResult<&Bound<'py, PyAny>> {
-        protect_thread();
-        Ok(self.get(py, || Ok(py.import(module)?.getattr(name)?.unbind()))?.bind(py))
     }
 }
 

@@ -5,6 +5,7 @@ mod array;
 mod batch;
 mod batches;
 mod buffer;
+mod callbacks;
 mod convert;
 mod exit;
 mod forks;
@@ -25,6 +26,9 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 
 use crate::{Result, Schema};
+
+/// Any Python object.
+type Object<'py> = Bound<'py, PyAny>;
 
 /// Checks a schema's JSON, and gives its canonical form.
 #[pyfunction]
@@ -57,8 +61,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<store::Recorder>()?;
     module.add_class::<store::Snapshotter>()?;
     module.add_class::<threads::Stop>()?;
-    module.add_class::<writer::VectorWriter>()?;
-    module.add_class::<writer::Writer>()?;
+    module.add_class::<writer::PyVectorWriter>()?;
+    module.add_class::<writer::PyWriter>()?;
+    module.add_function(wrap_pyfunction!(callbacks::set_callbacks, module)?)?;
     module.add_function(wrap_pyfunction!(check_schema, module)?)?;
     module.add_function(wrap_pyfunction!(formats::append, module)?)?;
     module.add_function(wrap_pyfunction!(formats::export, module)?)?;

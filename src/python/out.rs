@@ -4,8 +4,8 @@ use pyo3::prelude::*;
 use pyo3::types::PySlice;
 use smallvec::SmallVec;
 
-use super::array::{Target, Targets};
-use super::batch::{self, Layout, flatten};
+use super::array::{OutArray, OutArrays};
+use super::batch::{self, BatchKeys, flatten};
 use super::exit::in_python;
 use crate::error::{bail, ensure};
 use crate::sample::{OutputColumn, Sink};
@@ -20,7 +20,7 @@ enum Slot {
 
 pub(super) struct Out {
     slots: Vec<Slot>,
-    targets: Targets,
+    targets: OutArrays,
     /// The items asked for, and those drawn.
     asked: usize,
     drawn: usize,
@@ -29,7 +29,7 @@ pub(super) struct Out {
 impl Out {
     pub fn new(out: &Bound<'_, PyAny>, outputs: &[OutputColumn], asked: usize) -> Result<Self> {
         let mut slots: Vec<_> = outputs.iter().map(|_| Slot::Made(None)).collect();
-        let mut targets = Targets::default();
+        let mut targets = OutArrays::default();
         // A learner may have added keys of its own to an earlier batch.
         let is_batch = out.is_instance(batch::class(out.py())?)?;
         for (key, array) in flatten(out, "out")? {
@@ -39,8 +39,8 @@ impl Out {
             };
             // A tensor on the CPU shares its memory with this array.
             let shared =
-                || Target::new(&in_python(array.py(), || array.call_method0("numpy")).ok()?);
-            let Some(target) = Target::new(&array).or_else(shared) else {
+                || OutArray::new(&in_python(array.py(), || array.call_method0("numpy")).ok()?);
+            let Some(target) = OutArray::new(&array).or_else(shared) else {
                 bail!(
                     Schema,
                     "{key:?} of out must be a writable, contiguous array in native byte order"
@@ -60,7 +60,11 @@ impl Out {
     }
 
     /// A Batch of the arrays or, after a short draw, of their first rows.
-    pub fn into_batch<'py>(self, py: Python<'py>, layout: &Layout) -> PyResult<Bound<'py, PyAny>> {
+    pub fn into_batch<'py>(
+        self,
+        py: Python<'py>,
+        layout: &BatchKeys,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let arrays = self.slots.into_iter().enumerate().map(|(at, slot)| match slot {
             Slot::Made(column) => {
                 layout.array(py, at, column.expect("a draw prepares every column"))

@@ -8,7 +8,7 @@ use pyo3::types::PyTuple;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::array::{self, Loans};
-use super::batch::{self, Layout};
+use super::batch::{self, BatchKeys};
 use super::batches::{BatchSource, PyBatches};
 use super::convert::{self, count};
 use super::exit::argument;
@@ -27,7 +27,7 @@ const DETACH_BYTES: usize = 512 << 10;
 pub(super) struct PySampler {
     pub sampler: Shared<crate::Sampler>,
     outputs: Arc<[OutputColumn]>,
-    pub layout: Arc<Layout>,
+    pub layout: Arc<BatchKeys>,
     feedback: PriorityUpdater,
     /// Here the garbage collector can reach its functions without the lock.
     hindsight: Option<Hindsight>,
@@ -38,7 +38,7 @@ impl PySampler {
     pub fn new(py: Python<'_>, sampler: crate::Sampler) -> PyResult<Self> {
         let outputs = sampler.outputs.clone();
         let layout =
-            Layout::new(py, outputs.iter().map(|output| (&*output.key, output.dtype)))?.into();
+            BatchKeys::new(py, outputs.iter().map(|output| (&*output.key, output.dtype)))?.into();
         let (feedback, item_bytes) = (sampler.feedback.clone(), sampler.item_bytes());
         let hindsight = sampler.options.hindsight.clone();
         Ok(Self {
@@ -202,7 +202,7 @@ impl PySampler {
 pub(super) struct PyLease {
     lease: Shared<crate::Lease>,
     outputs: Arc<[OutputColumn]>,
-    layout: Arc<Layout>,
+    layout: Arc<BatchKeys>,
     len: usize,
     /// The ids, as a batch would have them.
     #[pyo3(get)]

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 
+use super::callbacks::callbacks;
 use super::exit::{in_python, is_exiting, protect_thread};
 use crate::error::{bail, ensure};
 use crate::segment::{Generation, Wait, thread_mark};
@@ -21,11 +22,8 @@ pub(super) struct Interpreter {
 
 impl Host for Interpreter {
     fn warn(&self, message: &str) -> Result<()> {
-        let warn = |py: Python<'_>| {
-            in_python(py, || {
-                py.import("stepring._errors")?.call_method1("warn", (message,)).map(drop)
-            })
-        };
+        let warn =
+            |py: Python<'_>| in_python(py, || callbacks().warn.call1(py, (message,)).map(drop));
         Ok(Python::try_attach(warn).unwrap_or(Ok(()))?)
     }
 
@@ -37,11 +35,8 @@ impl Host for Interpreter {
     }
 
     fn is_only_thread(&self) -> bool {
-        let ask = |py: Python<'_>| {
-            in_python(py, || {
-                py.import("stepring._errors")?.call_method0("is_only_thread")?.extract()
-            })
-        };
+        let ask =
+            |py: Python<'_>| in_python(py, || callbacks().is_only_thread.call0(py)?.extract(py));
         matches!(Python::try_attach(ask), Some(Ok(true)))
     }
 

@@ -8,24 +8,26 @@ use numpy::PyArray1;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::arguments::{Step, columns_of, final_obs, put, put_any, put_rows, put_vector_extras};
+use super::Object;
+use super::arguments::{
+    StepArguments, columns_of, final_obs, put, put_any, put_rows, put_vector_extras,
+};
 use super::array::Loans;
 use super::convert::count;
 use super::threads::Shared;
 use crate::error::ensure;
 use crate::sample::flat_ids;
 use crate::schema::limits;
-use crate::write::{Fleet, Part, Selection};
+use crate::write::{Argument, ChosenEnvs};
 use crate::{Autoreset, DType, Envs, Result};
 
-type Object<'py> = Bound<'py, PyAny>;
-type Ids<'py> = Bound<'py, PyArray1<i64>>;
+type IdArray<'py> = Bound<'py, PyArray1<i64>>;
 
 /// Writes one lane, until it is closed, collected, or its process dies.
 ///
 /// Get one from `Buffer.writer`. A call that raises SchemaError has written nothing.
-#[pyclass(frozen, weakref, module = "stepring")]
-pub(super) struct Writer {
+#[pyclass(frozen, weakref, module = "stepring", name = "Writer")]
+pub(super) struct PyWriter {
     writer: Shared<crate::Writer>,
     timeout: Duration,
     /// The lane that it writes.
@@ -33,24 +35,25 @@ pub(super) struct Writer {
     lane: usize,
 }
 
-impl From<crate::Writer> for Writer {
+impl From<crate::Writer> for PyWriter {
     fn from(writer: crate::Writer) -> Self {
         Self {
             lane: writer.lane(),
-            timeout: writer.core.timeout(),
+            timeout: writer.base.timeout(),
             writer: Shared::new("writer", writer),
         }
     }
 }
 
 #[pymethods]
-impl Writer {
+impl PyWriter {
     /// Start an episode. One that was left open is cut: its steps stay, and bootstrap as usual.
     fn reset(&self, obs: &Object<'_>) -> Result<()> {
         let loans = Loans::new();
         self.writer
             .lock_within(obs.py(), self.timeout)?
-            .reset_with(|input| put(input, &loans, Part::Obs, obs))
+            .base
+            .reset(&ChosenEnvs::SINGLE, |call| put(call, &loans, Argument::Obs, obs))
     }
 
     /// Write a step of the open episode, and return its id. A failure cuts the episode.
@@ -72,24 +75,27 @@ impl Writer {
         priority: Option<&Object<'py>>,
     ) -> Result<i64> {
         let (py, loans) = (action.py(), Loans::new());
-        let step = Step { parts: [action, next_obs, reward, terminated, truncated], priority };
-        let core = &mut self.writer.lock_within(py, self.timeout)?.core;
+        let step =
+            StepArguments { values: [action, next_obs, reward, terminated, truncated], priority };
+        let base = &mut self.writer.lock_within(py, self.timeout)?.base;
         let last = match info {
             Some(info) if !step.surely_goes_on() => final_obs(info, None)
-                .map_err(|error| core.fail(&Selection::SINGLE, error.into()))?,
+                .map_err(|error| base.fail(&ChosenEnvs::SINGLE, error.into()))?,
             _ => None,
         };
         let autoreset = if last.is_some() { Autoreset::SameStep } else { Autoreset::Disabled };
         let mut id = [-1];
-        core.step(
-            &Selection::SINGLE,
+        base.step(
+            &ChosenEnvs::SINGLE,
             autoreset,
             &mut id,
-            |input, _| {
-                step.fill(input, &loans)?;
-                extras.map_or(Ok(()), |extras| put_any(input, &loans, Part::Extras, extras))
+            |call, _| {
+                step.give(call, &loans)?;
+                extras.map_or(Ok(()), |extras| put_any(call, &loans, Argument::Extras, extras))
             },
-            |_, input| last.as_ref().map_or(Ok(()), |last| put_any(input, &loans, Part::Obs, last)),
+            |_, call| {
+                last.as_ref().map_or(Ok(()), |last| put_any(call, &loans, Argument::Obs, last))
+            },
         )?;
         Ok(id[0])
     }
@@ -102,25 +108,29 @@ impl Writer {
         let loans = Loans::new();
         self.writer
             .lock_within(row.py(), self.timeout)?
-            .add_with(|input| put_rows(input, &loans, row, priority))
+            .add_with(|call| put_rows(call, &loans, row, priority))
     }
 
     /// Like `add` for many rows in time order: a Batch, a dict of columns or a list of dicts.
     #[pyo3(signature = (rows, *, priority=None))]
-    fn extend<'py>(&self, rows: &Object<'py>, priority: Option<&Object<'py>>) -> Result<Ids<'py>> {
+    fn extend<'py>(
+        &self,
+        rows: &Object<'py>,
+        priority: Option<&Object<'py>>,
+    ) -> Result<IdArray<'py>> {
         let (py, loans) = (rows.py(), Loans::new());
         let rows = columns_of(rows)?;
         let ids = self
             .writer
             .lock_within(py, self.timeout)?
-            .core
-            .extend(|input| put_rows(input, &loans, &rows, priority))?;
+            .base
+            .extend_env(0, |call| put_rows(call, &loans, &rows, priority))?;
         Ok(PyArray1::from_vec(py, ids))
     }
 
     /// Cut the open episode, after a step that could not be given to `step`.
     fn _cut(&self, py: Python<'_>) -> Result<()> {
-        self.writer.lock(py).map(|mut writer| writer.core.cut(&Selection::SINGLE))
+        self.writer.lock(py).map(|mut writer| writer.base.cut(&ChosenEnvs::SINGLE))
     }
 
     /// Cut the open episode and free the lane. A buffer that was given a path is flushed.
@@ -146,9 +156,9 @@ impl Writer {
 ///
 /// Get one from `Buffer.vector_writer`. A call writes to all of its lanes or to none. `envs` is
 /// indices, with rows for just those, or a bool mask, with rows for all.
-#[pyclass(frozen, weakref, module = "stepring")]
-pub(super) struct VectorWriter {
-    fleet: Shared<Fleet>,
+#[pyclass(frozen, weakref, module = "stepring", name = "VectorWriter")]
+pub(super) struct PyVectorWriter {
+    writer: Shared<crate::VectorWriter>,
     has_warned: AtomicBool,
     timeout: Duration,
     /// The lane of each env.
@@ -156,25 +166,25 @@ pub(super) struct VectorWriter {
     lanes: Vec<usize>,
 }
 
-impl From<crate::VectorWriter> for VectorWriter {
+impl From<crate::VectorWriter> for PyVectorWriter {
     fn from(writer: crate::VectorWriter) -> Self {
         Self {
             lanes: writer.lanes(),
-            timeout: writer.fleet.core.timeout(),
+            timeout: writer.base.timeout(),
             has_warned: AtomicBool::new(false),
-            fleet: Shared::new("writer", writer.fleet),
+            writer: Shared::new("writer", writer),
         }
     }
 }
 
 /// The argument `envs`.
-enum Chosen {
+enum EnvsArgument {
     All,
     Indices(Vec<usize>),
     Mask(Vec<bool>),
 }
 
-impl Chosen {
+impl EnvsArgument {
     fn new(envs: Option<&Object<'_>>) -> Result<Self> {
         let (Some(envs), loans) = (envs, Loans::new()) else { return Ok(Self::All) };
         let envs = loans.value(envs, "envs")?;
@@ -205,14 +215,14 @@ impl Chosen {
 }
 
 #[pymethods]
-impl VectorWriter {
+impl PyVectorWriter {
     /// Start an episode in each env, cutting those that were open.
     #[pyo3(signature = (obs, *, envs=None))]
     fn reset(&self, obs: &Object<'_>, envs: Option<&Object<'_>>) -> Result<()> {
-        let (chosen, loans) = (Chosen::new(envs)?, Loans::new());
-        self.fleet
+        let (chosen, loans) = (EnvsArgument::new(envs)?, Loans::new());
+        self.writer
             .lock_within(obs.py(), self.timeout)?
-            .reset(chosen.envs(), |input| put(input, &loans, Part::Obs, obs))
+            .reset_with(chosen.envs(), |call| put(call, &loans, Argument::Obs, obs))
     }
 
     /// Write a step of each env. Returns an id for each row, -1 where it became no step.
@@ -231,27 +241,28 @@ impl VectorWriter {
         extras: Option<&Object<'py>>,
         priority: Option<&Object<'py>>,
         envs: Option<&Object<'py>>,
-    ) -> Result<Ids<'py>> {
+    ) -> Result<IdArray<'py>> {
         let (py, loans) = (action.py(), Loans::new());
-        let step = Step { parts: [action, next_obs, reward, terminated, truncated], priority };
-        let mut fleet = self.fleet.lock_within(py, self.timeout)?;
-        let chosen = Chosen::new(envs).map_err(|error| fleet.fail(error))?;
+        let step =
+            StepArguments { values: [action, next_obs, reward, terminated, truncated], priority };
+        let mut writer = self.writer.lock_within(py, self.timeout)?;
+        let chosen = EnvsArgument::new(envs).map_err(|error| writer.fail(error))?;
         let mut lacks_info = false;
-        let ids = fleet.step(
+        let ids = writer.step_with(
             chosen.envs(),
-            |input, steps| {
-                step.fill(input, &loans)?;
-                extras.map_or(Ok(()), |it| put_vector_extras(input, &loans, it, || steps.by_row()))
+            |call, steps| {
+                step.give(call, &loans)?;
+                extras.map_or(Ok(()), |it| put_vector_extras(call, &loans, it, || steps.by_row()))
             },
-            |row, input| match info.map(|info| final_obs(info, Some(row))).transpose()?.flatten() {
-                Some(last) => put_any(input, &loans, Part::Obs, &last),
+            |row, call| match info.map(|info| final_obs(info, Some(row))).transpose()?.flatten() {
+                Some(last) => put_any(call, &loans, Argument::Obs, &last),
                 None => {
                     lacks_info |= info.is_none();
                     Ok(())
                 }
             },
         )?;
-        drop(fleet);
+        drop(writer);
         if lacks_info && !self.has_warned.swap(true, Relaxed) {
             crate::host::warn(
                 "an episode ended in same_step mode and step was given no info, so its last step \
@@ -268,13 +279,13 @@ impl VectorWriter {
         rows: &Object<'py>,
         priority: Option<&Object<'py>>,
         envs: Option<&Object<'py>>,
-    ) -> Result<Ids<'py>> {
-        let (py, chosen, loans) = (rows.py(), Chosen::new(envs)?, Loans::new());
+    ) -> Result<IdArray<'py>> {
+        let (py, chosen, loans) = (rows.py(), EnvsArgument::new(envs)?, Loans::new());
         let rows = columns_of(rows)?;
         let ids = self
-            .fleet
+            .writer
             .lock_within(py, self.timeout)?
-            .add(chosen.envs(), |input| put_rows(input, &loans, &rows, priority))?;
+            .add_with(chosen.envs(), |call| put_rows(call, &loans, &rows, priority))?;
         Ok(PyArray1::from_slice(py, &ids))
     }
 
@@ -285,29 +296,29 @@ impl VectorWriter {
         rows: &Object<'py>,
         env: &Object<'py>,
         priority: Option<&Object<'py>>,
-    ) -> Result<Ids<'py>> {
+    ) -> Result<IdArray<'py>> {
         let (py, loans, env, envs) =
             (rows.py(), Loans::new(), count(env, "env")?, self.lanes.len());
         ensure!(env < envs, Schema, "env is {env}, and this writer has {envs}; count from 0");
         let rows = columns_of(rows)?;
-        let core = &mut self.fleet.lock_within(py, self.timeout)?.core;
-        let ids = core.extend_env(env, |input| put_rows(input, &loans, &rows, priority))?;
+        let base = &mut self.writer.lock_within(py, self.timeout)?.base;
+        let ids = base.extend_env(env, |call| put_rows(call, &loans, &rows, priority))?;
         Ok(PyArray1::from_vec(py, ids))
     }
 
     /// Whether each env's next row will be a step, and not just a first observation.
     fn _stepping<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyArray1<bool>>> {
-        Ok(PyArray1::from_slice(py, &self.fleet.lock(py)?.stepping()))
+        Ok(PyArray1::from_slice(py, &self.writer.lock(py)?.stepping()))
     }
 
     /// Cut the open episodes, after a step that could not be given to `step`.
     fn _cut(&self, py: Python<'_>) -> Result<()> {
-        self.fleet.lock(py).map(|mut fleet| fleet.cut())
+        self.writer.lock(py).map(|mut writer| writer.cut())
     }
 
     /// Cut the open episodes and free the lanes. A buffer that was given a path is flushed.
     fn close(&self, py: Python<'_>) -> Result<()> {
-        self.fleet.close(py)?.map_or(Ok(()), |fleet| py.detach(|| fleet.core.close()))
+        self.writer.close(py)?.map_or(Ok(()), |writer| py.detach(|| writer.close()))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -1,4 +1,4 @@
-//! Owning lanes.
+//! Claiming lanes for a writer, and freeing them again.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
@@ -13,25 +13,25 @@ use crate::{Error, Result, host};
 
 /// Which lanes to claim.
 #[derive(Clone, Copy)]
-pub(crate) enum Wanted {
+pub(crate) enum WantedLanes {
     Lane(usize),
-    /// So many free ones, those written least.
+    /// This many free lanes, preferring those that were written least.
     Any(usize),
 }
 
-/// The lanes of a live claim, as the thread that made it remembers them.
-struct Held {
+/// What a thread remembers of each claim that it made, so that it never waits for its own lanes.
+struct ClaimRecord {
     buffer: u64,
     generation: Generation,
     lanes: Vec<usize>,
 }
 
-thread_local!(static HELD: RefCell<Vec<Weak<Held>>> = const { RefCell::new(Vec::new()) });
+thread_local!(static THREAD_CLAIMS: RefCell<Vec<Weak<ClaimRecord>>> = const { RefCell::new(Vec::new()) });
 
-impl Wanted {
+impl WantedLanes {
     /// Whether this thread's own writers leave too few lanes.
     fn is_blocked_by_this_thread(self, lanes: &Lanes) -> bool {
-        HELD.with_borrow(|claims| {
+        THREAD_CLAIMS.with_borrow(|claims| {
             let mut own = (claims.iter().filter_map(Weak::upgrade)).filter(|held| {
                 held.buffer == lanes.segment().header.identity && held.generation.is_current()
             });
@@ -45,24 +45,24 @@ impl Wanted {
     }
 }
 
-/// Lanes with their writers' state. Dropping it cuts their episodes and frees them.
-pub(super) struct Claim {
+/// The lanes that one writer owns. Dropping this cuts their episodes and frees them.
+pub(super) struct ClaimedLanes {
     pub lanes: Arc<Lanes>,
     pub values: Arc<Values>,
     pub locks: Locks,
     pub writers: Vec<LaneWriter>,
     pub timeout: Duration,
-    _held: Arc<Held>,
+    _record: Arc<ClaimRecord>,
 }
 
-impl Claim {
+impl ClaimedLanes {
     /// Takes all the lanes wanted, or none.
-    pub fn new(values: &Arc<Values>, wanted: Wanted, timeout: Duration) -> Result<Self> {
+    pub fn new(values: &Arc<Values>, wanted: WantedLanes, timeout: Duration) -> Result<Self> {
         let lanes = &values.lanes;
         let (total, location) = (lanes.count(), lanes.location());
         let (candidates, count) = match wanted {
-            Wanted::Lane(lane) => (lanes.checked_lane(lane)?.index..lane + 1, 1),
-            Wanted::Any(count) => (0..total, count),
+            WantedLanes::Lane(lane) => (lanes.checked_lane(lane)?.index..lane + 1, 1),
+            WantedLanes::Any(count) => (0..total, count),
         };
         ensure!(count > 0, Schema, "a vector writer needs at least one env");
         ensure!(
@@ -73,7 +73,7 @@ impl Claim {
         let (locks, mut wait) = (lanes.segment().locks()?, Wait::new(timeout));
         let mut taken = Vec::with_capacity(count);
         loop {
-            // Others may remember an id as dead, so each try has a new one.
+            // Other processes may have noted the last try's id as dead, so each try takes a new id.
             let (id, mut owners) = (os::random() | 1, Owners::default());
             if !locks.try_lock(&Token::Worker(Job::Writing, id))? {
                 continue;
@@ -91,13 +91,13 @@ impl Claim {
             taken.iter().for_each(|&lane| lanes.lane(lane).disown());
             locks.unlock(&Token::WRITERS);
             let obstacle = match wanted {
-                Wanted::Lane(lane) => format!("lane {lane} of {location} has a writer"),
-                Wanted::Any(_) => {
+                WantedLanes::Lane(lane) => format!("lane {lane} of {location} has a writer"),
+                WantedLanes::Any(_) => {
                     format!("{location} has {} of {total} lanes free, not {count}", taken.len())
                 }
             };
             taken.clear();
-            // Asking the host may free writers that were only garbage.
+            // Asking the host may collect writers that were garbage, so look again afterwards.
             let is_blocked = || wanted.is_blocked_by_this_thread(lanes);
             ensure!(
                 !(timeout == FOREVER
@@ -117,13 +117,13 @@ impl Claim {
         taken.sort_unstable();
         lanes.segment().warm();
         let writers = taken.iter().map(|&lane| LaneWriter::resume(lanes, lane)).collect();
-        let held = Arc::new(Held {
+        let held = Arc::new(ClaimRecord {
             buffer: lanes.segment().header.identity,
             generation: Generation::now(),
             lanes: taken,
         });
-        HELD.with_borrow_mut(|claims| {
-            // Only when the list is full, so that many writers cost no more for each.
+        THREAD_CLAIMS.with_borrow_mut(|claims| {
+            // Ended claims are removed only when the list is full, so a claim takes constant time.
             if claims.len() == claims.capacity() {
                 claims.retain(|held| held.strong_count() > 0);
             }
@@ -135,10 +135,11 @@ impl Claim {
             locks,
             writers,
             timeout,
-            _held: held,
+            _record: held,
         })
     }
 
+    /// Refuses a call from a forked child, which has a copy of the writer but not its lanes.
     #[inline]
     pub fn ensure_ours(&self) -> Result<()> {
         ensure!(
@@ -149,7 +150,7 @@ impl Claim {
         Ok(())
     }
 
-    /// Frees the lanes, once only, and makes what was written to a disk last.
+    /// Frees the lanes, and flushes a buffer that is a file. A second call does nothing.
     pub fn release(&mut self) -> Result<()> {
         if self.writers.is_empty() || !self.locks.is_ours() {
             return Ok(());
@@ -163,9 +164,9 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for ClaimedLanes {
     fn drop(&mut self) {
-        // Whoever wants to hear of a failed flush closes the writer.
+        // A drop cannot report a failed flush. `close` does.
         let _ = self.release();
     }
 }

@@ -1,7 +1,7 @@
-//! Turning one lane's resets and steps into rows.
+//! Reserving, filling and committing the rows of one lane, and following its open episode.
 
-use super::input::Input;
-use super::origin::Origin;
+use super::check::CallValues;
+use super::labels::RowLabels;
 use crate::batch::Number;
 use crate::error::ensure;
 use crate::lane::{Appender, Finished, Flags, Lanes, Place};
@@ -10,15 +10,16 @@ use crate::segment::{Locks, Wait};
 use crate::values::Values;
 use crate::{DType, Pad, Result};
 
-/// Where an observation is among a call's values: its frame or stack for each leaf.
+/// One observation among a call's values: given a leaf's position, it returns the frame or stack.
 pub(super) trait Observation<'a>: Fn(usize) -> &'a [u8] + Copy {}
 
 impl<'a, F: Fn(usize) -> &'a [u8] + Copy> Observation<'a> for F {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum EpisodeState {
     /// Nothing has happened since the lane was claimed.
     New,
+    /// The last episode was cut, or its last step had no successor.
     Idle,
     Open,
     /// The last step had a flag set, and nothing has happened since.
@@ -28,13 +29,14 @@ pub(super) enum State {
 /// A lane's writer, and its episode.
 pub(super) struct LaneWriter {
     pub appender: Appender,
-    pub state: State,
-    /// Of the next step, but for `count`, which is of the last.
+    pub state: EpisodeState,
+    /// Where the next step will stand in its episode. `count` is the number of steps written so far.
     place: Place,
     total_reward: f64,
+    /// How many episodes have ended in this lane.
     finished: u64,
-    /// Of the last row that was added with one.
-    origin: Option<Box<Origin>>,
+    /// The labels of the last row that was added, if it had any.
+    labels: Option<Box<RowLabels>>,
 }
 
 impl LaneWriter {
@@ -43,15 +45,15 @@ impl LaneWriter {
         let (appender, census) = (Appender::resume(lane), lane.census());
         let count = census.steps_written;
         let (state, place) = if lanes.schema.has_episodes() {
-            (State::New, Place { step: 0, lead: 0, episode: census.episodes_begun, count })
+            (EpisodeState::New, Place { step: 0, lead: 0, episode: census.episodes_begun, count })
         } else {
-            (State::Open, Place { step: count, lead: 0, episode: 0, count })
+            (EpisodeState::Open, Place { step: count, lead: 0, episode: 0, count })
         };
         let finished = lane.finished(census.held.end).last().map_or(0, |it| it.number);
-        Self { appender, state, place, total_reward: 0.0, finished, origin: None }
+        Self { appender, state, place, total_reward: 0.0, finished, labels: None }
     }
 
-    /// Makes room for `rows` more.
+    /// Makes room for `rows` more rows, waiting for readers that still use the oldest.
     #[inline]
     pub fn reserve(
         &mut self,
@@ -66,15 +68,15 @@ impl LaneWriter {
         Ok(())
     }
 
-    /// Leaves the episode as it stands. A table has none.
+    /// Ends the open episode without a flag, and keeps its steps. A table has no episode to end.
     pub fn cut(&mut self, lanes: &Lanes) {
         if lanes.schema.has_episodes() {
             self.appender.cut(lanes.lane(self.appender.lane));
-            self.close_episode(State::Idle);
+            self.close_episode(EpisodeState::Idle);
         }
     }
 
-    fn close_episode(&mut self, state: State) {
+    fn close_episode(&mut self, state: EpisodeState) {
         self.place.episode += u64::from(self.place.step > 0);
         (self.state, self.place.step, self.place.lead, self.total_reward) = (state, 0, 0, 0.0);
     }
@@ -96,7 +98,7 @@ impl LaneWriter {
             self.place.lead += 1;
             lanes.describe(slot, row, Flags::HEAD.when(self.place.lead == 1), self.place, 0.0);
         }
-        self.state = State::Open;
+        self.state = EpisodeState::Open;
     }
 
     /// Writes a step into a reserved row, commits it, and gives its id.
@@ -104,7 +106,7 @@ impl LaneWriter {
     pub fn step<'a>(
         &mut self,
         values: &Values,
-        input: &Input<'_, '_>,
+        call: &CallValues<'_, '_>,
         at: usize,
         flags: Flags,
         next_obs: impl Observation<'a>,
@@ -116,14 +118,14 @@ impl LaneWriter {
             let value = match leaf.role {
                 Role::Obs if flags.intersects(Flags::NO_NEXT) => &[],
                 Role::Obs => next_obs(position),
-                _ => input.stored(position, at),
+                _ => call.stored(position, at),
             };
             values.put(position, slot, value);
             if leaf.role == Role::Reward {
                 self.total_reward += sum(leaf, value);
             }
         }
-        let priority = input.priority(at).inspect(|&given| lanes.raise_default_priority(given));
+        let priority = call.priority(at).inspect(|&given| lanes.raise_default_priority(given));
         self.place.count += 1;
         let priority = priority.unwrap_or_else(|| lanes.default_priority());
         lanes.describe(slot, row, flags, self.place, priority);
@@ -143,33 +145,34 @@ impl LaneWriter {
         self.appender.commit(lanes);
         if flags.intersects(Flags::ENDED | Flags::NO_NEXT) {
             self.close_episode(if flags.intersects(Flags::ENDED) {
-                State::Ended
+                EpisodeState::Ended
             } else {
-                State::Idle
+                EpisodeState::Idle
             });
         }
         lanes.ids().of(self.appender.lane, row)
     }
 
-    /// Whether a row from `origin` may continue the open episode.
-    pub fn may_continue(&self, origin: &Origin) -> bool {
-        origin.may_follow(&self.origin.as_deref().copied().unwrap_or_default())
+    /// Whether a row with these labels may continue the open episode.
+    pub fn may_continue(&self, labels: &RowLabels) -> bool {
+        labels.may_follow(&self.labels.as_deref().copied().unwrap_or_default())
     }
 
-    /// Notes where the row that was just added came from.
+    /// Remembers the labels of the row that was just added.
     #[inline]
-    pub fn set_origin(&mut self, origin: Option<Origin>) {
-        match origin {
-            Some(origin) => **self.origin.get_or_insert_default() = origin,
-            None => self.origin = None,
+    pub fn set_labels(&mut self, labels: Option<RowLabels>) {
+        match labels {
+            Some(labels) => **self.labels.get_or_insert_default() = labels,
+            None => self.labels = None,
         }
     }
 
-    /// Whether `obs` is where the open episode stands.
+    /// Whether an episode is open and `obs` is its newest observation.
     pub fn is_at<'a>(&self, values: &Values, obs: impl Observation<'a>) -> bool {
         let lanes = &*values.lanes;
         let mut leaves = 0..lanes.schema.observations().len();
-        self.state == State::Open && leaves.all(|leaf| self.ends_with(values, leaf, obs(leaf)))
+        self.state == EpisodeState::Open
+            && leaves.all(|leaf| self.ends_with(values, leaf, obs(leaf)))
     }
 
     /// Checks that the older frames of whole stacks are those that the episode has seen.
@@ -196,7 +199,7 @@ impl LaneWriter {
     }
 }
 
-/// Checks the frames of each whole stack but its newest with `follows`.
+/// Checks each whole stack in `next_obs`: `follows` must accept all its frames but the newest.
 pub(super) fn check_older_frames<'a>(
     lanes: &Lanes,
     next_obs: impl Observation<'a>,

@@ -1,147 +1,37 @@
-//! Writers: of one environment, and of many.
+//! Writers, which turn resets, steps and whole transitions into rows.
+//!
+//! This module owns the checks on what a caller gives, and the state of each open episode. It uses
+//! `lane` to reserve and commit rows, and `values` to store their fields. It knows nothing of
+//! samplers or files.
+//!
+//! Every call passes through four stages, in all of its lanes, so that a refused call adds no step:
+//!
+//! 1. **Check.** `check` converts each value and compares it with its entry in `fields`.
+//! 2. **Reserve.** Each lane makes room. This may wait for a reader or a rate limit, and time out.
+//! 3. **Fill.** `lane_writer` copies the values into the reserved rows, which no reader sees yet.
+//! 4. **Commit.** The lane's counter moves, and readers see the step.
+//!
+//! `base`, `step` and `add` run these stages for a reset, a step and a whole transition. `single`
+//! and `vector` are the public writers on top of them, and `claim` gets them their lanes.
 
+mod add;
+mod base;
+mod check;
 mod claim;
-mod core;
-mod input;
+mod fields;
+mod labels;
 mod lane_writer;
-mod origin;
+mod single;
+mod step;
 mod vector;
 
-pub(crate) use self::core::{Selection, Steps, WriterCore};
-pub(crate) use claim::Wanted;
-pub(crate) use input::{Input, Part, Rows};
-pub(crate) use vector::Fleet;
-pub use vector::{Autoreset, Envs, VectorWriter};
-
-use crate::{Record, Result, Value};
-
-/// What one `env.step` gave, with the action that caused it.
-///
-/// For a [`VectorWriter`], every value has a leading axis of envs.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Step<'a> {
-    action: Record<'a>,
-    next_obs: Record<'a>,
-    reward: Record<'a>,
-    terminated: Value<'a>,
-    truncated: Value<'a>,
-    extras: Record<'a>,
-    priority: Option<Value<'a>>,
-    final_obs: Record<'a>,
-}
-
-impl<'a> Step<'a> {
-    /// A step without extras, with the default priority. A nested part is a [`Record`].
-    pub fn new(
-        action: impl Into<Record<'a>>,
-        next_obs: impl Into<Record<'a>>,
-        reward: impl Into<Record<'a>>,
-        terminated: impl Into<Value<'a>>,
-        truncated: impl Into<Value<'a>>,
-    ) -> Self {
-        Self {
-            action: action.into(),
-            next_obs: next_obs.into(),
-            reward: reward.into(),
-            terminated: terminated.into(),
-            truncated: truncated.into(),
-            extras: Record::new(),
-            priority: None,
-            final_obs: Record::new(),
-        }
-    }
-
-    /// Adds the value of an extra.
-    pub fn extra(self, key: &'a str, value: impl Into<Value<'a>>) -> Self {
-        Self { extras: self.extras.with(key, value), ..self }
-    }
-
-    /// Sets the priority, which is stored as by [`Buffer::update_priorities`](crate::Buffer::update_priorities).
-    pub fn priority(self, priority: impl Into<Value<'a>>) -> Self {
-        Self { priority: Some(priority.into()), ..self }
-    }
-
-    /// For [`Autoreset::SameStep`]: a row for every env, read where a flag is set. Without it,
-    /// the last step of an episode has no successor.
-    pub fn final_obs(self, final_obs: impl Into<Record<'a>>) -> Self {
-        Self { final_obs: final_obs.into(), ..self }
-    }
-
-    #[inline]
-    fn fill(self, input: &mut Input<'_, 'a>) -> Result<()> {
-        input.set_part(Part::Action, self.action)?;
-        input.set_part(Part::NextObs, self.next_obs)?;
-        input.set_part(Part::Reward, self.reward)?;
-        input.set_part(Part::Terminated, self.terminated.into())?;
-        input.set_part(Part::Truncated, self.truncated.into())?;
-        input.set_part(Part::Extras, self.extras)?;
-        self.priority.map_or(Ok(()), |priority| input.set_priority(&priority))
-    }
-}
-
-/// Writes one lane, which it owns until it is dropped or its process dies.
-///
-/// A call that fails with [`Error::Schema`](crate::Error::Schema) has written nothing.
-pub struct Writer {
-    pub(crate) core: WriterCore,
-}
-
-impl Writer {
-    /// The lane that it writes.
-    pub fn lane(&self) -> usize {
-        self.core.lanes().sum()
-    }
-
-    /// Starts an episode. One that was left open is cut: its steps stay, and bootstrap as usual.
-    pub fn reset<'a>(&mut self, obs: impl Into<Record<'a>>) -> Result<()> {
-        self.reset_with(|input| input.set_part(Part::Obs, obs.into()))
-    }
-
-    pub(crate) fn reset_with<'a>(
-        &mut self,
-        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
-    ) -> Result<()> {
-        self.core.reset(&Selection::SINGLE, fill)
-    }
-
-    /// Writes a step of the open episode, and returns its id. A failure cuts the episode.
-    pub fn step(&mut self, step: Step<'_>) -> Result<i64> {
-        let (mut id, envs, mode) = ([-1], &Selection::SINGLE, Autoreset::Disabled);
-        self.core.step(envs, mode, &mut id, |input, _| step.fill(input), |_, _| Ok(()))?;
-        Ok(id[0])
-    }
-
-    /// Writes a table's row, or a whole transition with `obs` and `next_obs`, and returns its id.
-    ///
-    /// Where `obs` is not the last `next_obs`, or the episode had ended, a new one starts.
-    /// So it does where `lane`, `episode` and `step` say so. `priority` and `has_next` are kept.
-    pub fn add<'a>(&mut self, row: impl Into<Record<'a>>) -> Result<i64> {
-        self.add_with(|input| input.set_part(Part::Row, row.into()))
-    }
-
-    pub(crate) fn add_with<'a>(
-        &mut self,
-        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
-    ) -> Result<i64> {
-        let mut id = [-1];
-        self.core.add(&Selection::SINGLE, &mut id, fill)?;
-        Ok(id[0])
-    }
-
-    /// Like [`add`](Self::add) for many rows, in time order, such as a [`Batch`](crate::Batch).
-    pub fn extend<'a>(&mut self, rows: impl Into<Record<'a>>) -> Result<Vec<i64>> {
-        self.core.extend(|input| input.set_part(Part::Row, rows.into()))
-    }
-
-    /// Frees the lane, as dropping does, and reports a failure to flush a buffer that is a file.
-    pub fn close(self) -> Result<()> {
-        self.core.close()
-    }
-}
-
-impl std::fmt::Debug for Writer {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Writer").field("lane", &self.lane()).finish()
-    }
-}
+pub(crate) use base::{BaseWriter, ChosenEnvs};
+#[cfg(feature = "python")]
+pub(crate) use check::CallValues;
+#[cfg(feature = "hdf5")]
+pub(crate) use check::RowCount;
+pub(crate) use claim::WantedLanes;
+pub(crate) use fields::Argument;
+pub use single::{Step, Writer};
+pub use step::Autoreset;
+pub use vector::{Envs, VectorWriter};

@@ -1,24 +1,15 @@
-//! Writing many environments, a lane each.
+//! The public writer of many environments, each in a lane of its own.
 
 use std::borrow::Cow;
 use std::fmt;
 
-use super::{Input, Part, Rows, Selection, Step, Steps, WriterCore};
+use super::base::{BaseWriter, ChosenEnvs, StepRows};
+use super::check::{CallValues, RowCount};
+use super::fields::Argument;
+use super::single::Step;
+use super::step::Autoreset;
 use crate::error::{bail, ensure};
 use crate::{Error, Record, Result};
-
-/// How a vector environment starts its next episode. These are Gymnasium's modes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Autoreset {
-    /// The step after an episode's end only gives the next one's first observation. So does an
-    /// env's very first step, if no reset came before it.
-    NextStep,
-    /// The step that ends an episode gives the next one's first observation, and the last one apart.
-    SameStep,
-    /// The caller resets.
-    Disabled,
-}
 
 /// The environments that a call is about.
 #[derive(Clone, Copy, Debug)]
@@ -32,18 +23,10 @@ pub enum Envs<'a> {
     Mask(&'a [bool]),
 }
 
-/// A [`VectorWriter`] whose values come from `fill` functions.
-pub(crate) struct Fleet {
-    pub core: WriterCore,
-    pub autoreset: Autoreset,
-    /// Every env, with its own row.
-    all: Vec<(usize, usize)>,
-}
-
 /// The number of rows, and each chosen env with its row.
-type Chosen<'a> = (usize, Cow<'a, [(usize, usize)]>);
+type RowsAndEnvs<'a> = (usize, Cow<'a, [(usize, usize)]>);
 
-fn choose<'a>(all: &'a [(usize, usize)], envs: Envs<'_>) -> Result<Chosen<'a>> {
+fn choose<'a>(all: &'a [(usize, usize)], envs: Envs<'_>) -> Result<RowsAndEnvs<'a>> {
     let count = all.len();
     match envs {
         Envs::All => Ok((count, all.into())),
@@ -64,79 +47,25 @@ fn choose<'a>(all: &'a [(usize, usize)], envs: Envs<'_>) -> Result<Chosen<'a>> {
     }
 }
 
-impl Fleet {
-    pub fn new(core: WriterCore, autoreset: Autoreset) -> Self {
-        let all = (0..core.lanes().len()).map(|env| (env, env)).collect();
-        Self { core, autoreset, all }
-    }
-
-    pub fn reset<'a>(
-        &mut self,
-        envs: Envs<'_>,
-        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
-    ) -> Result<()> {
-        let (rows, pairs) = choose(&self.all, envs)?;
-        self.core.reset(&Selection { rows: Rows::Many(rows), pairs: &pairs }, fill)
-    }
-
-    /// Cuts every episode, after a step of which it is unknown whose it was.
-    pub fn fail(&mut self, error: Error) -> Error {
-        self.core.fail(&Selection { rows: Rows::Unknown, pairs: &self.all }, error)
-    }
-
-    /// Cuts every episode.
-    pub fn cut(&mut self) {
-        self.core.cut(&Selection { rows: Rows::Unknown, pairs: &self.all });
-    }
-
-    /// Whether each env's next row will be a step.
-    pub fn stepping(&self) -> Vec<bool> {
-        self.core.steps(&Selection { rows: Rows::Many(self.all.len()), pairs: &self.all }).by_row()
-    }
-
-    pub fn step<'a>(
-        &mut self,
-        envs: Envs<'_>,
-        fill: impl FnOnce(&mut Input<'_, 'a>, Steps<'_>) -> Result<()>,
-        fill_final: impl FnMut(usize, &mut Input<'_, 'a>) -> Result<()>,
-    ) -> Result<Vec<i64>> {
-        let (rows, pairs) = match choose(&self.all, envs) {
-            Ok(chosen) => chosen,
-            Err(error) => return Err(self.fail(error)),
-        };
-        let (envs, mut ids) = (Selection { rows: Rows::Many(rows), pairs: &pairs }, vec![-1; rows]);
-        self.core.step(&envs, self.autoreset, &mut ids, fill, fill_final)?;
-        Ok(ids)
-    }
-
-    pub fn add<'a>(
-        &mut self,
-        envs: Envs<'_>,
-        fill: impl FnOnce(&mut Input<'_, 'a>) -> Result<()>,
-    ) -> Result<Vec<i64>> {
-        let (rows, pairs) = choose(&self.all, envs)?;
-        let mut ids = vec![-1; rows];
-        self.core.add(&Selection { rows: Rows::Many(rows), pairs: &pairs }, &mut ids, fill)?;
-        Ok(ids)
-    }
-}
-
 /// Writes a lane for each of many environments. Every value has a leading axis of envs.
 ///
 /// A call writes to all of its lanes or to none.
 pub struct VectorWriter {
-    pub(crate) fleet: Fleet,
+    pub(crate) base: BaseWriter,
+    autoreset: Autoreset,
+    /// Each env paired with its own row, kept so that a call for all envs allocates no list.
+    all: Vec<(usize, usize)>,
 }
 
 impl VectorWriter {
     /// The lane of each env.
     pub fn lanes(&self) -> Vec<usize> {
-        self.fleet.core.lanes().collect()
+        self.base.lanes().collect()
     }
 
     /// Starts an episode in each of `envs`, cutting those that were open.
     pub fn reset<'a>(&mut self, envs: Envs<'_>, obs: impl Into<Record<'a>>) -> Result<()> {
-        self.fleet.reset(envs, |input| input.set_part(Part::Obs, obs.into()))
+        self.reset_with(envs, |call| call.set_argument(Argument::Obs, obs.into()))
     }
 
     /// Writes a step of each of `envs`. Returns an id for each row, -1 where it became no step.
@@ -144,25 +73,86 @@ impl VectorWriter {
     /// A failure cuts the episodes of all of `envs`.
     pub fn step(&mut self, envs: Envs<'_>, step: Step<'_>) -> Result<Vec<i64>> {
         let finals = step.final_obs.0.clone();
-        self.fleet.step(
+        self.step_with(
             envs,
-            |input, _| step.fill(input),
-            |row, input| {
+            |call, _| step.give(call),
+            |row, call| {
                 let rows =
                     finals.iter().map(|(key, value)| Ok((*key, value.row(row, "final_obs")?)));
-                input.set_part(Part::Obs, Record(rows.collect::<Result<_>>()?))
+                call.set_argument(Argument::Obs, Record(rows.collect::<Result<_>>()?))
             },
         )
     }
 
     /// Like [`Writer::add`](crate::Writer::add), with a row for each of `envs`.
     pub fn add<'a>(&mut self, envs: Envs<'_>, rows: impl Into<Record<'a>>) -> Result<Vec<i64>> {
-        self.fleet.add(envs, |input| input.set_part(Part::Row, rows.into()))
+        self.add_with(envs, |call| call.set_argument(Argument::Row, rows.into()))
     }
 
     /// Frees the lanes, as dropping does, and reports a failure to flush a buffer that is a file.
     pub fn close(self) -> Result<()> {
-        self.fleet.core.close()
+        self.base.close()
+    }
+}
+
+/// What the bindings call: each `give` is as for [`BaseWriter`].
+impl VectorWriter {
+    pub(crate) fn new(base: BaseWriter, autoreset: Autoreset) -> Self {
+        let all = (0..base.lanes().len()).map(|env| (env, env)).collect();
+        Self { base, autoreset, all }
+    }
+
+    pub(crate) fn reset_with<'a>(
+        &mut self,
+        envs: Envs<'_>,
+        give: impl FnOnce(&mut CallValues<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        let (rows, pairs) = choose(&self.all, envs)?;
+        self.base.reset(&ChosenEnvs { rows: RowCount::Many(rows), pairs: &pairs }, give)
+    }
+
+    /// Cuts every episode, after a failed step whose `envs` could not be read.
+    pub(crate) fn fail(&mut self, error: Error) -> Error {
+        self.base.fail(&ChosenEnvs { rows: RowCount::Unknown, pairs: &self.all }, error)
+    }
+
+    /// Cuts every episode.
+    pub(crate) fn cut(&mut self) {
+        self.base.cut(&ChosenEnvs { rows: RowCount::Unknown, pairs: &self.all });
+    }
+
+    /// Whether each env's next row will be a step.
+    pub(crate) fn stepping(&self) -> Vec<bool> {
+        self.base
+            .steps(&ChosenEnvs { rows: RowCount::Many(self.all.len()), pairs: &self.all })
+            .by_row()
+    }
+
+    pub(crate) fn step_with<'a>(
+        &mut self,
+        envs: Envs<'_>,
+        give: impl FnOnce(&mut CallValues<'_, 'a>, StepRows<'_>) -> Result<()>,
+        give_final: impl FnMut(usize, &mut CallValues<'_, 'a>) -> Result<()>,
+    ) -> Result<Vec<i64>> {
+        let (rows, pairs) = match choose(&self.all, envs) {
+            Ok(chosen) => chosen,
+            Err(error) => return Err(self.fail(error)),
+        };
+        let (envs, mut ids) =
+            (ChosenEnvs { rows: RowCount::Many(rows), pairs: &pairs }, vec![-1; rows]);
+        self.base.step(&envs, self.autoreset, &mut ids, give, give_final)?;
+        Ok(ids)
+    }
+
+    pub(crate) fn add_with<'a>(
+        &mut self,
+        envs: Envs<'_>,
+        give: impl FnOnce(&mut CallValues<'_, 'a>) -> Result<()>,
+    ) -> Result<Vec<i64>> {
+        let (rows, pairs) = choose(&self.all, envs)?;
+        let mut ids = vec![-1; rows];
+        self.base.add(&ChosenEnvs { rows: RowCount::Many(rows), pairs: &pairs }, &mut ids, give)?;
+        Ok(ids)
     }
 }
 

@@ -1,18 +1,19 @@
-//! What the keys that `read` adds say about which rows follow each other.
+//! The labels that `read` gives each row: `id`, `lane`, `episode` and `step`.
 //!
-//! Observations alone cannot tell: an episode often starts where the one before it was cut.
+//! When such rows are written again, their labels show where a new episode starts. Observations
+//! alone cannot show it, because an episode often starts where the one before it was cut.
 
 use crate::Value;
 use crate::batch::Number;
 
-/// These keys of a row are never stored.
+/// The keys of the labels. A writer accepts them, and never stores them.
 const KEYS: [&str; 4] = ["id", "lane", "episode", "step"];
 
 /// The values of a call under [`KEYS`].
 #[derive(Default)]
-pub(super) struct Origins<'a>([Option<Value<'a>>; 4]);
+pub(super) struct LabelColumns<'a>([Option<Value<'a>>; 4]);
 
-impl<'a> Origins<'a> {
+impl<'a> LabelColumns<'a> {
     pub fn takes(key: &str) -> bool {
         KEYS.contains(&key)
     }
@@ -23,27 +24,27 @@ impl<'a> Origins<'a> {
         }
     }
 
-    /// The origin of one of `rows` rows. A value that is not one number for each says nothing.
-    pub fn of(&self, row: usize, rows: usize) -> Origin {
+    /// The labels of one of `rows` rows. A column without exactly one number a row is ignored.
+    pub fn of(&self, row: usize, rows: usize) -> RowLabels {
         let [id, lane, episode, step] = self.0.each_ref().map(|value| {
             let value = value.as_ref().filter(|it| it.bytes.len() == rows * it.dtype.size())?;
             let size = value.dtype.size();
             Some(Number::read(value.dtype, &value.bytes[row * size..][..size]).as_f64())
         });
-        Origin { has_id: id.is_some(), lane, episode, step }
+        RowLabels { has_id: id.is_some(), lane, episode, step }
     }
 }
 
-/// Where a row was before it was given to a writer, as far as its keys say.
+/// The labels that one row came with.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Origin {
+pub(super) struct RowLabels {
     has_id: bool,
     lane: Option<f64>,
     episode: Option<f64>,
     step: Option<f64>,
 }
 
-impl Origin {
+impl RowLabels {
     /// Whether this row may be the step after `before` in one episode.
     pub fn may_follow(&self, before: &Self) -> bool {
         let differ = |a: Option<f64>, b: Option<f64>| a.zip(b).is_some_and(|(a, b)| a != b);

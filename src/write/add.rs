@@ -1,0 +1,132 @@
+//! Writing whole transitions, or a table's rows: `add` and `extend`.
+
+use super::base::{BaseWriter, ChosenEnvs};
+use super::check::{CallValues, RowCount};
+use super::claim::ClaimedLanes;
+use super::lane_writer::{check_older_frames, lead_rows};
+use crate::batch::memory;
+use crate::error::ensure;
+use crate::host::Checkpoints;
+use crate::lane::{Flags, Lanes};
+use crate::segment::Wait;
+use crate::{Error, Result};
+
+impl BaseWriter {
+    /// Writes a whole transition, or a table's row, for each env.
+    pub fn add<'a>(
+        &mut self,
+        envs: &ChosenEnvs<'_>,
+        ids: &mut [i64],
+        give: impl FnOnce(&mut CallValues<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        self.claim.ensure_ours()?;
+        let mut call = CallValues::new(&self.fields, envs.rows);
+        give(&mut call)?;
+        check_transitions(&self.claim.lanes, &call, envs.pairs.iter().map(|&(_, row)| row))?;
+        add(&mut self.claim, &call, envs.pairs, ids)
+    }
+
+    /// Writes any number of transitions, in time order, into the lane of `env`.
+    pub fn extend_env<'a>(
+        &mut self,
+        env: usize,
+        give: impl FnOnce(&mut CallValues<'_, 'a>) -> Result<()>,
+    ) -> Result<Vec<i64>> {
+        self.claim.ensure_ours()?;
+        let mut call = CallValues::new(&self.fields, RowCount::Unknown);
+        give(&mut call)?;
+        let rows = call.rows();
+        if rows == 0 {
+            return Ok(Vec::new());
+        }
+        check_transitions(&self.claim.lanes, &call, 0..rows)?;
+        for (at, leaf) in self.fields.schema.observations().iter().enumerate() {
+            // Such a stack can be checked only against the rows before it. By then those would be
+            // written, and a call that is refused must write nothing.
+            ensure!(
+                rows == 1 || call.obs(at, 0).len() >= call.stored(at, 0).len(),
+                Schema,
+                "{:?} has single frames and {:?} whole stacks; give both in the same form",
+                leaf.key,
+                leaf.next_key()
+            );
+        }
+        let (mut ids, mut checkpoints) = (memory::zeros(rows)?, Checkpoints::new());
+        let row_bytes = row_work(&self.claim.lanes);
+        for row in 0..rows {
+            checkpoints.after(row_bytes)?;
+            add(&mut self.claim, &call, &[(env, row)], &mut ids).map_err(|error| match error {
+                Error::Timeout(cause) => {
+                    Error::Timeout(format!("{cause}. The first {row} of {rows} rows were written"))
+                }
+                other => other,
+            })?;
+        }
+        Ok(ids)
+    }
+}
+
+/// The time that writing a row takes, counted in bytes copied, for spacing the checks for Ctrl-C.
+fn row_work(lanes: &Lanes) -> usize {
+    lanes.schema.leaves().iter().map(|leaf| 512 + leaf.width * leaf.field.stack).sum()
+}
+
+/// Makes every check of whole transitions that does not depend on what their lanes hold.
+fn check_transitions(
+    lanes: &Lanes,
+    call: &CallValues<'_, '_>,
+    rows: impl Iterator<Item = usize>,
+) -> Result<()> {
+    call.require_step(|| true)?;
+    call.require_obs()?;
+    if lanes.schema.stack() > 1 {
+        let (row_bytes, mut checkpoints) = (row_work(lanes), Checkpoints::new());
+        for row in rows.filter(|&row| !call.flags(row).intersects(Flags::NO_NEXT)) {
+            checkpoints.after(row_bytes)?;
+            check_older_frames(
+                lanes,
+                |leaf| call.stored(leaf, row),
+                |leaf, older| {
+                    let obs = call.obs(leaf, row);
+                    obs.len() <= older.len() || obs.ends_with(older)
+                },
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Writes one checked row for each pair of an env and a row.
+#[inline]
+fn add(
+    claim: &mut ClaimedLanes,
+    call: &CallValues<'_, '_>,
+    pairs: &[(usize, usize)],
+    ids: &mut [i64],
+) -> Result<()> {
+    let ClaimedLanes { lanes, values, locks, writers, timeout, .. } = claim;
+    let mut wait = Wait::new(*timeout);
+    // Reserve, and start an episode where a row does not continue the open one.
+    for &(env, row) in pairs {
+        let (writer, obs) = (&mut writers[env], |leaf| call.obs(leaf, row));
+        if !writer.is_at(values, obs)
+            || call.labels(row).is_some_and(|it| !writer.may_continue(&it))
+        {
+            writer.reserve(values, locks, lead_rows(lanes, obs), &mut wait)?;
+            writer.begin(values, obs);
+        }
+        if !call.flags(row).intersects(Flags::NO_NEXT) {
+            writer.check_stacks(values, |leaf| call.stored(leaf, row))?;
+        }
+        writer.reserve(values, locks, 1, &mut wait)?;
+    }
+    lanes.admit(pairs.len(), locks, &mut wait)?;
+
+    // Fill and commit.
+    for &(env, row) in pairs {
+        let writer = &mut writers[env];
+        ids[row] = writer.step(values, call, row, call.flags(row), |leaf| call.stored(leaf, row));
+        writer.set_labels(call.labels(row));
+    }
+    Ok(())
+}
