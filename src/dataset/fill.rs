@@ -9,7 +9,7 @@ use crate::{Buffer, CreateOptions, Location, Result};
 
 /// A source's own lanes are given up if they would take this many times the rows that its steps need.
 const MOST_WASTE: usize = 8;
-/// Lanes of fewer rows are not worth giving up.
+/// Lanes of at most so many rows are always kept, since they can waste little.
 const SHORT_LANE: usize = 256;
 
 /// How large a new buffer is.
@@ -21,7 +21,7 @@ pub(crate) enum Size<'a> {
     ToFit { steps: Option<usize>, lanes: Option<usize> },
 }
 
-/// A source on its way into a buffer that is yet to be made.
+/// Makes a buffer at `location` and fills it from a source.
 pub(crate) struct NewBuffer<'a> {
     pub transfer: Transfer<'a>,
     pub file: SourceFile,
@@ -71,7 +71,7 @@ impl NewBuffer<'_> {
             return Ok((buffer, Inheritance::SameIds(rows)));
         }
         // Surveying reads every step once more, so a likely size is tried first.
-        let likely = transfer.likely_rows()?;
+        let likely = transfer.likely_rows();
         if keeps_all && keeps_lanes && fits(likely) && !is_lopsided(likely) {
             let buffer = self.draft(own_lanes, likely, least)?;
             transfer.write(&transfer.whole_lanes(), &buffer)?;
@@ -109,7 +109,7 @@ impl NewBuffer<'_> {
         Buffer::options(schema, rows).lanes(lanes).draft(self.location)
     }
 
-    /// Has a buffer that got a snapshot's steps count those before them too.
+    /// Adds to the buffer's totals the steps that a snapshot counted and no longer holds.
     fn with_totals(&self, buffer: Buffer, kept_lanes: bool) -> (Buffer, Inheritance) {
         let snapshot = self.transfer.source.snapshot();
         snapshot.inspect(|snapshot| snapshot.carry_totals(&buffer.lanes, kept_lanes));

@@ -41,7 +41,7 @@ impl Placement {
     }
 }
 
-/// Consecutive steps of one episode, or any of a table.
+/// Consecutive steps of one episode. In a table, which has no episodes, they are any rows.
 #[derive(Clone, Debug)]
 pub(super) struct EpisodeSpan {
     pub steps: Range<usize>,
@@ -108,7 +108,7 @@ impl Survey {
         }
     }
 
-    /// Each lane into the one of its own number.
+    /// Places each lane's steps in the lane of the same number.
     pub fn keep_lanes(&self) -> Placement {
         let pieces = self.episodes.iter().enumerate().filter_map(|(lane, own)| {
             Some(Piece { lane, steps: steps_of(own), target: lane, start: own.first()?.start })

@@ -17,12 +17,16 @@ pub(crate) struct StepChunk {
 }
 
 /// What is known of a source without reading its rows.
+#[derive(Clone)]
 pub(crate) struct Summary {
     /// A short, lower-case name, such as `tianshou`.
     pub format: &'static str,
     pub schema: Schema,
     /// The steps in each lane. There is at least one lane.
     pub steps: Vec<usize>,
+    /// The episodes in each lane that can be told apart without reading observations, an open one
+    /// included. They size the first try at a large file; loading notices if there are more.
+    pub episodes: Vec<usize>,
     /// What the file has and a buffer will not, each as a quoted name and a reason.
     pub left_out: Vec<String>,
 }
@@ -35,16 +39,6 @@ pub(crate) trait StepSource {
     /// as many of the rest as is convenient. Loading asks for a few MB at a time, mostly in order,
     /// and may go through a lane more than once.
     fn read(&self, lane: usize, steps: Range<usize>) -> Result<StepChunk>;
-
-    /// How many episodes of `lane` can be told apart without reading observations, an open one
-    /// included. It sizes the first try at a large file; loading notices if there are more.
-    fn marked_episodes(&self, lane: usize) -> Result<usize>;
-
-    /// The most rows that the start of an episode takes in a buffer, besides one for each step:
-    /// more than 1 only where a first stack may differ from the padding.
-    fn start_rows(&self) -> usize {
-        self.summary().schema.has_episodes().into()
-    }
 
     /// Divides steps of a lane among the numbered files that hold them, to be read file by file.
     fn by_file(&self, _lane: usize, steps: Range<usize>) -> Vec<(usize, Range<usize>)> {

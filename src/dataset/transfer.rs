@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::placement::{EpisodeSpan, Piece, Placement, Start, Survey};
-use super::source::{StepChunk, StepSource};
+use super::source::{StepChunk, StepSource, Summary};
 use crate::batch::{memory, same_when_squeezed};
 use crate::error::bail;
 use crate::lane::PRIORITY_EPSILON;
@@ -16,7 +16,7 @@ use crate::{Batch, Buffer, Column, Error, FOREVER, Location, Result, Schema, Val
 /// Small enough to stay in the processor's cache between reading and writing.
 const CHUNK_BYTES: usize = 4 << 20;
 
-/// The size of a step as a file may have it: with `next_obs`, whole stacks and some flags.
+/// The most bytes that a step takes in a file: with `next_obs`, whole stacks and some flags.
 fn step_bytes(schema: &Schema) -> usize {
     let copies = |role| if role == Role::Obs { 2 } else { 1 };
     8 + schema.leaves().iter().map(|it| it.width * it.field.stack * copies(it.role)).sum::<usize>()
@@ -28,14 +28,14 @@ pub(super) fn steps_at_once(schema: &Schema) -> usize {
 }
 
 /// Tells the host how many steps of a task are done, and lets it interrupt.
-pub(super) struct Progress {
+pub(super) struct StepProgress {
     task: String,
     step_bytes: u64,
     done: usize,
     total: usize,
 }
 
-impl Progress {
+impl StepProgress {
     pub fn new(task: String, schema: &Schema, total: usize) -> Self {
         Self { task, step_bytes: step_bytes(schema) as u64, done: 0, total }
     }
@@ -48,7 +48,7 @@ impl Progress {
     }
 }
 
-/// A source, as the buffers of `schema` take it.
+/// Writes the steps of `source`, which errors call `path`, into buffers of `schema`.
 #[derive(Clone, Copy)]
 pub(crate) struct Transfer<'a> {
     pub source: &'a dyn StepSource,
@@ -61,7 +61,7 @@ impl Transfer<'_> {
         self.source.summary().steps.iter().sum()
     }
 
-    /// Each of the source's lanes into the one of its own number, without a look at the rows.
+    /// Places each of the source's lanes in the lane of the same number, without reading its rows.
     pub(super) fn whole_lanes(self) -> Placement {
         let rows = self.source.summary().steps.clone();
         let pieces = (rows.iter().enumerate()).map(|(lane, &steps)| Piece {
@@ -74,11 +74,14 @@ impl Transfer<'_> {
     }
 
     /// The rows that the longest lane takes, unless many episodes end without a mark.
-    pub fn likely_rows(self) -> Result<usize> {
-        self.source.summary().steps.iter().enumerate().try_fold(0, |most, (lane, steps)| {
-            let starts = self.source.marked_episodes(lane)? + steps / 1024;
-            Ok(most.max(steps + starts * self.source.start_rows()))
-        })
+    pub fn likely_rows(self) -> usize {
+        let Summary { schema, steps, episodes, .. } = self.source.summary();
+        // Only our own files can have a first stack that differs from the padding.
+        let stack = if self.source.moment().is_some() { schema.stack() } else { 1 };
+        let lead_rows = if schema.has_episodes() { stack } else { 0 };
+        let rows =
+            |(steps, episodes): (&usize, &usize)| steps + (episodes + steps / 1024) * lead_rows;
+        steps.iter().zip(episodes).map(rows).max().unwrap_or(0)
     }
 
     /// The source's extras that the schema has no place for.
@@ -272,7 +275,7 @@ impl Transfer<'_> {
                 let shape = [&[column.rows()], &field.shape[..]].concat();
                 column = column.reshaped(&shape)?;
             } else if &*key == "priority" {
-                // These were stored already, and writing adds the epsilon again.
+                // A file's priorities include the epsilon, which writing would add a second time.
                 let given = Value::from(&column);
                 let given = given.floats().map(|it| it.abs() - PRIORITY_EPSILON.min(it.abs()));
                 let given: Vec<_> = given.collect();
@@ -308,8 +311,8 @@ impl Transfer<'_> {
         claim(&buffer, lanes).map(|core| (buffer, core))
     }
 
-    fn progress(self, verb: &str, steps: usize) -> Progress {
-        Progress::new(format!("{verb} {:?}", self.path), &self.source.summary().schema, steps)
+    fn progress(self, verb: &str, steps: usize) -> StepProgress {
+        StepProgress::new(format!("{verb} {:?}", self.path), &self.source.summary().schema, steps)
     }
 }
 

@@ -30,7 +30,7 @@ pub(crate) enum Member {
 
 /// What an array's elements are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum ArrayKind {
     Fixed(DType),
     /// Strings of any length.
     Text,
@@ -111,12 +111,12 @@ pub(crate) trait ArraySource {
     /// How a message names it, with its file.
     fn label(&self) -> String;
 
-    fn kind(&self) -> Kind;
+    fn kind(&self) -> ArrayKind;
 
     /// The shape that it claims. Ask whether it is `readable` before sizing anything by that.
     fn shape(&self) -> &[usize];
 
-    /// Rows of a [`Kind::Fixed`] array, in native byte order. A scalar is its own row 0.
+    /// Rows of a [`ArrayKind::Fixed`] array, in native byte order. A scalar is its own row 0.
     fn read(&self, rows: Range<usize>) -> Result<Column>;
 
     /// Whether it can be decoded, and the file can back the size that it claims.
@@ -129,7 +129,7 @@ pub(crate) trait ArraySource {
         Ok(None)
     }
 
-    /// Calls `visit` with each element in `rows` of a [`Kind::Text`] or [`Kind::Blobs`] array.
+    /// Calls `visit` with each element in `rows` of a [`ArrayKind::Text`] or [`ArrayKind::Blobs`] array.
     fn for_each_string(&self, _rows: Range<usize>, _visit: &mut VisitBytes<'_>) -> Result<()> {
         Ok(())
     }
@@ -250,7 +250,7 @@ impl dyn ArraySource {
 
     pub fn dtype(&self) -> Result<DType> {
         match self.kind() {
-            Kind::Fixed(dtype) => Ok(dtype),
+            ArrayKind::Fixed(dtype) => Ok(dtype),
             _ => Err(self.error("holds neither plain numbers nor strings of a fixed width")),
         }
     }
@@ -285,8 +285,8 @@ impl ArraySource for Column {
         "an array in memory".into()
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Fixed(self.dtype())
+    fn kind(&self) -> ArrayKind {
+        ArrayKind::Fixed(self.dtype())
     }
 
     fn shape(&self) -> &[usize] {

@@ -49,12 +49,12 @@ pub(crate) trait Routine {
 }
 
 /// The host of a routine's own thread. It passes warnings on, and stops for nothing but its owner.
-struct Backstage {
+struct BackgroundHost {
     outer: Arc<dyn Host>,
     stopping: AtomicBool,
 }
 
-impl Host for Backstage {
+impl Host for BackgroundHost {
     fn warn(&self, message: &str) -> Result<()> {
         // There is no caller that an error could reach.
         if self.outer.warn(message).is_err() {
@@ -71,7 +71,7 @@ impl Host for Backstage {
 /// A routine in a thread of its own. Dropping it ends that thread.
 pub(super) struct Background<R> {
     thread: Option<JoinHandle<R>>,
-    host: Arc<Backstage>,
+    host: Arc<BackgroundHost>,
     generation: Generation,
 }
 
@@ -81,7 +81,8 @@ impl<R: Routine + Send + 'static> Background<R> {
         mut routine: R,
         mut report: impl FnMut(R::Written) + Send + 'static,
     ) -> Result<Self> {
-        let host = Arc::new(Backstage { outer: host::current(), stopping: AtomicBool::new(false) });
+        let host =
+            Arc::new(BackgroundHost { outer: host::current(), stopping: AtomicBool::new(false) });
         let own = host.clone();
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             let report = |written| {

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use super::resume::{self, check_source, sole_file};
 use super::snapshot::{Prefer, SnapshotSource};
-use super::{carrier, import, resume};
+use super::{carrier, import};
 use crate::buffer::{differs, find_or_make};
 use crate::dataset::fill::{self, NewBuffer, Size};
 use crate::dataset::import::{Reading, lanes};
-use crate::dataset::{StepSource, Transfer};
+use crate::dataset::{StepSource, Summary, Transfer};
 use crate::error::{bail, ensure};
 use crate::lane::SourceFile;
 use crate::sample::setters;
@@ -21,12 +22,6 @@ const UNREAD_FOLDERS: [(&str, &str); 4] = [
     ("meta/info.json", "a LeRobot data set"),
     ("data/metadata.json", "a Minari data set in Arrow or Parquet"),
 ];
-
-/// The one file that `path` stands for. None for a folder of snapshots or of a recording.
-fn sole_file(path: &Path) -> Option<PathBuf> {
-    let minari = ["data/main_data.hdf5", "main_data.hdf5"].map(|file| path.join(file));
-    if path.is_dir() { minari.into_iter().find(|file| file.is_file()) } else { Some(path.into()) }
-}
 
 /// Opens a file or folder. None for a folder with nothing to load.
 fn find(path: &Path, reading: &Reading, prefer: Prefer) -> Result<Option<Box<dyn StepSource>>> {
@@ -75,18 +70,6 @@ fn open(path: &Path, reading: &Reading) -> Result<Box<dyn StepSource>> {
     }
 }
 
-fn identify(path: &Path, reading: &Reading) -> Result<SourceFile> {
-    resume::identify(&sole_file(path).unwrap_or(path.into()), reading)
-}
-
-/// Fails unless a buffer that exists may stand in for one that would be filled from `path`.
-fn check_source(existing: &Buffer, path: &Path, reading: &Reading, prefer: Prefer) -> Result<()> {
-    match sole_file(path) {
-        Some(file) => resume::check_file(existing, &file, reading),
-        None => resume::check_folder(existing, path, prefer),
-    }
-}
-
 impl CreateOptions {
     /// Fills a buffer that has to be made from a file or a folder, before anyone can attach.
     ///
@@ -111,9 +94,9 @@ fn restore(options: &CreateOptions, path: &Path, location: Location) -> Result<B
         let source = if is_missing() { None } else { find(path, reading, prefer)? };
         let Some(source) = source else { return options.draft(&location) };
         let transfer = Transfer { source: &*source, path, schema: &options.schema };
-        // Newer snapshots will replace this one, and with it any column that was left out.
+        // A snapshot must be taken whole: later ones replace it, so a column left out is lost.
         transfer.check_fields(source.moment().is_some())?;
-        let (file, size) = (identify(path, reading)?, Size::Fixed(options));
+        let (file, size) = (resume::identify(path, reading)?, Size::Fixed(options));
         NewBuffer { transfer, file, location: &location, size }.make()
     })
 }
@@ -179,16 +162,9 @@ impl LoadOptions {
 
     /// Describes a file without reading its observations.
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
-        let source = open(path.as_ref(), &self.reading)?;
-        let summary = source.summary();
-        let episodes = (0..summary.steps.len()).map(|lane| source.marked_episodes(lane));
-        Ok(FileInfo {
-            format: summary.format,
-            schema: summary.schema.clone(),
-            steps: summary.steps.clone(),
-            episodes: episodes.sum::<Result<_>>()?,
-            left_out: summary.left_out.clone(),
-        })
+        let Summary { format, schema, steps, episodes, left_out } =
+            open(path.as_ref(), &self.reading)?.summary().clone();
+        Ok(FileInfo { format, schema, steps, episodes: episodes.iter().sum(), left_out })
     }
 
     /// Makes a buffer from a file. Nobody can attach before it is full, and a failure leaves none.
@@ -205,7 +181,7 @@ impl LoadOptions {
             self.check_size(existing)
         };
         find_or_make(&location, self.exist_ok, accept, || {
-            let (file, source) = (identify(path, reading)?, open(path, reading)?);
+            let (file, source) = (resume::identify(path, reading)?, open(path, reading)?);
             let transfer = Transfer { source: &*source, path, schema: &source.summary().schema };
             transfer.check_fields(false)?;
             let file = SourceFile { capacity, ..file };
@@ -214,7 +190,7 @@ impl LoadOptions {
         })
     }
 
-    /// A size that was not asked for is no reason to refuse the buffer that is there.
+    /// Compares an existing buffer with the lanes and the capacity, if the caller gave them.
     fn check_size(&self, existing: &Buffer) -> Result<()> {
         let asked = existing.lanes.provenance()?.source.and_then(|file| file.capacity);
         let (lanes, rows) = (existing.lanes(), existing.capacity());

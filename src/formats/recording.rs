@@ -14,12 +14,12 @@ use serde::Serialize;
 use super::background::{Background, Routine};
 use super::snapshot::SaveOptions;
 use super::snapshot::file::SnapshotFile;
-use super::snapshot::folder::PARTS;
+use super::snapshot::folder::{self, PARTS};
 use super::snapshot::layout;
 use super::snapshot::manifest::{Manifest, StoredRecording};
 use super::snapshot::write::write;
 use crate::error::{bail, ensure};
-use crate::formats::atomic;
+use crate::formats::{atomic, carrier};
 use crate::lane::{Flags, Lane, Lanes, Lineage, Pins, SavedLane};
 use crate::sample::setters;
 use crate::segment::{FOREVER, Job, Locks, Token, kill_point};
@@ -64,8 +64,9 @@ impl RecorderOptions {
             "the interval or the size of a recording's files is 0; give a positive one"
         );
         let (lanes, folder) = (buffer.lanes.clone(), &PARTS.prepare(folder)?);
+        let own = [Token::Worker(Job::Recording, 0)];
         let mut recording = Recording {
-            _claim: claim(folder)?,
+            _claim: folder::claim(folder, &own[0], &own, "another recorder is writing to")?,
             folder: folder.clone(),
             lineage: lanes.lineage()?,
             options: *self,
@@ -130,18 +131,6 @@ impl std::fmt::Debug for Recorder {
     }
 }
 
-/// Keeps a second recorder out of `folder`, without leaving a file there.
-fn claim(folder: &Path) -> Result<Locks> {
-    let locks = Locks::of_folder(folder).map_err(|error| atomic::cannot_write(folder, error))?;
-    let own = Token::Worker(Job::Recording, 0);
-    ensure!(
-        !locks.meets_rival(&own, std::slice::from_ref(&own)),
-        AlreadyExists,
-        "another recorder is writing to {folder:?}; stop it, or choose another folder"
-    );
-    Ok(locks)
-}
-
 /// How far a lane is recorded.
 #[derive(Clone, Copy, Default)]
 struct LaneCursor {
@@ -164,7 +153,7 @@ pub(crate) struct Recording {
     lineage: Lineage,
     options: RecorderOptions,
     row_bytes: u64,
-    /// Of the newest file; 0 without one.
+    /// The number of the newest file; 0 without one.
     number: u64,
     totals: Recorded,
     cursors: Vec<LaneCursor>,
@@ -336,7 +325,9 @@ impl Recording {
         let path = PARTS.path(&self.folder, self.number + 1);
         let compression = self.options.save.compression;
         atomic::create_file(&path, |draft| {
-            write((draft, &path), &self.values, &mut manifest, pins, compression)
+            carrier::create(draft, &path, |output| {
+                write(output, &path, &self.values, &mut manifest, pins, compression)
+            })
         })?;
         for (lane, (cursor, saved)) in self.cursors.iter_mut().zip(&manifest.lanes).enumerate() {
             *cursor = LaneCursor {

@@ -249,6 +249,23 @@ def test_the_error_names_the_damaged_dataset_or_the_version(path):
         sr.load(path)
 
 
+def test_a_file_that_needs_an_unknown_feature_is_refused_by_its_name(tmp_path):
+    buffer = filled("0 1 2T")[0]
+    older, newer = tmp_path / "snapshot-000001.h5", tmp_path / "snapshot-000002.h5"
+    buffer.save(older)
+    buffer.save(newer)
+
+    def from_a_later_release(manifest, file):
+        assert (file.attrs["stepring_version"], manifest["required_features"]) == (2, [])
+        manifest.update(required_features=["holograms"], lanes="laid out in another way")
+
+    rewrite_manifest(newer, from_a_later_release)
+    for source in (newer, tmp_path):
+        with pytest.raises(sr.FormatError, match=r"000002.*holograms.*upgrade"):
+            sr.load(source)
+    assert len(sr.load(older)) == 2
+
+
 def test_a_folder_gives_its_newest_whole_snapshot(tmp_path):
     buffer, writer = filled()
     (tmp_path / "notes.txt").write_text("not a snapshot")

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::dataset::transfer::{Progress, steps_at_once};
+use crate::dataset::transfer::{StepProgress, steps_at_once};
 use crate::error::ensure;
 use crate::lane::{Flags, HeldRows, Lane, Pins};
 use crate::schema::{Leaf, Role, is_under};
@@ -28,7 +28,7 @@ pub(crate) struct StepReader<'b> {
     /// Whether a collector has since written an episode that does not fit that layout.
     is_outdated: bool,
     task: String,
-    progress: Progress,
+    progress: StepProgress,
 }
 
 /// Consecutive steps of one lane, as `read` shows them.
@@ -49,7 +49,7 @@ impl<'b> StepReader<'b> {
                 "{key:?} cannot be left out of an export; name an extra of the buffer, or next_obs"
             );
         }
-        let progress = Progress::new(task.clone(), buffer.schema(), buffer.len());
+        let progress = StepProgress::new(task.clone(), buffer.schema(), buffer.len());
         let last_observations = LastObservations::None;
         let mut steps =
             Self { buffer, without, last_observations, is_outdated: false, task, progress };
@@ -83,7 +83,7 @@ impl<'b> StepReader<'b> {
     pub fn start_over(&mut self) -> bool {
         if self.is_outdated {
             self.last_observations = LastObservations::Some;
-            self.progress = Progress::new(self.task.clone(), self.schema(), self.buffer.len());
+            self.progress = StepProgress::new(self.task.clone(), self.schema(), self.buffer.len());
         }
         std::mem::take(&mut self.is_outdated)
     }

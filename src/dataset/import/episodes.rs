@@ -164,7 +164,7 @@ fn episode(
 /// attributes of its group. They are about its last step.
 fn take_ending(group: &Group, found: &mut Vec<Assigned>, reading: &Reading) -> Result<Mark> {
     let is_flag = |part: StepPart| part.is_end_flag() && !reading.denies(part);
-    // Alone, `d` is more likely a dimension.
+    // A scalar called `d` is more likely a dimension than `done`.
     let part_of =
         |name: &str| if name.len() > 1 { spelling::part_of(name) } else { StepPart::Extra };
     let attributes = group.numbers(|name| is_flag(part_of(name)))?;

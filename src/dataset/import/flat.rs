@@ -54,7 +54,7 @@ pub(crate) fn open(
     } else {
         "flat"
     };
-    // D4RL keeps network weights there, of which some may happen to have a row for each step.
+    // D4RL keeps network weights in `metadata`, and some may happen to have a row for each step.
     if has(&["metadata"]) && !reading.paths().any(|(_, path)| is_under(path, "metadata")) {
         columns.retain(|(name, _)| !is_under(name, "metadata"));
         left_out.push("\"metadata\" (not one value for each step)".into());
@@ -87,7 +87,7 @@ pub(crate) fn open(
         if !is_stated {
             doubts::refuse_unmarked(&table, &marks, reading)?;
         }
-        marks::cut_at_environments(&table, rows.clone(), &mut marks)?;
+        marks::cut_at_changes(&table, spelling::ENVIRONMENT, rows.clone(), &mut marks)?;
     }
     // In a ring that has wrapped, the oldest step lies right after the newest.
     for (name, row) in &counts {
@@ -114,7 +114,7 @@ fn beside(
         Some(Member::Array(array)) => Some(vec![(path.into(), ColumnData::Stored(array))]),
         Some(Member::Unreadable(reason)) => Some(vec![(path.into(), ColumnData::Unusable(reason))]),
         Some(Member::Group(group)) => match stored(&group) {
-            // It may be too large to list, or be another set of steps than the chosen one.
+            // A group that is too large to list, or that has steps of its own, is left out.
             Err(Error::Format(_)) if !is_chosen => None,
             Ok(columns) if !is_chosen && columns.iter().any(|it| has_actions(&it.0)) => None,
             columns => Some(

@@ -62,24 +62,14 @@ impl MarkedLane {
                 if let Some(last) = steps.last() {
                     let wrapped = rows.get(at + 1).filter(|it| !it.is_empty()).map(|it| it.start);
                     let following = if last & CLOSED != 0 { Some(end) } else { wrapped };
-                    let first_step = self.marks.len();
-                    self.runs.push(StepRows {
-                        first_step,
-                        table: number,
-                        rows: start..end,
-                        following,
-                        late,
-                    });
+                    let (first_step, rows) = (self.marks.len(), start..end);
+                    self.runs.push(StepRows { first_step, table: number, rows, following, late });
                     self.marks.extend_from_slice(steps);
                 }
                 start = end + 1;
             }
         }
         Ok(())
-    }
-
-    pub fn steps(&self) -> usize {
-        self.marks.len()
     }
 }
 
@@ -98,8 +88,9 @@ pub(crate) fn source(
     tables: Tables,
     left_out: Vec<String>,
 ) -> Box<dyn StepSource> {
-    let summary =
-        Summary { format, schema, steps: lanes.iter().map(MarkedLane::steps).collect(), left_out };
+    let ends = |lane: &MarkedLane| lane.marks.iter().filter(|&mark| mark & END != 0).count();
+    let (steps, episodes) = lanes.iter().map(|lane| (lane.marks.len(), ends(lane))).unzip();
+    let summary = Summary { format, schema, steps, episodes, left_out };
     Box::new(TableSource { summary, lanes, tables, current: RefCell::default() })
 }
 
@@ -184,9 +175,5 @@ impl StepSource for TableSource {
             steps.insert("step", Column::new(&step)?)?;
         }
         Ok(StepChunk { steps, cut: marks.last().is_some_and(|mark| mark & END != 0) })
-    }
-
-    fn marked_episodes(&self, lane: usize) -> Result<usize> {
-        Ok(self.lanes[lane].marks.iter().filter(|&mark| mark & END != 0).count())
     }
 }

@@ -1,4 +1,5 @@
-//! Finds the groups of a file that hold steps, and accounts for every member beside them.
+//! Finds the holders, which are the groups of a file that hold steps, and
+//! accounts for every member beside them.
 
 use std::collections::BTreeSet;
 
@@ -31,7 +32,8 @@ impl StepGroups {
             pattern.iter().flat_map(|it| it.split('/')).filter(|it| !it.is_empty()).collect();
         let reading = &reading.within(&choice.join("/"));
         let mut layout = Self::default();
-        // One known name is a poor sign, but an error about that group will list the right names.
+        // Two known names mark a group of steps. Failing that one does, so that the error can be
+        // about the likeliest group and list its names.
         for parts in [2, 1] {
             let visits = root.file_bytes() / LINK_BYTES;
             let mut search =

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::spelling::{self, StepPart};
-use super::table::{Table, TableColumn};
+use super::table::Table;
 use crate::{Result, Value, host};
 
 /// What holds for one row, as a set of the bits below.
@@ -37,7 +37,7 @@ pub(crate) fn from_flags(
     let flags = |part| table.find(part).map(|input| table.flags(input, rows)).transpose();
     let (terminated, truncated) = (flags(StepPart::Terminated)?, flags(StepPart::Truncated)?);
     let (done, episode_done) = (flags(StepPart::Done)?, flags(StepPart::EpisodeDone)?);
-    // This is often a discount, which is 0 at an end and any other number elsewhere.
+    // A `not_done` column is often a discount, which is 0 at an end and any other number elsewhere.
     let stopped =
         table.find(StepPart::NotDone).map(|it| table.test(it, rows, |value| value == 0.0));
     let stopped = stopped.transpose()?;
@@ -71,12 +71,9 @@ pub(crate) fn cut_at_markers(
     rows: Range<usize>,
     marks: &mut [Mark],
 ) -> Result<bool> {
+    let mut is_stated = cut_at_changes(table, spelling::EPISODE, rows.clone(), marks)?;
+    is_stated |= table.find(StepPart::HasNext).is_some();
     let rows = &[rows];
-    let mut is_stated = table.find(StepPart::HasNext).is_some();
-    if let Some(input) = table.numbering(spelling::EPISODE) {
-        set(marks, CUT, changes(table, input, rows)?);
-        is_stated = true;
-    }
     if let Some(input) = table.marker(spelling::IS_FIRST) {
         let is_first = table.test(input, rows, |value| value == 1.0)?;
         is_stated |= is_first.contains(&true);
@@ -87,7 +84,7 @@ pub(crate) fn cut_at_markers(
     {
         set(marks, CUT, table.test(input, rows, |value| value == 1.0)?);
     }
-    // With both flags the file has said it all, and the counter may count anything.
+    // `terminated` and `truncated` together mark every end, and a `step` may count anything.
     if let Some(input) = table.numbering(spelling::STEP).filter(|_| !has_both_flags(table)) {
         let (mut before, mut highest, mut counts) = (f64::NAN, 0.0, true);
         let restarts = table.test(input, rows, |step| {
@@ -103,32 +100,27 @@ pub(crate) fn cut_at_markers(
     Ok(is_stated)
 }
 
-/// Cuts episodes where the rows of one environment give way to those of another.
-pub(crate) fn cut_at_environments(
-    table: &Table,
-    rows: Range<usize>,
-    marks: &mut [Mark],
-) -> Result<()> {
-    if let Some(input) = table.numbering(spelling::ENVIRONMENT) {
-        set(marks, CUT, changes(table, input, &[rows])?);
-    }
-    Ok(())
-}
-
 pub(crate) fn has_both_flags(table: &Table) -> bool {
     table.find(StepPart::Terminated).is_some() && table.find(StepPart::Truncated).is_some()
 }
 
-/// For each row but the last, whether the next has another value.
-fn changes(table: &Table, input: &TableColumn, rows: &[Range<usize>]) -> Result<Vec<bool>> {
+/// Cuts episodes where the numbering with these `spellings` changes. Tells whether there is one.
+pub(crate) fn cut_at_changes(
+    table: &Table,
+    spellings: &str,
+    rows: Range<usize>,
+    marks: &mut [Mark],
+) -> Result<bool> {
+    let Some(input) = table.numbering(spellings) else { return Ok(false) };
     let (mut changes, mut before) = (Vec::new(), None::<Vec<u8>>);
-    table.search(input, rows, |column| {
+    table.search(input, &[rows], |column| {
         changes.extend(before.take().map(|before| before != column.row(0)));
         changes.extend((1..column.rows()).map(|row| column.row(row - 1) != column.row(row)));
         before = Some(column.row(column.rows() - 1).into());
         Ok(())
     })?;
-    Ok(changes)
+    set(marks, CUT, changes);
+    Ok(true)
 }
 
 /// Cuts episodes by a list of their ends, starts or lengths, which it takes from the table's

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::batch::Shape;
-use crate::dataset::{Array, Group, Kind, Readable, ranges};
+use crate::dataset::{Array, ArrayKind, Group, Readable, ranges};
 use crate::{Column, DType, Error, Field, Result};
 
 /// The longest string that becomes a field; every row pays for it.
@@ -48,7 +48,7 @@ impl ColumnData {
 
     /// The type of its elements, unless it depends on their values.
     pub fn dtype(&self) -> Option<DType> {
-        if let Kind::Fixed(dtype) = self.array()?.kind() { Some(dtype) } else { None }
+        if let ArrayKind::Fixed(dtype) = self.array()?.kind() { Some(dtype) } else { None }
     }
 
     /// All of it, if it is a stored list of at most so many numbers.
@@ -71,11 +71,11 @@ impl ColumnData {
             return Ok(Err(reason));
         }
         let dtype = match array.kind() {
-            Kind::Fixed(dtype) => Ok(dtype),
-            Kind::Text => text_type(array)?.ok_or("a string is longer than 64 KiB"),
-            Kind::Blobs => Err("its rows differ in length"),
-            Kind::Records => Err(RECORDS),
-            Kind::Unsupported => Err("neither plain numbers nor strings"),
+            ArrayKind::Fixed(dtype) => Ok(dtype),
+            ArrayKind::Text => text_type(array)?.ok_or("a string is longer than 64 KiB"),
+            ArrayKind::Blobs => Err("its rows differ in length"),
+            ArrayKind::Records => Err(RECORDS),
+            ArrayKind::Unsupported => Err("neither plain numbers nor strings"),
         };
         Ok(dtype.map(|dtype| Field::new(&array.shape()[1..], dtype)).map_err(Into::into))
     }
@@ -84,7 +84,7 @@ impl ColumnData {
     pub fn read(&self, rows: Range<usize>, field: &Field) -> Result<Column> {
         let shape = [&[rows.len()], &field.shape[..]].concat();
         match self {
-            Self::Stored(array) if array.kind() == Kind::Text => {
+            Self::Stored(array) if array.kind() == ArrayKind::Text => {
                 let mut column = Column::zeros(field.dtype, &shape)?;
                 let mut cells = column.bytes_mut().chunks_exact_mut(field.dtype.size());
                 array.for_each_string(rows, &mut |string| {

@@ -19,7 +19,7 @@ pub(crate) fn write(steps: &mut StepReader<'_>, output: &dyn ArraySink) -> Resul
         if matches!(leaf.role, Role::Action | Role::Reward) && field.shape.is_empty() {
             field.shape = vec![1];
         }
-        // A group at the root would make its reader fail.
+        // A group at the root would make DI-engine's reader fail.
         let mut place = key.replace('/', ".");
         match leaf.role {
             Role::Obs => arrays.add("next_obs", "next_obs", &field)?,

@@ -59,7 +59,7 @@ pub(crate) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn StepSource
             let (mut lane, all) = (MarkedLane::default(), slice::from_ref(&rows));
             let mut marks = marks::from_flags(&table, all, true)?;
             let is_stated = marks::cut_at_markers(&table, rows.clone(), &mut marks)?;
-            // With its usual flag, a lane that never sets it is one open episode.
+            // If records have an end flag, a lane that never sets it is one open episode.
             if !has_flags {
                 doubts::refuse_unknown_flags(&table, rows.clone(), &marks, true, reading)?;
                 if !is_stated {

@@ -9,7 +9,7 @@ use rust_hdf5::{DatatypeMessage, H5Dataset, H5Type};
 
 use super::file::Hdf5File;
 use super::{axes, storage};
-use crate::dataset::{ArraySource, Attr, Kind, READ_BYTES, Readable, VisitBytes, ranges};
+use crate::dataset::{ArrayKind, ArraySource, Attr, READ_BYTES, Readable, VisitBytes, ranges};
 use crate::{Column, DType, Result, Value, host};
 
 /// The most that is kept of a dataset's decompressed chunks between reads.
@@ -22,7 +22,7 @@ pub(super) struct Hdf5Dataset {
     file: Rc<Hdf5File>,
     inner: H5Dataset,
     place: String,
-    kind: Kind,
+    kind: ArrayKind,
     shape: Vec<usize>,
     /// The shape of a compressed chunk, all of which is decompressed to get any of it.
     chunk: Option<Vec<usize>>,
@@ -37,7 +37,7 @@ impl ArraySource for Hdf5Dataset {
         self.file.label(&self.place)
     }
 
-    fn kind(&self) -> Kind {
+    fn kind(&self) -> ArrayKind {
         self.kind
     }
 
@@ -99,7 +99,7 @@ impl ArraySource for Hdf5Dataset {
         for rows in ranges(rows, STRINGS_AT_ONCE) {
             host::check()?;
             let (starts, counts) = self.block(&rows)?;
-            if (self.kind == Kind::Text && self.blobs.get().is_none())
+            if (self.kind == ArrayKind::Text && self.blobs.get().is_none())
                 && let Ok(strings) = self.call(|inner| inner.read_strings_slice(&starts, &counts))
             {
                 strings.iter().try_for_each(|string| visit(string.as_bytes()))?;
@@ -119,11 +119,13 @@ impl Hdf5Dataset {
         let sizes = |axes: Vec<u64>| axes.into_iter().map(|axis| axis as usize).collect();
         let (kind, shape, chunk) = file.call(&place, || {
             let kind = match inner.datatype()? {
-                _ if inner.is_null() => Kind::Unsupported,
-                DatatypeMessage::VarLenString { .. } => Kind::Text,
-                DatatypeMessage::VarLenSequence { base } if base.element_size() == 1 => Kind::Blobs,
-                DatatypeMessage::Compound { .. } => Kind::Records,
-                other => super::dtype(&other).map_or(Kind::Unsupported, Kind::Fixed),
+                _ if inner.is_null() => ArrayKind::Unsupported,
+                DatatypeMessage::VarLenString { .. } => ArrayKind::Text,
+                DatatypeMessage::VarLenSequence { base } if base.element_size() == 1 => {
+                    ArrayKind::Blobs
+                }
+                DatatypeMessage::Compound { .. } => ArrayKind::Records,
+                other => super::dtype(&other).map_or(ArrayKind::Unsupported, ArrayKind::Fixed),
             };
             let is_filtered = !inner.filters()?.is_empty();
             let chunk = inner.chunk_dims().filter(|chunk| is_filtered && !chunk.contains(&0));
@@ -193,7 +195,7 @@ impl Hdf5Dataset {
         })
     }
 
-    /// Every element of a dataset of [`Kind::Blobs`] or [`Kind::Text`].
+    /// Every element of a dataset of [`ArrayKind::Blobs`] or [`ArrayKind::Text`].
     fn blobs(&self) -> Result<&[Vec<u8>]> {
         const REFERENCE_BYTES: usize = 16;
         if let Some(blobs) = self.blobs.get() {
@@ -227,7 +229,7 @@ impl Hdf5Dataset {
         Ok((starts.collect(), counts))
     }
 
-    /// Itself, with the methods that every array has.
+    /// This dataset as an array, for the methods that all arrays share.
     fn array(&self) -> &(dyn ArraySource + 'static) {
         self
     }

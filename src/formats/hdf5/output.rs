@@ -117,13 +117,9 @@ impl ArraySink for Hdf5Sink {
         let (rows, bytes, gzip) = match storage {
             Storage::Chunked { rows, bytes, gzip } => (rows, bytes, gzip),
             Storage::Contiguous(rows) => {
-                let dataset = self.dataset(place, dtype, &with_rows(rows), attrs, |it| it)?;
-                return Ok(Box::new(SliceWriter {
-                    dataset,
-                    target,
-                    dtype,
-                    shape: with_rows(rows),
-                }));
+                let shape = with_rows(rows);
+                let dataset = self.dataset(place, dtype, &shape, attrs, |it| it)?;
+                return Ok(Box::new(SliceWriter { dataset, target, dtype, shape }));
             }
         };
         ensure!(row_bytes > 0, Schema, "a row of {place:?} holds nothing; leave it out");

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use libjpeg_turbo_rs::{PixelFormat, decompress_to, probe};
 
-use crate::dataset::{Array, ArraySource, Kind};
+use crate::dataset::{Array, ArrayKind, ArraySource};
 use crate::{Column, DType, Error, Result};
 
 /// How Pillow starts a file. An observation of raw bytes could begin with just the first two.
@@ -26,7 +26,7 @@ struct JpegFrames {
 pub(super) fn decoded(files: Array) -> Result<Array> {
     let may_be = matches!(
         (files.kind(), files.shape()),
-        (Kind::Blobs, [(1..)]) | (Kind::Fixed(DType::U8), [(1..), _])
+        (ArrayKind::Blobs, [(1..)]) | (ArrayKind::Fixed(DType::U8), [(1..), _])
     );
     let first = if may_be { file(&files, 0)? } else { Vec::new() };
     if !first.starts_with(SIGNATURE) {
@@ -41,8 +41,8 @@ impl ArraySource for JpegFrames {
         self.files.label()
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Fixed(DType::U8)
+    fn kind(&self) -> ArrayKind {
+        ArrayKind::Fixed(DType::U8)
     }
 
     fn shape(&self) -> &[usize] {
@@ -64,7 +64,7 @@ impl ArraySource for JpegFrames {
 }
 
 fn file(files: &Array, row: usize) -> Result<Vec<u8>> {
-    if files.kind() != Kind::Blobs {
+    if files.kind() != ArrayKind::Blobs {
         return Ok(files.read(row..row + 1)?.bytes().to_vec());
     }
     let mut file = Vec::new();

@@ -45,24 +45,20 @@ impl<'p, 'a> Pickled<'p, 'a> {
         }
     }
 
-    fn view(self) -> Option<View<'a>> {
+    fn view(self) -> Option<Strided<'a>> {
         let (name, args) = self.call()?;
         match name {
-            "scalar" => View::packed(args.member(1)?, args.member(0)?, Shape::new(), false),
+            "scalar" => Strided::packed(args.member(1)?, args.member(0)?, Shape::new(), false),
             "_reconstruct" => {
                 let state = self.state()?;
                 let is_fortran = matches!(state.member(3)?.node(), PickleNode::Bool(true));
-                View::packed(
-                    state.member(4)?,
-                    state.member(2)?,
-                    state.member(1)?.counts()?,
-                    is_fortran,
-                )
+                let shape = state.member(1)?.counts()?;
+                Strided::packed(state.member(4)?, state.member(2)?, shape, is_fortran)
             }
             "_frombuffer" => {
                 let is_fortran = args.member(3)?.text()? == "F";
                 let shape = args.member(2)?.counts()?;
-                let view = View::packed(args.member(0)?, args.member(1)?, shape, is_fortran)?;
+                let view = Strided::packed(args.member(0)?, args.member(1)?, shape, is_fortran)?;
                 match args.member(4).filter(|axes| !axes.is_none()) {
                     Some(axes) => view.transposed(&axes.counts()?),
                     None => Some(view),
@@ -71,14 +67,19 @@ impl<'p, 'a> Pickled<'p, 'a> {
             // What our own exports use.
             "frombuffer" => {
                 let count = args.member(0)?.bytes()?.len() / args.member(1)?.dtype()?.0.size();
-                View::packed(args.member(0)?, args.member(1)?, Shape::from_slice(&[count]), false)
+                Strided::packed(
+                    args.member(0)?,
+                    args.member(1)?,
+                    Shape::from_slice(&[count]),
+                    false,
+                )
             }
             "_rebuild_tensor_v2" => {
                 let ("_load_from_bytes", storage) = args.member(0)?.call()? else { return None };
                 let (dtype, bytes) = torch_storage(storage.member(0)?.bytes()?)?;
                 let bytes = bytes.get(args.member(1)?.count()?.checked_mul(dtype.size())?..)?;
                 let (shape, strides) = (args.member(2)?.counts()?, args.member(3)?.counts()?);
-                Some(View { dtype, is_swapped: false, shape, strides, bytes })
+                Some(Strided { dtype, is_swapped: false, shape, strides, bytes })
             }
             _ => None,
         }
@@ -138,7 +139,7 @@ fn torch_storage(mut bytes: &[u8]) -> Option<(DType, &[u8])> {
 }
 
 /// An array as it lies in a pickle. Strides count elements.
-struct View<'a> {
+struct Strided<'a> {
     dtype: DType,
     is_swapped: bool,
     shape: Shape,
@@ -146,7 +147,7 @@ struct View<'a> {
     bytes: &'a [u8],
 }
 
-impl<'a> View<'a> {
+impl<'a> Strided<'a> {
     fn packed(
         bytes: Pickled<'_, 'a>,
         dtype: Pickled<'_, 'a>,

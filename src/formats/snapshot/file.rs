@@ -8,7 +8,7 @@ use crc32fast::Hasher;
 
 use super::layout::{self, FileColumn};
 use super::manifest::{CHECKSUM_ATTR, Manifest, TIME_ATTR, agree, damaged};
-use crate::dataset::{Array, Attr, Group, Kind, ranges};
+use crate::dataset::{Array, ArrayKind, Attr, Group, ranges};
 use crate::formats::carrier;
 use crate::lane::{Flags, Lineage, Moment};
 use crate::{Column, Error, Result, Schema, host};
@@ -22,7 +22,7 @@ pub(crate) struct SnapshotFile {
     /// The row at which each lane begins, and then the number of rows.
     offsets: Vec<usize>,
     pub saved_at: f64,
-    /// Of the manifest, which tells whether a file that is opened again is still the same.
+    /// The manifest's checksum, which tells whether a file that is opened again is still the same.
     checksum: Option<u64>,
     /// Empty while the file is closed.
     datasets: RefCell<Vec<Array>>,
@@ -50,7 +50,7 @@ impl SnapshotFile {
         let datasets = self.columns.iter().map(|spec| {
             let dataset = root.array(&spec.name)?;
             let shape = [&self.offsets[self.manifest.lanes.len()..], &spec.row_shape].concat();
-            if (dataset.kind(), dataset.shape()) != (Kind::Fixed(spec.dtype), &shape) {
+            if (dataset.kind(), dataset.shape()) != (ArrayKind::Fixed(spec.dtype), &shape) {
                 let FileColumn { name, dtype, .. } = spec;
                 return Err(damaged(&self.path, format_args!("{name:?} is not {dtype}{shape:?}")));
             }
@@ -81,7 +81,7 @@ impl SnapshotFile {
         Error::Format(format!("{:?} changed while it was read", self.path))
     }
 
-    /// Where its buffer stood.
+    /// Where the buffer stood when it wrote this file.
     pub fn moment(&self) -> Moment {
         let Manifest { lineage, origin, recording, lanes, .. } = &self.manifest;
         let incarnation = recording.as_ref().map(|recording| recording.incarnation);
@@ -137,7 +137,8 @@ impl SnapshotFile {
         (0..self.manifest.lanes.len()).try_for_each(|lane| self.verify_flags(lane))
     }
 
-    /// Checksums show that a file is as it was written, and this that a writer could have made it.
+    /// Checksums show that a file is as it was written, and this check that a writer could have
+    /// made its rows.
     fn verify_flags(&self, lane: usize) -> Result<()> {
         let (saved, episodic) = (&self.manifest.lanes[lane], self.schema.has_episodes());
         let first = saved.frame_rows();

@@ -13,6 +13,7 @@ use super::manifest::is_ours;
 use crate::error::{bail, ensure};
 use crate::formats::{atomic, carrier};
 use crate::lane::Moment;
+use crate::segment::{Locks, Token};
 use crate::{Error, Result, host};
 
 /// Files named `STEM-000001.h5` and so on.
@@ -53,6 +54,15 @@ impl Series {
         std::path::absolute(folder)
             .map_err(|error| Error::io(format!("cannot use {folder:?}"), error))
     }
+}
+
+/// Holds `folder` for the worker `own`, without leaving a file there. Fails if one of `rivals` has
+/// it, in a message that begins with `rival`.
+pub(crate) fn claim(folder: &Path, own: &Token, rivals: &[Token], rival: &str) -> Result<Locks> {
+    let locks = Locks::of_folder(folder).map_err(|error| atomic::cannot_write(folder, error))?;
+    let is_free = !locks.meets_rival(own, rivals);
+    ensure!(is_free, AlreadyExists, "{rival} {folder:?}; stop that, or choose another folder");
+    Ok(locks)
 }
 
 /// The files in `folder` that are not hidden, as drafts are. None if there is no such folder.
@@ -257,11 +267,6 @@ pub(crate) fn newest_file(folder: &Path, prefer: Prefer) -> Result<Option<Snapsh
         );
     }
     Ok(Some(part))
-}
-
-/// The path and the moment of [`newest_file`].
-pub(crate) fn newest_moment(folder: &Path, prefer: Prefer) -> Result<Option<(PathBuf, Moment)>> {
-    Ok(newest_file(folder, prefer)?.map(|part| (part.path.clone(), part.moment())))
 }
 
 /// The moment that a file was saved at, if it is one of ours and its manifest can be read.

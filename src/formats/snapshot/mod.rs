@@ -19,7 +19,7 @@ mod source;
 pub(super) mod write;
 
 pub use columns::Compression;
-pub(super) use folder::{Prefer, moment_of, newest_moment};
+pub(super) use folder::Prefer;
 pub use save::SaveOptions;
 pub use snapshotter::{Snapshotter, SnapshotterOptions};
 pub(super) use source::SnapshotSource;

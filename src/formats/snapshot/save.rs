@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::columns::Compression;
 use super::manifest::Manifest;
 use super::write::write;
-use crate::formats::atomic;
+use crate::formats::{atomic, carrier};
 use crate::lane::Pins;
 use crate::sample::setters;
 use crate::{Buffer, Result};
@@ -50,7 +50,9 @@ impl SaveOptions {
             pins.need(lane, saved.start);
         }
         pins.narrow();
-        write((draft, path), &buffer.values, &mut manifest, &mut pins, self.compression)
+        carrier::create(draft, path, |output| {
+            write(output, path, &buffer.values, &mut manifest, &mut pins, self.compression)
+        })
     }
 }
 

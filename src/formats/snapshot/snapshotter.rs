@@ -50,16 +50,14 @@ impl SnapshotterOptions {
             "the interval between snapshots is 0; give a positive one"
         );
         let (folder, lineage) = (SNAPSHOTS.prepare(folder)?, buffer.lanes.lineage()?);
-        let claim =
-            Locks::of_folder(&folder).map_err(|error| atomic::cannot_write(&folder, error))?;
         let own = buffer.lanes.segment().header.identity % WORKER_IDS;
         let others =
             [0..own, own + 1..WORKER_IDS].map(|ids| Token::Workers(Job::Snapshotting, ids));
-        ensure!(
-            !claim.meets_rival(&Token::Worker(Job::Snapshotting, own), &others),
-            AlreadyExists,
-            "snapshots of another buffer are being taken into {folder:?}; choose another folder"
+        let (own, rival) = (
+            Token::Worker(Job::Snapshotting, own),
+            "snapshots of another buffer are being taken into",
         );
+        let claim = folder::claim(&folder, &own, &others, rival)?;
         check_newest(&folder, &lineage)?;
         Ok(Rotation {
             buffer: buffer.clone(),
@@ -120,7 +118,7 @@ pub(crate) struct Rotation {
     lineage: Lineage,
     _claim: Locks,
     options: SnapshotterOptions,
-    /// Of the last try.
+    /// When the last try began, and the steps that were written by then.
     began: Instant,
     steps: u64,
 }

@@ -13,7 +13,7 @@ use crate::dataset::{Group, Restorable, StepChunk, StepSource, Summary, ranges};
 use crate::error::ensure;
 use crate::lane::{Flags, Moment};
 use crate::schema::Role;
-use crate::{Batch, Column, DType, Pad, Result};
+use crate::{Batch, Column, Pad, Result};
 
 /// Files of a recording that stay open while it is read.
 const OPEN_PARTS: usize = 32;
@@ -34,7 +34,6 @@ pub(crate) struct SnapshotSource {
     summary: Summary,
     parts: Vec<SnapshotFile>,
     runs: Vec<Vec<StepsInFile>>,
-    episodes: Vec<usize>,
     /// The parts that are open, in the order in which they were opened.
     open: RefCell<VecDeque<usize>>,
     /// For each lane, a step and its row in the saved rows: where the last read ended.
@@ -85,15 +84,10 @@ impl SnapshotSource {
 
     fn new(first: SnapshotFile) -> Result<Self> {
         let format = if first.manifest.recording.is_none() { "snapshot" } else { "recording" };
-        let schema = first.schema.clone();
-        let mut archive = Self {
-            summary: Summary { format, schema, steps: Vec::new(), left_out: Vec::new() },
-            parts: Vec::new(),
-            runs: Vec::new(),
-            episodes: Vec::new(),
-            open: RefCell::default(),
-            bookmarks: RefCell::default(),
-        };
+        let (steps, episodes, left_out) = Default::default();
+        let summary = Summary { format, schema: first.schema.clone(), steps, episodes, left_out };
+        let (parts, runs, open, bookmarks) = Default::default();
+        let mut archive = Self { summary, parts, runs, open, bookmarks };
         archive.add(first).map(|()| archive)
     }
 
@@ -106,7 +100,7 @@ impl SnapshotSource {
         );
         let lanes = self.runs.len().max(manifest.lanes.len());
         self.runs.resize_with(lanes, Vec::new);
-        self.episodes.resize(lanes, 0);
+        self.summary.episodes.resize(lanes, 0);
         self.summary.steps.resize(lanes, 0);
         for (lane, saved) in manifest.lanes.iter().enumerate().filter(|(_, it)| it.steps > 0) {
             let continues = manifest.recording.as_ref().is_some_and(|it| it.continues[lane])
@@ -115,7 +109,10 @@ impl SnapshotSource {
             let steps = before..before + saved.steps as usize;
             self.summary.steps[lane] = steps.end;
             self.runs[lane].push(StepsInFile { part: self.parts.len(), steps, rows, continues });
-            self.episodes[lane] += usize::from(!continues) + later_episodes(&part, lane)?;
+            if part.schema.has_episodes() {
+                self.summary.episodes[lane] +=
+                    usize::from(!continues) + later_episodes(&part, lane)?;
+            }
         }
         self.parts.push(part);
         self.note_open(self.parts.len() - 1);
@@ -212,10 +209,6 @@ impl StepSource for SnapshotSource {
         Ok(StepChunk { steps: transitions(part, lane, &rows)?, cut })
     }
 
-    fn marked_episodes(&self, lane: usize) -> Result<usize> {
-        Ok(if self.summary.schema.has_episodes() { self.episodes[lane] } else { 0 })
-    }
-
     fn by_file(&self, lane: usize, steps: Range<usize>) -> Vec<(usize, Range<usize>)> {
         let common = |own: &Range<usize>| own.start.max(steps.start)..own.end.min(steps.end);
         let files = self.runs[lane].iter().map(|run| (run.part, common(&run.steps)));
@@ -228,11 +221,6 @@ impl StepSource for SnapshotSource {
 
     fn snapshot(&self) -> Option<&dyn Restorable> {
         self.parts.first().filter(|part| part.manifest.recording.is_none()).map(|it| it as _)
-    }
-
-    fn start_rows(&self) -> usize {
-        let schema = &self.summary.schema;
-        if schema.has_episodes() { schema.stack() } else { 0 }
     }
 }
 
@@ -275,11 +263,9 @@ fn transitions(part: &SnapshotFile, lane: usize, rows: &[usize]) -> Result<Batch
             ("truncated", Flags::TRUNCATED, true),
             ("has_next", Flags::NO_NEXT, false),
         ] {
-            let mut column = Column::unfilled(DType::Bool, &[rows.len()])?;
-            for (out, &row) in column.bytes_mut().iter_mut().zip(&rows) {
-                *out = u8::from(flags[row].intersects(flag) == when);
-            }
-            batch.insert(key, column)?;
+            let values: Vec<_> =
+                rows.iter().map(|&row| flags[row].intersects(flag) == when).collect();
+            batch.insert(key, Column::new(&values)?)?;
         }
     }
     Ok(batch)

@@ -10,7 +10,6 @@ use super::layout::{self, Content, FileColumn};
 use super::manifest::{Manifest, StoredLane};
 use crate::dataset::ArraySink;
 use crate::error::ensure;
-use crate::formats::carrier;
 use crate::lane::{Flags, Lane, NO_SLOT, Pins, Place};
 use crate::segment::kill_point;
 use crate::values::{Access, Request, Values};
@@ -19,25 +18,9 @@ use crate::{Column, DType, Result, host};
 /// A piece costs a system call for each dataset, so none is smaller than this.
 const LEAST_PIECE_BYTES: usize = 64 << 10;
 
-/// Writes the rows of `manifest` to `temporary`, which errors call `path`. A snapshot's pins
+/// Writes the rows of `manifest` to `output`, which errors call `path`. A snapshot's pins
 /// rise as its rows are copied. A recording's stay, as its steps must be kept if the file fails.
 pub(crate) fn write(
-    (temporary, path): (&Path, &Path),
-    values: &Values,
-    manifest: &mut Manifest,
-    pins: &mut Pins,
-    compression: Option<Compression>,
-) -> Result<()> {
-    carrier::create(temporary, path, |output| {
-        copy_rows(output, path, values, manifest, pins, compression)?;
-        manifest.write(output)?;
-        kill_point("save.described");
-        Ok(())
-    })
-}
-
-/// Copies every column, and notes its checksum in `manifest`.
-fn copy_rows(
     output: &dyn ArraySink,
     path: &Path,
     values: &Values,
@@ -62,10 +45,10 @@ fn copy_rows(
         pending.retain(|(_, lane)| next[lane.index] < manifest.lanes[lane.index].end);
         pending.iter_mut().for_each(|(slack, lane)| *slack = lane.slack(next[lane.index]));
         pending.sort_by_key(|&(slack, _)| slack);
-        // Among very many lanes, looking at all of them for each piece would cost more than it.
+        // With very many lanes, sorting them again for each piece would cost more than the copy.
         for &(slack, lane) in &pending[..pending.len().div_ceil(16)] {
             let (saved, from) = (&manifest.lanes[lane.index], next[lane.index]);
-            // Small pieces first, so that every lane soon has some slack.
+            // A lane whose writer is close gets a small piece, so that the next lane is freed soon.
             let to = saved.end.min(from + slack.clamp(least as u64, most as u64));
             values.read_ahead(lane, from..saved.end.min(to + most as u64));
             PinnedRows::new(lane, saved, from..to).copy_all(values, &columns, &mut staging)?;
@@ -102,6 +85,8 @@ fn copy_rows(
         }
         manifest.crc32.insert(spec.name.clone(), whole.finalize());
     }
+    manifest.write(output)?;
+    kill_point("save.described");
     Ok(())
 }
 

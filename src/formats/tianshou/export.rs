@@ -29,7 +29,7 @@ pub(crate) fn write(
     refuse_nested(steps.schema(), "tianshou", &["reward"])?;
     let schema = steps.schema();
     let stack = if as_frames { common_stack(schema)? } else { 1 };
-    // Its next `add` would put None in a column of text, and its trainer stops at any None.
+    // Tianshou's next `add` would put None in a column of text, and its trainer stops at any None.
     refuse_text_extras(steps, "Tianshou")?;
     ensure!(
         steps.last_observations() != LastObservations::Some,

@@ -13,7 +13,7 @@ use crate::schema::{limits, top_key};
 
 use crate::{Column, DType, Error, Result, Value};
 
-/// The fields of its classes that hold nothing of a step, or only a second copy.
+/// The fields of Tianshou's classes that hold nothing of a step, or only a second copy.
 const BOOKKEEPING: [&str; 15] = [
     "_meta",
     "options",
@@ -32,7 +32,7 @@ const BOOKKEEPING: [&str; 15] = [
     "weight",
 ];
 
-/// Those that are numbers, in any version.
+/// The fields of Tianshou's classes that are numbers, in any version.
 pub(super) const SETTINGS: &str = "maxsize _maxsize _size _index _insertion_idx stack_num _stack buffer_num \
     cached_buffer_num _save_obs_next _save_s_ _save_only_last_obs _last_obs _sample_avail _avail \
     _ep_rew _ep_return _ep_len _ep_idx _ep_start_idx _alpha _beta _max_prio _min_prio _weight_norm \

@@ -1,4 +1,4 @@
-//! Columns of equal length, each with its part in a step: what every importer boils a file down to.
+//! Columns of equal length, each with its part in a step: the form that every importer gives a file.
 
 mod read;
 
