@@ -12,6 +12,7 @@ pub(crate) mod export;
 pub(crate) mod fill;
 pub(crate) mod import;
 mod placement;
+#[cfg_attr(not(feature = "hdf5"), allow(dead_code, reason = "only carriers read `Storage`"))]
 mod sink;
 mod source;
 mod transfer;

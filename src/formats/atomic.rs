@@ -45,6 +45,7 @@ pub(crate) fn create_file<T>(path: &Path, write: impl FnOnce(&Path) -> Result<T>
 /// Has `write` fill an empty folder, then syncs it and moves it to `path`.
 ///
 /// A folder that was at `path` is deleted: the caller must have checked that it may be.
+#[cfg_attr(not(feature = "hdf5"), allow(dead_code, reason = "only Minari exports a folder"))]
 pub(crate) fn replace_folder<T>(path: &Path, write: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
     let fill = |folder: &Path| {
         fs::create_dir(folder).map_err(|error| cannot_write(path, error))?;

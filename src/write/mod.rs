@@ -28,7 +28,6 @@ mod vector;
 pub(crate) use base::{BaseWriter, ChosenEnvs};
 #[cfg(feature = "python")]
 pub(crate) use check::CallValues;
-#[cfg(feature = "hdf5")]
 pub(crate) use check::RowCount;
 pub(crate) use claim::WantedLanes;
 pub(crate) use fields::Argument;
