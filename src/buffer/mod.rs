@@ -1,13 +1,19 @@
-//! The handle that hands out writers and samplers.
+//! The handle of a buffer: creating and attaching, its totals, updates, and moving its steps.
+//!
+//! It may use `segment`, `lane`, `values`, `write` and `sample`, and knows no file format. A
+//! [`Buffer`] holds the process's view of the lanes and their values, and hands that to each writer
+//! and sampler that it makes. Steps pass through those, and never through the handle.
 
+#[cfg(feature = "python")]
+mod moving;
 mod open;
 mod stats;
 mod update;
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use open::{AttachOptions, CreateOptions};
@@ -32,6 +38,8 @@ pub struct Buffer {
     pub(crate) lanes: Arc<Lanes>,
     pub(crate) values: Arc<Values>,
     read_outputs: Arc<[OutputColumn]>,
+    /// Where the steps have moved, if this handle or a clone of it moved them.
+    successor: Arc<OnceLock<Self>>,
 }
 
 impl Buffer {
@@ -41,7 +49,7 @@ impl Buffer {
         let lanes = Lanes::new(segment, schema)?;
         let (values, read_outputs) =
             (Values::new(lanes.clone())?, sample::of_read(&lanes.schema).into());
-        Ok(Self { lanes, values, read_outputs })
+        Ok(Self { lanes, values, read_outputs, successor: Arc::default() })
     }
 
     pub(crate) fn from_segment(segment: Segment, is_observer: bool) -> Result<Self> {
@@ -59,6 +67,30 @@ impl Buffer {
     /// Opens a buffer that exists. [`AttachOptions`] can wait for one.
     pub fn attach(location: impl Into<Location>) -> Result<Self> {
         AttachOptions::new().attach(location)
+    }
+
+    /// Goes on with the buffer that has the steps now, if an adapter has moved them to a new one.
+    ///
+    /// Until then a handle of the old buffer keeps its last counts, and fails with
+    /// [`Error::Closed`] to read, write or draw. Steps keep their ids in a move.
+    pub fn follow(&mut self) -> Result<()> {
+        while self.lanes.segment().has_ended() {
+            *self = self.successor.get().cloned().map_or_else(|| self.successor_by_name(), Ok)?;
+        }
+        Ok(())
+    }
+
+    fn successor_by_name(&self) -> Result<Self> {
+        let (lineage, location) = (self.lanes.lineage()?, self.lanes.segment().resolved_location());
+        match location.map(|it| AttachOptions::new().any_owner(true).attach(it)) {
+            Some(Ok(found)) if found.lanes.lineage()?.branch() == lineage.branch() => Ok(found),
+            None | Some(Ok(_) | Err(Error::NotFound(_))) => Err(Error::Closed(format!(
+                "the steps of {} have moved to a buffer with more rows or other fields, and no \
+                 name leads to it; give the buffer a name and keep that, or take a new handle",
+                self.location()
+            ))),
+            Some(Err(error)) => Err(error),
+        }
     }
 
     /// Its name or path.
@@ -103,9 +135,10 @@ impl Buffer {
 
     /// Waits until [`steps_written`](Self::steps_written) is at least `steps`.
     pub fn wait_for(&self, steps: u64, timeout: Duration) -> Result<()> {
-        let mut wait = Wait::new(timeout);
+        let (mut buffer, mut wait) = (self.clone(), Wait::new(timeout));
         loop {
-            let (written, location) = (self.steps_written(), self.location());
+            buffer.follow()?;
+            let (written, location) = (buffer.steps_written(), self.location());
             if written >= steps {
                 return Ok(());
             }
@@ -152,16 +185,13 @@ impl Buffer {
     /// Besides the fields it has `id`, `lane` and `priority` and, with episodes, `episode`, `step`
     /// and `has_next`.
     pub fn read(&self) -> Result<Batch> {
-        sample::read(&self.values, 0..self.lanes(), &self.read_outputs)
+        sample::read(self.live_values()?, 0..self.lanes(), &self.read_outputs)
     }
 
     /// Like [`read`](Self::read), for one lane.
     pub fn read_lane(&self, lane: usize) -> Result<Batch> {
-        sample::read(
-            &self.values,
-            self.lanes.checked_lane(lane)?.index..lane + 1,
-            &self.read_outputs,
-        )
+        let lane = self.lanes.checked_lane(lane)?.index;
+        sample::read(self.live_values()?, lane..lane + 1, &self.read_outputs)
     }
 
     /// Like [`read`](Self::read), for one lane or all, with only `id` and these keys or groups of keys.
@@ -175,14 +205,18 @@ impl Buffer {
             Some(lane) => self.lanes.checked_lane(lane)?.index..lane + 1,
             None => 0..self.lanes(),
         };
-        sample::read(&self.values, chosen, &sample::narrowed(&self.read_outputs, &keys)?)
+        sample::read(self.live_values()?, chosen, &sample::narrowed(&self.read_outputs, &keys)?)
     }
 
     /// The steps with these ids, as [`read`](Self::read) shows them, and zeros for -1.
     ///
     /// Fails with [`Error::Gone`] if one is not held.
     pub fn get(&self, ids: &[i64]) -> Result<Batch> {
-        sample::get(&self.values, ids, &self.read_outputs)
+        sample::get(self.live_values()?, ids, &self.read_outputs)
+    }
+
+    fn live_values(&self) -> Result<&Values> {
+        self.lanes.segment().ensure_live().map(|()| &*self.values)
     }
 
     /// Claims the free lane that was written least.

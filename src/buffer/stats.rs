@@ -76,6 +76,7 @@ fn of_lane(
 impl Buffer {
     /// Counts, recent returns and writers.
     pub fn stats(&self) -> Result<Stats> {
+        self.lanes.segment().ensure_live()?;
         let (mut recent, mut owners) = (Vec::new(), Owners::default());
         let lanes = self.lanes.iter().zip(self.lanes.obstructing_pids()?);
         let lanes = lanes.map(|(lane, pid)| of_lane(lane, pid, &mut owners, &mut recent));

@@ -19,6 +19,8 @@ mod priority;
 mod protocol;
 mod rate_limit;
 mod recover;
+#[cfg(feature = "python")]
+mod reopen;
 mod rows;
 mod saved;
 

@@ -85,3 +85,19 @@ pub(super) fn publish(file: &File, hidden: Option<&HiddenName>, path: &Path) -> 
         Err(error) => Err(Error::io(format!("cannot create {path:?}"), error)),
     }
 }
+
+/// Gives a draft the name `path` and the permissions of the file `old`, in its place, in one step.
+#[cfg(feature = "python")]
+pub(super) fn replace(
+    old: &File,
+    file: &File,
+    hidden: Option<&HiddenName>,
+    path: &Path,
+) -> Result<()> {
+    // Only a rename replaces a name, and it needs a name to start from.
+    let beside = HiddenName(path.with_file_name(format!("{HIDDEN_PREFIX}{:016x}", os::random())));
+    publish(file, hidden, &beside.0)?;
+    (old.metadata().and_then(|old| file.set_permissions(old.permissions())))
+        .and_then(|()| fs::rename(&beside.0, path))
+        .map_err(|error| Error::io(format!("cannot replace {path:?}"), error))
+}

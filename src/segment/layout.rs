@@ -133,7 +133,9 @@ pub(crate) struct Control {
     pub update_period: AtomicU64,
     /// Updates of earlier periods than this are on the disk.
     pub synced_period: AtomicU64,
-    _pad_settings: [AtomicU64; 3],
+    /// 0 while the segment is in use, and then the cause of its end.
+    pub ended: AtomicU64,
+    _pad_settings: [AtomicU64; 2],
     /// Reader slots that may hold pins.
     pub pinning: [AtomicU64; READERS / 64],
     _pad_pinning: [AtomicU64; 14],
@@ -231,8 +233,8 @@ mod tests {
             lane_slots schema_bytes ledger_entries log_entries field_offsets heads ledgers readers
             flags places priorities versions place_stride priority_stride feature_bytes checksum);
         documented!("Control", Control: max_priority rate_ratio rate_tolerance rate_thread boot
-            updates_flushed wrapped trailer created_at kept update_period synced_period pinning
-            logging rate_balance drawn);
+            updates_flushed wrapped trailer created_at kept update_period synced_period ended
+            pinning logging rate_balance drawn);
         documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed writer_pid
             earlier_steps earlier_episodes owner);
         documented!("Ledger entry", LedgerEntry: end number length total_reward);

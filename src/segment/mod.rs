@@ -9,6 +9,7 @@
 mod column;
 mod copy;
 mod draft;
+mod ending;
 mod kill_point;
 pub(crate) mod layout;
 pub(crate) mod location;

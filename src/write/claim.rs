@@ -114,6 +114,8 @@ impl ClaimedLanes {
                 ))
             })?;
         }
+        // Only now, since a move frees the lanes that this writer may have waited for.
+        lanes.segment().ensure_live()?;
         taken.sort_unstable();
         lanes.segment().warm();
         let writers = taken.iter().map(|&lane| LaneWriter::resume(lanes, lane)).collect();

@@ -76,6 +76,13 @@ impl LaneWriter {
         }
     }
 
+    /// Goes on with the episode of the lane's newest step, which has this place.
+    #[cfg(feature = "python")]
+    pub fn continue_episode(&mut self, newest: Place, total_reward: f64) {
+        (self.state, self.total_reward) = (EpisodeState::Open, total_reward);
+        self.place = Place { step: newest.step + 1, ..newest };
+    }
+
     fn close_episode(&mut self, state: EpisodeState) {
         self.place.episode += u64::from(self.place.step > 0);
         (self.state, self.place.step, self.place.lead, self.total_reward) = (state, 0, 0, 0.0);
@@ -122,7 +129,7 @@ impl LaneWriter {
             };
             values.put(position, slot, value);
             if leaf.role == Role::Reward {
-                self.total_reward += sum(leaf, value);
+                self.total_reward += reward_sum(leaf, value);
             }
         }
         let priority = call.priority(at).inspect(|&given| lanes.raise_default_priority(given));
@@ -237,7 +244,7 @@ fn is_zero(frame: &[u8]) -> bool {
 }
 
 #[inline(always)]
-fn sum(leaf: &Leaf, mut value: &[u8]) -> f64 {
+pub(crate) fn reward_sum(leaf: &Leaf, mut value: &[u8]) -> f64 {
     if let (DType::F32, Ok(scalar)) = (leaf.field.dtype, value.try_into()) {
         return f32::from_ne_bytes(scalar).into();
     }

@@ -31,6 +31,8 @@ pub(crate) use check::CallValues;
 pub(crate) use check::RowCount;
 pub(crate) use claim::WantedLanes;
 pub(crate) use fields::Argument;
+#[cfg(feature = "python")]
+pub(crate) use lane_writer::reward_sum;
 pub use single::{Step, Writer};
 pub use step::Autoreset;
 pub use vector::{Envs, VectorWriter};

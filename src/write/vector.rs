@@ -102,6 +102,11 @@ impl VectorWriter {
         Self { base, autoreset, all }
     }
 
+    #[cfg(feature = "python")]
+    pub(crate) fn continue_episode(&mut self, env: usize, newest: crate::lane::Place, total: f64) {
+        self.base.claim.writers[env].continue_episode(newest, total);
+    }
+
     pub(crate) fn reset_with<'a>(
         &mut self,
         envs: Envs<'_>,
