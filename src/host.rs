@@ -38,9 +38,9 @@ pub trait Host: Send + Sync {
     }
 }
 
-struct Plain;
+struct DefaultHost;
 
-impl Host for Plain {}
+impl Host for DefaultHost {}
 
 static PROCESS: OnceLock<Arc<dyn Host>> = OnceLock::new();
 
@@ -56,13 +56,13 @@ pub(crate) fn set_default(host: Arc<dyn Host>) {
 
 /// Runs `work` with `host` as this thread's [`Host`].
 pub fn with_host<T>(host: Arc<dyn Host>, work: impl FnOnce() -> T) -> T {
-    struct Restore(Option<Arc<dyn Host>>);
-    impl Drop for Restore {
+    struct RestoreHost(Option<Arc<dyn Host>>);
+    impl Drop for RestoreHost {
         fn drop(&mut self) {
             THREAD.set(self.0.take());
         }
     }
-    let _restore = Restore(THREAD.replace(Some(host)));
+    let _restore = RestoreHost(THREAD.replace(Some(host)));
     work()
 }
 
@@ -71,7 +71,7 @@ pub(crate) fn current() -> Arc<dyn Host> {
     THREAD
         .with_borrow(Clone::clone)
         .or_else(|| PROCESS.get().cloned())
-        .unwrap_or_else(|| Arc::new(Plain))
+        .unwrap_or_else(|| Arc::new(DefaultHost))
 }
 
 pub(crate) fn warn(message: &str) -> Result<()> {
@@ -97,7 +97,7 @@ pub(crate) struct Checkpoints {
 
 impl Checkpoints {
     const BYTES: usize = 4 << 20;
-    /// Getting Python's GIL back from a busy thread takes 5 ms.
+    /// How often other threads get a turn. Getting Python's GIL back from a busy one takes 5 ms.
     const TURN: Duration = Duration::from_millis(50);
 
     #[inline]
@@ -105,7 +105,7 @@ impl Checkpoints {
         Self { bytes: 0, yielded: None }
     }
 
-    /// Counts work that is worth a copy of so many bytes.
+    /// Counts work that took as long as copying so many bytes, and asks the host when it adds up.
     #[inline]
     pub fn after(&mut self, bytes: usize) -> Result<()> {
         self.bytes += bytes;

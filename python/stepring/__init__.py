@@ -1,6 +1,6 @@
 """A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
 
-from . import _arrays, _core, _errors, _infos, _progress, _rows  # noqa: F401
+from . import _arrays, _core, _errors, _infos, _rows
 from ._batch import Batch, _wrap
 from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__

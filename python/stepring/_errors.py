@@ -1,4 +1,4 @@
-"""The exceptions. The native module finds them here by name."""
+"""The exceptions, and the two functions through which the native module warns and waits."""
 
 import gc
 import sys

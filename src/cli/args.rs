@@ -31,19 +31,19 @@ pub(super) enum Command {
     /// List the named buffers
     Ls,
     /// Show a buffer's fields, totals and lanes
-    Stat(Target),
+    Stat(BufferArgs),
     /// Watch buffers and their writers live
-    Top(Top),
+    Top(TopArgs),
     /// Save a buffer into a folder, once or until stopped
-    Snapshot(Snapshot),
+    Snapshot(SnapshotArgs),
     /// Archive every step of a buffer into a folder, until stopped
-    Record(Record),
+    Record(RecordArgs),
     /// Make a buffer from a snapshot, a recording or another library's file
-    Load(Load),
+    Load(LoadArgs),
     /// Write a buffer in another library's format
-    Export(Export),
+    Export(ExportArgs),
     /// Say what a file or folder holds, and check a snapshot or a recording
-    Inspect(Input),
+    Inspect(FileArgs),
     /// Remove buffers; processes that have them open go on
     Rm {
         /// The buffers
@@ -62,7 +62,7 @@ pub(super) enum Command {
 }
 
 #[derive(Args)]
-pub(super) struct Target {
+pub(super) struct BufferArgs {
     /// The buffer
     #[arg(value_parser = location())]
     pub name: Location,
@@ -74,7 +74,7 @@ pub(super) struct Target {
     any_owner: bool,
 }
 
-impl Target {
+impl BufferArgs {
     pub fn attach(&self) -> Result<Buffer> {
         self.options().attach(self.name.clone())
     }
@@ -89,7 +89,7 @@ impl Target {
 }
 
 #[derive(Args)]
-pub(super) struct Top {
+pub(super) struct TopArgs {
     /// The buffers [default: all named ones]
     #[arg(value_name = "NAME", value_parser = location())]
     pub names: Vec<Location>,
@@ -102,7 +102,7 @@ pub(super) struct Top {
 }
 
 #[derive(Args)]
-pub(super) struct Saving {
+pub(super) struct SaveArgs {
     /// gzip, or gzip:1 to gzip:9
     #[arg(long, value_name = "KIND")]
     compression: Option<Compression>,
@@ -111,7 +111,7 @@ pub(super) struct Saving {
     max_stall: Option<Duration>,
 }
 
-impl Saving {
+impl SaveArgs {
     pub fn options(&self) -> SaveOptions {
         let options = SaveOptions::new().compression(self.compression);
         self.max_stall.map_or(options, |max_stall| options.max_stall(max_stall))
@@ -119,9 +119,9 @@ impl Saving {
 }
 
 #[derive(Args)]
-pub(super) struct Snapshot {
+pub(super) struct SnapshotArgs {
     #[command(flatten)]
-    pub target: Target,
+    pub target: BufferArgs,
     /// Where the snapshots go; it is made if need be
     pub folder: PathBuf,
     /// Go on, with one after each such time: 30s, 5m, 1h
@@ -134,13 +134,13 @@ pub(super) struct Snapshot {
     #[arg(long, value_name = "K", value_parser = count::<NonZeroUsize>, default_value = "3")]
     pub keep: NonZeroUsize,
     #[command(flatten)]
-    pub saving: Saving,
+    pub saving: SaveArgs,
 }
 
 #[derive(Args)]
-pub(super) struct Record {
+pub(super) struct RecordArgs {
     #[command(flatten)]
-    pub target: Target,
+    pub target: BufferArgs,
     /// Where the recording is, or is to be
     pub folder: PathBuf,
     /// Write what is new after this time at the latest
@@ -153,11 +153,11 @@ pub(super) struct Record {
     #[arg(long)]
     pub once: bool,
     #[command(flatten)]
-    pub saving: Saving,
+    pub saving: SaveArgs,
 }
 
 #[derive(Args)]
-pub(super) struct Input {
+pub(super) struct FileArgs {
     /// A file, or a folder with snapshots, a recording or a Minari dataset
     pub file: PathBuf,
     /// Say which dataset of a flat file is one of our keys, as in obs=sensors/joints
@@ -168,7 +168,7 @@ pub(super) struct Input {
     episode_length: Option<NonZeroUsize>,
 }
 
-impl Input {
+impl FileArgs {
     pub fn options(&self) -> LoadOptions {
         let mut options = LoadOptions::new();
         if let Some(steps) = self.episode_length {
@@ -179,9 +179,9 @@ impl Input {
 }
 
 #[derive(Args)]
-pub(super) struct Load {
+pub(super) struct LoadArgs {
     #[command(flatten)]
-    pub input: Input,
+    pub input: FileArgs,
     /// The buffer
     #[arg(value_parser = location())]
     pub name: Location,
@@ -200,9 +200,9 @@ pub(super) struct Load {
 }
 
 #[derive(Args)]
-pub(super) struct Export {
+pub(super) struct ExportArgs {
     #[command(flatten)]
-    pub target: Target,
+    pub target: BufferArgs,
     /// The file to write; for minari, the folder
     pub file: PathBuf,
     /// tianshou, tianshou-frames, d4rl, ding or minari

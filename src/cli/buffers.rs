@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::json;
 
-use super::args::Target;
+use super::args::BufferArgs;
 use super::console::Console;
 use super::text::{self, count, counted, figure, optional, safe, table};
 use crate::segment::location::remove_if_unused;
@@ -57,7 +57,7 @@ pub(super) fn ls(console: &Console) -> Result<()> {
     })
 }
 
-pub(super) fn stat(target: &Target, console: &Console) -> Result<()> {
+pub(super) fn stat(target: &BufferArgs, console: &Console) -> Result<()> {
     let buffer = target.observe()?;
     let stats = buffer.stats()?;
     let lanes = stats.lanes.iter().enumerate().map(|(at, lane)| {

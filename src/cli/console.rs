@@ -4,39 +4,29 @@ use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressDrawTarget;
 use parking_lot::Mutex;
+use procfs::FromRead;
+use procfs::process::Status;
 use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use super::progress::ProgressLine;
 use super::text::safe;
 use crate::{Buffer, Error, Host, Result};
 
-/// Work that ends sooner shows no bar.
-const QUIET: Duration = Duration::from_millis(300);
 /// Signals this close together are one request: `timeout` signals its child and then its group.
 const ECHO: Duration = Duration::from_millis(100);
 
-struct Task {
-    name: String,
-    began: Instant,
-    bar: Option<ProgressBar>,
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
-    }
-}
-
+/// The [`Host`] of a command, and where its results are printed.
 pub(super) struct Console {
     pub json: bool,
     signalled: Arc<AtomicBool>,
     /// A buffer whose removal stops the work, as a signal does.
     followed: Mutex<Option<Buffer>>,
-    task: Mutex<Option<Task>>,
+    progress: ProgressLine,
 }
 
 impl Console {
@@ -46,10 +36,11 @@ impl Console {
             signal_hook::flag::register(signal, signalled.clone())
                 .map_err(|error| Error::io("cannot handle signals", error))?;
         }
-        Ok(Arc::new(Self { json, signalled, followed: Mutex::default(), task: Mutex::default() }))
+        let progress = ProgressLine::new(Duration::from_millis(300), ProgressDrawTarget::stderr);
+        Ok(Arc::new(Self { json, signalled, followed: Mutex::default(), progress }))
     }
 
-    /// Prints `value` as JSON or else `text`, unless that is empty.
+    /// Prints `value` under `--json`, and `text` otherwise. An empty text prints nothing.
     pub fn report(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         self.clear();
         let line = if self.json { json(value) } else { text() };
@@ -61,10 +52,11 @@ impl Console {
 
     /// Takes the progress bar away.
     pub fn clear(&self) {
-        self.task.lock().take();
+        self.progress.clear();
     }
 
-    /// Runs `work` until a signal comes or `buffer` is removed. The next signal stops what follows.
+    /// Runs `work` until a signal comes or `buffer` is removed. That signal is then forgotten, so
+    /// the command can finish its files, and a second signal stops that too.
     pub fn until_stopped(&self, buffer: &Buffer, work: impl FnOnce() -> Result<()>) -> Result<()> {
         *self.followed.lock() = Some(buffer.clone());
         let ended = work();
@@ -80,7 +72,7 @@ impl Console {
     }
 }
 
-/// JSON with no control character in it, not even those that the format lets stand.
+/// JSON with no control character in it, not even those that JSON allows.
 fn json(value: &impl Serialize) -> String {
     let text = serde_json::to_string(value).expect("strings and numbers always serialise");
     let escape = |it: char| match it.is_control() {
@@ -92,10 +84,7 @@ fn json(value: &impl Serialize) -> String {
 
 /// False for a signal that we were started to ignore, as `nohup` does.
 fn is_heeded(signal: i32) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask >> (signal - 1) & 1 == 0)
+    Status::from_file("/proc/self/status").is_ok_and(|it| it.sigign >> (signal - 1) & 1 == 0)
 }
 
 impl Host for Console {
@@ -111,25 +100,7 @@ impl Host for Console {
         if self.signalled.load(Relaxed) || is_removed { Err(Error::Interrupted) } else { Ok(()) }
     }
 
-    fn progress(&self, name: &str, done: u64, total: u64) {
-        let mut task = self.task.lock();
-        task.take_if(|task| task.name != name);
-        let task = task.get_or_insert_with(|| Task {
-            name: name.into(),
-            began: Instant::now(),
-            bar: None,
-        });
-        if task.began.elapsed() >= QUIET {
-            let bar = task.bar.get_or_insert_with(|| {
-                let template =
-                    "{wide_msg} {bar:24} {decimal_bytes}/{decimal_total_bytes}, {eta} left";
-                let style = ProgressStyle::with_template(template).expect("the template is valid");
-                ProgressBar::new(total)
-                    .with_style(style)
-                    .with_message(safe(name))
-                    .with_position(done)
-            });
-            bar.set_position(done);
-        }
+    fn progress(&self, task: &str, done: u64, total: u64) {
+        self.progress.show(task, done, total);
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::args::{Export, Input, Load, Record, Snapshot};
+use super::args::{ExportArgs, FileArgs, LoadArgs, RecordArgs, SnapshotArgs};
 use super::console::Console;
 use super::text::{self, count, counted, safe};
 use crate::formats::Routine;
@@ -19,7 +19,7 @@ fn unless_unread(reported: Result<()>) -> Result<()> {
     if let Err(Error::Io { .. }) = reported { Ok(()) } else { reported }
 }
 
-pub(super) fn snapshot(args: &Snapshot, console: &Console) -> Result<()> {
+pub(super) fn snapshot(args: &SnapshotArgs, console: &Console) -> Result<()> {
     let buffer = args.target.attach()?;
     let mut options = Snapshotter::options().keep(args.keep.get()).save(args.saving.options());
     options = args.every.map_or(options, |interval| options.every(interval));
@@ -40,7 +40,7 @@ pub(super) fn snapshot(args: &Snapshot, console: &Console) -> Result<()> {
     report(rotation.take()?)
 }
 
-pub(super) fn record(args: &Record, console: &Console) -> Result<()> {
+pub(super) fn record(args: &RecordArgs, console: &Console) -> Result<()> {
     let buffer = args.target.attach()?;
     let options = Recorder::options().every(args.every).file_bytes(args.file_bytes.get());
     let mut recording = options.save(args.saving.options()).recording(&buffer, &args.folder)?;
@@ -56,7 +56,7 @@ pub(super) fn record(args: &Record, console: &Console) -> Result<()> {
     report(last.as_ref().unwrap_or(&args.folder), recording.totals())
 }
 
-pub(super) fn load(args: &Load, console: &Console) -> Result<()> {
+pub(super) fn load(args: &LoadArgs, console: &Console) -> Result<()> {
     let (mut options, file) = (args.input.options().exist_ok(args.exist_ok), &args.input.file);
     (options.capacity, options.lanes) = (args.capacity.map(Into::into), args.lanes.map(Into::into));
     let buffer = if args.append {
@@ -77,12 +77,12 @@ pub(super) fn load(args: &Load, console: &Console) -> Result<()> {
     })
 }
 
-pub(super) fn export(args: &Export, console: &Console) -> Result<()> {
+pub(super) fn export(args: &ExportArgs, console: &Console) -> Result<()> {
     args.target.attach()?.export_without(&args.file, args.format, &args.without)?;
     console.report(&json!({ "path": args.file.to_string_lossy() }), || shown(&args.file))
 }
 
-pub(super) fn inspect(input: &Input, console: &Console) -> Result<()> {
+pub(super) fn inspect(input: &FileArgs, console: &Console) -> Result<()> {
     let info = input.options().inspect(&input.file)?;
     let steps = info.steps.iter().sum::<usize>() as u64;
     let fields: serde_json::Map<_, _> =

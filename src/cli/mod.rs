@@ -1,9 +1,14 @@
 //! The `stepring` command. The binary and the wheel's script both call [`run`].
+//!
+//! It owns the command line and all that is printed, and holds no replay logic: it calls `buffer`
+//! and `formats`. `args` parses the words, and a function in `buffers`, `files` or `top` does the
+//! work. Results, warnings and progress go out through `console`, worded with the help of `text`.
 
 mod args;
 mod buffers;
 mod console;
 mod files;
+pub(crate) mod progress;
 mod quantity;
 mod text;
 mod top;

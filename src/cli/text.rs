@@ -2,15 +2,15 @@
 
 use std::fmt::Display;
 
+use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{DecimalBytes, HumanCount};
-use ratatui::text::Span;
 
 use crate::schema::describe;
 use crate::{Location, Schema};
 
 /// Text from a user or a file, with nothing in it that a terminal would obey.
 pub(super) fn safe(text: &str) -> String {
-    // Rust's escaping goes further than that: these are harmless, and some scripts need them.
+    // Rust would escape these too, but they are harmless, and some languages need them.
     let is_harmless = |it| {
         matches!(
             it,
@@ -67,18 +67,13 @@ pub(super) fn table<const N: usize>(
     left: &[usize],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let columns = |cell: &str| Span::raw(cell).width();
-    let width = |at: usize| rows.iter().map(|row| columns(&row[at])).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).enumerate().map(|(at, (cell, width))| {
-            let padding = " ".repeat(width - columns(cell));
-            if left.contains(&at) { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
-        });
-        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for (at, column) in table.column_iter_mut().enumerate() {
+        let side = if left.contains(&at) { CellAlignment::Left } else { CellAlignment::Right };
+        column.set_padding((0, 2)).set_cell_alignment(side);
+    }
+    table.trim_fmt()
 }
 
 pub(super) fn fields(schema: &Schema) -> String {

@@ -3,6 +3,7 @@
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 
+use super::Object;
 use super::array::Loans;
 use super::batch::{flatten, to_python};
 use super::convert::{self, count, location, optional_count};
@@ -16,13 +17,11 @@ use crate::sample::flat_ids;
 use crate::segment::Segment;
 use crate::{AttachOptions, Autoreset, Location, Record, Result, Schema};
 
-type Object<'py> = Bound<'py, PyAny>;
-
-#[pyclass(frozen, module = "stepring._core")]
-pub(super) struct Buffer(pub crate::Buffer);
+#[pyclass(frozen, module = "stepring._core", name = "Buffer")]
+pub(super) struct PyBuffer(pub crate::Buffer);
 
 #[pymethods]
-impl Buffer {
+impl PyBuffer {
     #[staticmethod]
     fn create(
         name: &Object<'_>,

@@ -4,15 +4,14 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
-use super::buffer::Buffer;
+use super::Object;
+use super::buffer::PyBuffer;
 use super::convert::{location, optional_count};
 use super::exit::argument;
 use super::progress::long_work;
 use crate::error::bail;
 use crate::formats::tianshou::settings;
 use crate::{LoadOptions, Result};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 #[pyfunction]
 pub(super) fn load(
@@ -23,17 +22,17 @@ pub(super) fn load(
     keys: &Object<'_>,
     episode_length: &Object<'_>,
     exist_ok: bool,
-) -> Result<Buffer> {
+) -> Result<PyBuffer> {
     let mut options = reading(keys, episode_length)?.exist_ok(exist_ok);
     options.capacity = optional_count(capacity, "capacity")?;
     options.lanes = optional_count(lanes, "lanes")?;
     let location = location(name)?;
-    long_work(name.py(), || options.load(path, location)).map(Buffer)
+    long_work(name.py(), || options.load(path, location)).map(PyBuffer)
 }
 
 #[pyfunction]
 pub(super) fn append(
-    buffer: &Buffer,
+    buffer: &PyBuffer,
     #[pyo3(from_py_with = argument)] path: PathBuf,
     keys: &Object<'_>,
     episode_length: &Object<'_>,
@@ -45,7 +44,7 @@ pub(super) fn append(
 #[pyfunction]
 pub(super) fn export(
     py: Python<'_>,
-    buffer: &Buffer,
+    buffer: &PyBuffer,
     #[pyo3(from_py_with = argument)] path: PathBuf,
     format: &str,
     without: Vec<String>,

@@ -1,4 +1,12 @@
 //! `stepring._core`, the private module behind the Python package.
+//!
+//! It owns the conversion of arguments, results and errors, and how calls live with the GIL, signals
+//! and forks. It may use any other module, and none uses it. It imports no Python module of ours:
+//! the package passes in `callbacks`.
+//!
+//! On the way in, `array` borrows NumPy's bytes, and `arguments` hands them to a writer. On the way
+//! out, `batch` gives each column to NumPy without a copy, and `convert` makes errors exceptions.
+//! A class named `PyThing` wraps the crate's `Thing`, and Python knows it as `Thing`.
 
 mod arguments;
 mod array;
@@ -55,12 +63,12 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<batches::PyBatches>()?;
     module.add_class::<batches::Prefetch>()?;
-    module.add_class::<buffer::Buffer>()?;
+    module.add_class::<buffer::PyBuffer>()?;
     module.add_class::<mix::PyMix>()?;
     module.add_class::<sampler::PyLease>()?;
     module.add_class::<sampler::PySampler>()?;
-    module.add_class::<store::Recorder>()?;
-    module.add_class::<store::Snapshotter>()?;
+    module.add_class::<store::PyRecorder>()?;
+    module.add_class::<store::PySnapshotter>()?;
     module.add_class::<threads::Stop>()?;
     module.add_class::<writer::PyVectorWriter>()?;
     module.add_class::<writer::PyWriter>()?;

@@ -3,59 +3,58 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use indicatif::ProgressDrawTarget;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use super::exit::in_python;
+use crate::cli::progress::ProgressLine;
 use crate::{Host, Result, host, with_host};
 
-/// Taking the GIL from a busy thread costs 5 ms, so it is not done for every chunk.
-const PAUSE: Duration = Duration::from_millis(50);
+/// How often Python is asked for signals. Taking the GIL from a busy thread costs 5 ms.
+const CHECK_EVERY: Duration = Duration::from_millis(50);
 
 /// Runs `work` with the GIL released.
 pub(super) fn long_work<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
-    let line = in_python(py, || py.import("stepring._progress")?.call_method0("Line"))?.unbind();
-    let state = Mutex::new((Instant::now(), None));
-    let host = Arc::new(Working { outer: host::current(), line, state });
+    // A notebook shows what is written to standard error, although that is no terminal there.
+    let screen =
+        match in_python(py, || py.import("sys")?.getattr("modules")?.contains("ipykernel"))? {
+            true => || ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 5),
+            false => ProgressDrawTarget::stderr,
+        };
+    let (line, checked) =
+        (ProgressLine::new(Duration::from_secs(1), screen), Instant::now().into());
+    let host = Arc::new(LongWorkHost { outer: host::current(), line, checked });
     let done = py.detach(|| with_host(host.clone(), work));
-    in_python(py, || host.line.call_method0(py, "clear"))?;
+    host.line.clear();
     done
 }
 
-struct Working {
+struct LongWorkHost {
     outer: Arc<dyn Host>,
-    line: Py<PyAny>,
-    /// When Python was last called, and the progress since.
-    state: Mutex<(Instant, Option<Report>)>,
+    line: ProgressLine,
+    /// When Python was last asked for signals.
+    checked: Mutex<Instant>,
 }
 
-type Report = (String, u64, u64);
-
-impl Host for Working {
+impl Host for LongWorkHost {
     fn warn(&self, message: &str) -> Result<()> {
-        Python::try_attach(|py| in_python(py, || self.line.call_method0(py, "clear")))
-            .transpose()?;
+        self.line.clear();
         self.outer.warn(message)
     }
 
     fn check(&self) -> Result<()> {
-        let mut state = self.state.lock();
-        if state.0.elapsed() < PAUSE {
+        if self.checked.lock().elapsed() < CHECK_EVERY {
             return Ok(());
         }
-        let (_, report) = std::mem::replace(&mut *state, (Instant::now(), None));
-        drop(state);
-        if let Some(report) = report {
-            Python::try_attach(|py| in_python(py, || self.line.call_method1(py, "show", report)))
-                .transpose()?;
-        }
+        *self.checked.lock() = Instant::now();
         self.outer.check()
     }
 
     fn progress(&self, task: &str, done: u64, total: u64) {
-        self.state.lock().1 = Some((task.into(), done, total));
+        self.line.show(task, done, total);
     }
 }

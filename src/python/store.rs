@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
-use super::buffer::Buffer;
+use super::Object;
+use super::buffer::PyBuffer;
 use super::convert::{count, optional_count};
 use super::exit::argument;
 use super::progress::long_work;
@@ -12,17 +13,15 @@ use super::threads::Shared;
 use crate::error::ensure;
 use crate::{FOREVER, Result, SaveOptions};
 
-type Object<'py> = Bound<'py, PyAny>;
-
 /// The compression and `max_stall`.
-type Saving = (Option<String>, Option<f64>);
+type SaveArguments = (Option<String>, Option<f64>);
 
 fn duration(seconds: f64, name: &str) -> Result<std::time::Duration> {
     ensure!(seconds >= 0.0, Schema, "{name} is {seconds}; give a positive number of seconds");
     Ok(std::time::Duration::try_from_secs_f64(seconds).unwrap_or(FOREVER))
 }
 
-fn save_options((compression, max_stall): Saving) -> Result<SaveOptions> {
+fn save_options((compression, max_stall): SaveArguments) -> Result<SaveOptions> {
     let options = SaveOptions::new().compression(compression.map(|it| it.parse()).transpose()?);
     Ok(options.max_stall(duration(max_stall.unwrap_or(f64::INFINITY), "max_stall")?))
 }
@@ -30,28 +29,29 @@ fn save_options((compression, max_stall): Saving) -> Result<SaveOptions> {
 #[pyfunction]
 pub(super) fn save(
     py: Python<'_>,
-    buffer: &Buffer,
+    buffer: &PyBuffer,
     #[pyo3(from_py_with = argument)] path: PathBuf,
-    #[pyo3(from_py_with = argument)] saving: Saving,
+    #[pyo3(from_py_with = argument)] saving: SaveArguments,
 ) -> Result<()> {
     let options = save_options(saving)?;
     long_work(py, || options.save(&buffer.0, path))
 }
 
-/// Its thread may want the GIL for a warning, so the package never drops one that runs.
-#[pyclass(frozen, module = "stepring._core")]
-pub(super) struct Snapshotter(Shared<crate::Snapshotter>);
+/// The package never drops one that is running: the drop would wait, with the GIL, for a thread that
+/// may need the GIL to give a warning.
+#[pyclass(frozen, module = "stepring._core", name = "Snapshotter")]
+pub(super) struct PySnapshotter(Shared<crate::Snapshotter>);
 
 #[pymethods]
-impl Snapshotter {
+impl PySnapshotter {
     #[new]
     fn new(
-        buffer: &Buffer,
+        buffer: &PyBuffer,
         #[pyo3(from_py_with = argument)] folder: PathBuf,
         #[pyo3(from_py_with = argument)] every_seconds: Option<f64>,
         every_steps: &Object<'_>,
         keep: &Object<'_>,
-        #[pyo3(from_py_with = argument)] saving: Saving,
+        #[pyo3(from_py_with = argument)] saving: SaveArguments,
     ) -> Result<Self> {
         let mut options =
             crate::Snapshotter::options().keep(count(keep, "keep")?).save(save_options(saving)?);
@@ -70,19 +70,19 @@ impl Snapshotter {
     }
 }
 
-/// Like [`Snapshotter`], never dropped while it runs.
-#[pyclass(frozen, module = "stepring._core")]
-pub(super) struct Recorder(Shared<crate::Recorder>);
+/// Like [`PySnapshotter`], never dropped while it runs.
+#[pyclass(frozen, module = "stepring._core", name = "Recorder")]
+pub(super) struct PyRecorder(Shared<crate::Recorder>);
 
 #[pymethods]
-impl Recorder {
+impl PyRecorder {
     #[new]
     fn new(
-        buffer: &Buffer,
+        buffer: &PyBuffer,
         #[pyo3(from_py_with = argument)] folder: PathBuf,
         #[pyo3(from_py_with = argument)] every_seconds: f64,
         file_bytes: &Object<'_>,
-        #[pyo3(from_py_with = argument)] saving: Saving,
+        #[pyo3(from_py_with = argument)] saving: SaveArguments,
     ) -> Result<Self> {
         let options = crate::Recorder::options()
             .every(duration(every_seconds, "every_seconds")?)

@@ -46,7 +46,7 @@ impl Host for Interpreter {
     }
 }
 
-/// Ends the waits of a thread that no signal reaches.
+/// Lets one thread interrupt another's waits. Signals cannot: Python handles them in the main thread.
 #[pyclass(frozen, module = "stepring._core")]
 #[derive(Default)]
 pub(super) struct Stop(Arc<Interpreter>);
@@ -94,7 +94,7 @@ impl Deadline {
 /// Its lock is polled rather than waited on, so that Ctrl-C works and a fork cannot hang on it.
 pub(super) struct Shared<T> {
     value: Mutex<Option<T>>,
-    /// Touched only under the GIL, so never locked at a fork.
+    /// This is locked only while the GIL is held, so a fork never finds it locked.
     turns: Mutex<Turns>,
     noun: &'static str,
 }

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use procfs::{FromRead, ProcessCGroups};
 use rand::TryRng;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
@@ -15,14 +16,14 @@ use crate::{Error, Result, host};
 
 pub(super) const SHARED_MEMORY: &str = "/dev/shm";
 
-/// Fresh from the kernel, so that it differs across a fork.
+/// A random number straight from the kernel, so that a forked child does not repeat its parent's.
 pub(crate) fn random() -> u64 {
     rand::rngs::SysRng.try_next_u64().expect("the kernel gives random bytes")
 }
 
-/// Differs from one boot of the machine to the next. None where /proc shows only processes.
+/// A number that differs for each boot of the machine. `None` where /proc shows only processes.
 pub(crate) fn boot() -> Option<u64> {
-    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let id = procfs::sys::kernel::random::boot_id().ok()?;
     let digits = id.chars().filter_map(|digit| digit.to_digit(16));
     Some(digits.take(16).fold(0, |boot, digit| boot << 4 | u64::from(digit)))
 }
@@ -32,7 +33,7 @@ pub(crate) fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-/// Opening this gives a new description of the same file, even one without a name.
+/// A path that opens `file` again, even if it has no name. The new handle has locks of its own.
 pub(super) fn reopening_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
@@ -70,7 +71,8 @@ pub(super) fn reserve(file: &File, bytes: u64, folder: Option<&Path>) -> Result<
             free / 1_000_000
         );
     }
-    // `fallocate` looks at neither limit: past them, the kernel kills a process instead.
+    // `fallocate` does not fail when the machine or the cgroup runs out of memory. The kernel kills
+    // a process instead, so both limits are checked first.
     if is_in_memory(file) {
         for (room, what) in [(free_memory(), "the machine"), (cgroup_room(), "this cgroup")] {
             let room = room.unwrap_or(u64::MAX);
@@ -103,12 +105,13 @@ pub(super) fn reserve(file: &File, bytes: u64, folder: Option<&Path>) -> Result<
     Ok(())
 }
 
-/// The number after `name` in a file of such lines.
+/// The number after `name`, in a text whose lines each have a name and a number.
 fn figure(text: &str, name: &str) -> Option<u64> {
     let mut lines = text.lines().map(str::split_whitespace);
     lines.find_map(|mut words| (words.next()? == name).then(|| words.next()?.parse().ok())?)
 }
 
+/// `procfs::Meminfo` is not used, because it fails where a line is missing, as some are in gVisor.
 fn free_memory() -> Option<u64> {
     let text = fs::read_to_string("/proc/meminfo").ok()?;
     Some((figure(&text, "MemAvailable:")? + figure(&text, "SwapFree:")?) * 1024)
@@ -116,12 +119,11 @@ fn free_memory() -> Option<u64> {
 
 /// The least room under the memory limit of this process's cgroup or of any above it.
 fn cgroup_room() -> Option<u64> {
-    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let rooms = groups.lines().filter_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let (root, limit, usage, prefix) = match controllers {
-            "" => ("/sys/fs/cgroup", "memory.max", "memory.current", ""),
-            "memory" => (
+    let groups = ProcessCGroups::from_file("/proc/self/cgroup").ok()?;
+    let rooms = groups.into_iter().filter_map(|own| {
+        let (root, limit, usage, prefix) = match &own.controllers[..] {
+            [] => ("/sys/fs/cgroup", "memory.max", "memory.current", ""),
+            names if names.iter().any(|name| name == "memory") => (
                 "/sys/fs/cgroup/memory",
                 "memory.limit_in_bytes",
                 "memory.usage_in_bytes",
@@ -137,7 +139,7 @@ fn cgroup_room() -> Option<u64> {
             let used = number(usage)?.saturating_sub(cached("active") + cached("inactive"));
             Some(number(limit)?.saturating_sub(used))
         };
-        Path::new(path.trim_start_matches('/')).ancestors().filter_map(room).min()
+        Path::new(own.pathname.trim_start_matches('/')).ancestors().filter_map(room).min()
     });
     rooms.min()
 }

@@ -16,14 +16,14 @@ COMMAND = [sys.executable, "-m", "stepring"]
 
 
 class Terminal:
-    def __init__(self, *arguments, columns=110, rows=24):
+    def __init__(self, *arguments, command=COMMAND, columns=110, rows=24):
         self.ours, self.theirs = os.openpty()
         self.screen = pyte.Screen(columns, rows)
         self.stream, self.received = pyte.ByteStream(self.screen), b""
         self.resize(columns, rows)
         self.settings = termios.tcgetattr(self.theirs)
         self.process = subprocess.Popen(
-            [*COMMAND, *map(str, arguments)],
+            [*command, *map(str, arguments)],
             stdin=self.theirs,
             stdout=self.theirs,
             stderr=self.theirs,

@@ -1,10 +1,11 @@
 """Where a file's steps go: new buffers of any size, and buffers that exist."""
 
 import contextlib
-import io
 import os
 import re
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import stepring as sr
 from filing import SAMPLES, assert_holds, transitions, write
 from stamping import unordered
+from terminal import Terminal
 
 pytestmark = pytest.mark.filterwarnings("error")
 STEPS = transitions([4, 3, 5, 6, 2, 4])
@@ -146,22 +148,37 @@ def test_ctrl_c_stops_a_load_and_an_export_and_leaves_nothing(large, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-class Terminal(io.StringIO):
-    """Presses Ctrl-C on seeing the first figures."""
+# A load asks for signals as it goes, so a handler that sleeps makes it as slow as a large one.
+SLOW_LOAD = """
+import signal, sys, time, types
+import stepring as sr
 
-    def isatty(self):
-        return True
+def dawdle(*_):
+    time.sleep(0.6)
+    if next(turns, None):
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
 
-    def flush(self):
-        if self.getvalue().endswith("MB"):
-            os.kill(os.getpid(), signal.SIGINT)
+if sys.argv[2] == "notebook":
+    sys.modules["ipykernel"] = types.ModuleType("ipykernel")
+turns = iter(range(1, 5))
+signal.signal(signal.SIGALRM, dawdle)
+signal.setitimer(signal.ITIMER_REAL, 0.02)
+sr.load(sys.argv[1])
+signal.setitimer(signal.ITIMER_REAL, 0)
+print("done")
+"""
+PROGRESS = re.compile(rb"loading .* [\d.]+ [kM]?B/[\d.]+ MB")
 
 
-def test_progress_shows_on_a_terminal_and_is_wiped(large, monkeypatch):
-    monkeypatch.setattr("sys.stderr", terminal := Terminal())
-    monkeypatch.setattr("stepring._progress._QUIET_SECONDS", 0)
-    with pytest.raises(KeyboardInterrupt):
-        sr.load(large)
-    _, shown, wiped, _ = terminal.getvalue().split("\r")
-    assert re.fullmatch(r"loading .*: \d+% of \d+ MB", shown)
-    assert wiped == " " * len(shown)
+def test_progress_shows_on_a_terminal_and_is_wiped(large):
+    with Terminal(large, "script", command=[sys.executable, "-c", SLOW_LOAD]) as terminal:
+        assert terminal.status() == 0
+        assert PROGRESS.search(terminal.received)
+        assert terminal.text().split() == ["done"]
+
+
+@pytest.mark.parametrize("host", ["script", "notebook"])
+def test_progress_goes_to_a_pipe_only_in_a_notebook(large, host):
+    ran = subprocess.run([sys.executable, "-c", SLOW_LOAD, large, host], capture_output=True)
+    assert ran.returncode == 0
+    assert PROGRESS.search(ran.stderr) if host == "notebook" else ran.stderr == b""

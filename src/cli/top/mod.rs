@@ -10,8 +10,8 @@ use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::DefaultTerminal;
 
 use self::screen::Screen;
-use self::watch::Watch;
-use super::args::Top;
+use self::watch::Watcher;
+use super::args::TopArgs;
 use super::buffers::observe;
 use super::console::Console;
 use crate::{Error, Host, Result};
@@ -21,9 +21,9 @@ const SLICE: Duration = Duration::from_millis(50);
 /// The first figures come this soon, however long the interval.
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(super) fn run(args: &Top, console: &Console) -> Result<()> {
+pub(super) fn run(args: &TopArgs, console: &Console) -> Result<()> {
     args.names.iter().try_for_each(|name| observe(name.clone()).map(drop))?;
-    let mut watch = Watch::new(args.names.clone());
+    let mut watch = Watcher::new(args.names.clone());
     watch.look()?;
     if args.once || console.json || !io::stdout().is_terminal() {
         let began = Instant::now();
@@ -50,7 +50,7 @@ fn failure(error: io::Error) -> Error {
 
 fn show(
     terminal: &mut DefaultTerminal,
-    watch: &mut Watch,
+    watch: &mut Watcher,
     interval: Duration,
     console: &Console,
 ) -> Result<()> {

@@ -9,7 +9,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType, Paragraph, Row, Table, TableState, Wrap};
 
-use super::watch::{LaneView, State, View};
+use super::watch::{BufferSummary, LaneState, LaneSummary};
 use crate::cli::text::{self, count, counted, figure, optional, safe};
 
 const BUFFER_HEADER: [&str; 7] =
@@ -37,7 +37,7 @@ impl Screen {
         self.page = self.page.saturating_add_signed(by);
     }
 
-    pub fn draw(&mut self, frame: &mut Frame<'_>, views: &[View]) {
+    pub fn draw(&mut self, frame: &mut Frame<'_>, views: &[BufferSummary]) {
         let height = (views.len().max(1) + 3).min((frame.area().height as usize / 2).max(4));
         let [upper, lower, keys] =
             Layout::vertical([Length(height as u16), Fill(1), Length(1)]).areas(frame.area());
@@ -59,7 +59,7 @@ impl Screen {
         }
     }
 
-    fn draw_buffers(&mut self, frame: &mut Frame<'_>, area: Rect, views: &[View]) {
+    fn draw_buffers(&mut self, frame: &mut Frame<'_>, area: Rect, views: &[BufferSummary]) {
         let bar = if area.width >= WIDE { FILL_CELLS } else { 0 };
         let longest =
             views.iter().map(|view| Span::raw(safe(&view.name)).width()).max().unwrap_or(0);
@@ -82,7 +82,7 @@ impl Screen {
         frame.render_stateful_widget(table, area, &mut self.buffers);
     }
 
-    fn draw_lanes(&mut self, frame: &mut Frame<'_>, area: Rect, view: &View) {
+    fn draw_lanes(&mut self, frame: &mut Frame<'_>, area: Rect, view: &BufferSummary) {
         let room = usize::from(area.height.saturating_sub(3)).max(1);
         let pages = view.lanes.len().div_ceil(room).max(1);
         self.page = self.page.min(pages - 1);
@@ -96,7 +96,7 @@ impl Screen {
         );
         if pages > 1 {
             // Among many lanes, those in trouble must not be pages away.
-            lanes.sort_by_key(|(_, lane)| lane.state.min(State::Writing));
+            lanes.sort_by_key(|(_, lane)| lane.state.min(LaneState::Writing));
             title += &format!(", page {} of {pages}", self.page + 1);
         }
         let rows = lanes.into_iter().skip(self.page * room).take(room).map(|(at, lane)| {
@@ -112,7 +112,7 @@ impl Screen {
 }
 
 /// The same figures as lines of text.
-pub(super) fn plain(views: &[View]) -> String {
+pub(super) fn plain(views: &[BufferSummary]) -> String {
     let lanes = views.iter().map(|view| {
         let rows = view.lanes.iter().enumerate().map(|(at, lane)| lane_cells(view, at, lane));
         let body = view.error.as_deref().map_or_else(|| text::table(LANE_HEADER, &[6], rows), safe);
@@ -121,7 +121,7 @@ pub(super) fn plain(views: &[View]) -> String {
     text::table(BUFFER_HEADER, &[0], views.iter().map(buffer_cells)) + &lanes.collect::<String>()
 }
 
-fn buffer_cells(view: &View) -> [String; 7] {
+fn buffer_cells(view: &BufferSummary) -> [String; 7] {
     let writers = view.lanes.iter().filter(|lane| lane.stats.writer_pid.is_some()).count();
     let mut cells = [
         safe(&view.name),
@@ -138,16 +138,16 @@ fn buffer_cells(view: &View) -> [String; 7] {
     cells
 }
 
-fn lane_cells(view: &View, at: usize, lane: &LaneView) -> [String; 7] {
+fn lane_cells(view: &BufferSummary, at: usize, lane: &LaneSummary) -> [String; 7] {
     let still = lane.moved.elapsed().as_secs();
     let state = match lane.state {
-        State::HeldUp => format!("held up by {}", optional(lane.stats.blocked_by_pid)),
-        State::Stalled if view.is_rate_limited => format!("stalled {still} s, rate limit"),
-        State::Stalled => format!("stalled {still} s"),
-        State::Gone => "gone".into(),
-        State::Writing => "writing".into(),
-        State::Idle => "idle".into(),
-        State::Free => "free".into(),
+        LaneState::HeldUp => format!("held up by {}", optional(lane.stats.blocked_by_pid)),
+        LaneState::Stalled if view.is_rate_limited => format!("stalled {still} s, rate limit"),
+        LaneState::Stalled => format!("stalled {still} s"),
+        LaneState::Gone => "gone".into(),
+        LaneState::Writing => "writing".into(),
+        LaneState::Idle => "idle".into(),
+        LaneState::Free => "free".into(),
     };
     [
         at.to_string(),
@@ -164,12 +164,12 @@ fn rate(per_second: f64) -> String {
     count(per_second.ceil() as u64)
 }
 
-fn colour(state: State) -> Color {
+fn colour(state: LaneState) -> Color {
     match state {
-        State::HeldUp | State::Stalled => Color::Yellow,
-        State::Gone => Color::Red,
-        State::Writing => Color::Green,
-        State::Idle | State::Free => Color::Reset,
+        LaneState::HeldUp | LaneState::Stalled => Color::Yellow,
+        LaneState::Gone => Color::Red,
+        LaneState::Writing => Color::Green,
+        LaneState::Idle | LaneState::Free => Color::Reset,
     }
 }
 

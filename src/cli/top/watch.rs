@@ -16,7 +16,7 @@ const HISTORY: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum State {
+pub(super) enum LaneState {
     /// A reader holds the rows that its writer needs.
     HeldUp,
     Stalled,
@@ -29,10 +29,10 @@ pub(super) enum State {
 }
 
 #[derive(Serialize)]
-pub(super) struct LaneView {
+pub(super) struct LaneSummary {
     #[serde(flatten)]
     pub stats: LaneStats,
-    pub state: State,
+    pub state: LaneState,
     pub steps_per_second: f64,
     #[serde(skip)]
     pub moved: Instant,
@@ -40,7 +40,7 @@ pub(super) struct LaneView {
 
 /// A buffer as it was last seen.
 #[derive(Default, Serialize)]
-pub(super) struct View {
+pub(super) struct BufferSummary {
     pub name: String,
     /// Why it has no figures.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -57,14 +57,14 @@ pub(super) struct View {
     pub samples_per_second: f64,
     pub mean_return: Option<f64>,
     pub is_rate_limited: bool,
-    pub lanes: Vec<LaneView>,
+    pub lanes: Vec<LaneSummary>,
     #[serde(skip)]
     pub returns: VecDeque<f64>,
     #[serde(skip)]
     identity: u64,
 }
 
-impl View {
+impl BufferSummary {
     fn unseen(name: String, error: Option<String>) -> Self {
         Self { name, error, ..Self::default() }
     }
@@ -92,14 +92,14 @@ impl View {
                 .filter(|it| steps_per_second == 0.0 && it.stats.writer_pid == stats.writer_pid);
             let moved = still.map_or_else(Instant::now, |it| it.moved);
             let state = match stats.writer_pid {
-                None if !buffer.lanes.lane(at).was_left_claimed() => State::Free,
-                None => State::Gone,
-                Some(_) if stats.blocked_by_pid.is_some() => State::HeldUp,
-                Some(_) if steps_per_second > 0.0 => State::Writing,
-                Some(_) if moved.elapsed() >= STALL => State::Stalled,
-                Some(_) => State::Idle,
+                None if !buffer.lanes.lane(at).was_left_claimed() => LaneState::Free,
+                None => LaneState::Gone,
+                Some(_) if stats.blocked_by_pid.is_some() => LaneState::HeldUp,
+                Some(_) if steps_per_second > 0.0 => LaneState::Writing,
+                Some(_) if moved.elapsed() >= STALL => LaneState::Stalled,
+                Some(_) => LaneState::Idle,
             };
-            LaneView { stats, state, steps_per_second, moved }
+            LaneSummary { stats, state, steps_per_second, moved }
         });
         let mut view = Self {
             fill: rows_in_use(buffer) as f64 / capacity as f64,
@@ -131,14 +131,14 @@ fn rows_in_use(buffer: &Buffer) -> u64 {
     windows.map(|it| it.end - it.first.saturating_sub(buffer.lanes.depth()).max(it.start)).sum()
 }
 
-pub(super) struct Watch {
+pub(super) struct Watcher {
     /// Empty for all named buffers, whichever those are at the time.
     chosen: Vec<Location>,
     looked: Instant,
-    pub buffers: Vec<View>,
+    pub buffers: Vec<BufferSummary>,
 }
 
-impl Watch {
+impl Watcher {
     pub fn new(chosen: Vec<Location>) -> Self {
         Self { chosen, looked: Instant::now(), buffers: Vec::new() }
     }
@@ -154,10 +154,14 @@ impl Watch {
             self.buffers.drain(..).map(|it| (it.name.clone(), it)).collect();
         for location in locations {
             let name = text::name(&location);
-            match observe(location).and_then(|it| View::of(&it, before.remove(&name), seconds)) {
+            match observe(location)
+                .and_then(|it| BufferSummary::of(&it, before.remove(&name), seconds))
+            {
                 Ok(view) => self.buffers.push(view),
                 Err(Error::NotFound(_)) if self.chosen.is_empty() => {}
-                Err(error) => self.buffers.push(View::unseen(name, Some(error.to_string()))),
+                Err(error) => {
+                    self.buffers.push(BufferSummary::unseen(name, Some(error.to_string())))
+                }
             }
         }
         Ok(())
