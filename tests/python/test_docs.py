@@ -11,6 +11,11 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     run(page, tmp_path)
 
 
+@pytest.mark.parametrize("page", pages(with_frameworks=False, released=True))
+def test_the_code_of_a_released_page_still_runs(page, tmp_path):
+    run(page, tmp_path, released=True)
+
+
 def test_blocks_share_a_namespace_and_a_failure_names_its_line(tmp_path, capfd):
     page = tmp_path / "page.md"
     page.write_text(
