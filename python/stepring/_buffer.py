@@ -40,7 +40,15 @@ class Buffer:
     def _native(self) -> _core.Buffer:
         if self._open is None:
             raise Closed("this buffer is closed; attach to it again")
+        if (moved := _core.moved_buffer(self._open)) is not None:
+            Buffer.__init__(self, moved)
         return self._open
+
+    def _followed(self) -> Buffer:
+        """Itself, with the description of the buffer that an adapter may have moved it to."""
+        if self._open is not None:
+            self._open = self._native
+        return self
 
     @property
     def name(self) -> str | None:
@@ -50,12 +58,12 @@ class Buffer:
     @property
     def schema(self) -> Schema:
         """What its rows hold."""
-        return self._schema
+        return self._followed()._schema
 
     @property
     def capacity(self) -> int:
         """Rows over all lanes."""
-        return self._capacity
+        return self._followed()._capacity
 
     @property
     def lanes(self) -> int:
@@ -65,7 +73,7 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         """The size of its file."""
-        return self._nbytes
+        return self._followed()._nbytes
 
     @property
     def steps_written(self) -> int:
@@ -155,7 +163,13 @@ class Buffer:
         if self._sampler is None:
             self._sampler = self.sampler()
             _WITH_SAMPLERS.add(self)
-        return self._sampler.sample(n, out=out, timeout=timeout)
+        sampler = self._sampler
+        try:
+            return sampler.sample(n, out=out, timeout=timeout)
+        except Closed:
+            if self._followed()._sampler is sampler:
+                raise
+        return self.sample(n, out=out, timeout=timeout)
 
     def read(self, lane: int | None = None, *, fields: Iterable[str] | None = None) -> Batch:
         """Copy every step held, lane after lane, oldest first.
