@@ -127,16 +127,16 @@ impl Transfer<'_> {
         let pieces = self.in_reading_order(&whole);
         let is_interleaved = pieces.iter().any(|piece| piece.start == Start::Continued);
         let envs = if is_interleaved { whole.rows.len() } else { 1 };
-        let (scratch, mut core) = self.scratch(envs)?;
+        let (scratch, mut writer) = self.scratch(envs)?;
         let mut progress = self.progress("checking", self.steps());
         let mut episodes = vec![Vec::<EpisodeSpan>::new(); whole.rows.len()];
         let mut next_rows = vec![0; envs];
         for Piece { lane, steps, start, .. } in pieces {
             let (env, episodes) = (lane % envs, &mut episodes[lane]);
             if start != Start::Continued {
-                cut(&mut core, env);
+                cut(&mut writer, env);
             }
-            self.copy(lane, steps, &mut core, env, |ids| {
+            self.copy(lane, steps, &mut writer, env, |ids| {
                 for (_, row) in ids.iter().filter_map(|&id| scratch.lanes.ids().locate(id)) {
                     let lead_rows =
                         (row - std::mem::replace(&mut next_rows[env], row + 1)) as usize;
@@ -145,11 +145,8 @@ impl Transfer<'_> {
                         Some(open) if lead_rows == 0 => open.steps.end += 1,
                         _ => {
                             memory::reserve(episodes, 1)?;
-                            episodes.push(EpisodeSpan {
-                                steps: step..step + 1,
-                                lead_rows,
-                                start: Start::Beginning,
-                            });
+                            let (steps, start) = (step..step + 1, Start::Beginning);
+                            episodes.push(EpisodeSpan { steps, lead_rows, start });
                         }
                     }
                 }
@@ -161,9 +158,9 @@ impl Transfer<'_> {
 
     /// Writes into a new buffer that nobody else has yet.
     pub(super) fn write(self, placement: &Placement, buffer: &Buffer) -> Result<()> {
-        let mut core = claim(buffer, buffer.lanes())?;
-        self.write_pieces(placement, &mut core)?;
-        core.close()
+        let mut writer = claim(buffer, buffer.lanes())?;
+        self.write_pieces(placement, &mut writer)?;
+        writer.close()
     }
 
     /// Claims so many lanes, and writes what `place` puts in their free rows. Others see none of
@@ -174,33 +171,33 @@ impl Transfer<'_> {
         lanes: usize,
         place: impl FnOnce(&[usize]) -> Result<Placement>,
     ) -> Result<()> {
-        let mut core = claim(buffer, lanes)?;
-        let rooms = core.lanes().map(|lane| buffer.lanes.lane(lane).free_rows() as usize);
+        let mut writer = claim(buffer, lanes)?;
+        let rooms = writer.lanes().map(|lane| buffer.lanes.lane(lane).free_rows() as usize);
         let placement = place(&rooms.collect::<Vec<_>>())?;
-        core.appenders().for_each(|appender| appender.withhold(&buffer.lanes));
-        self.write_pieces(&placement, &mut core)?;
-        core.appenders().for_each(|appender| appender.publish(&buffer.lanes));
-        core.close()
+        writer.appenders().for_each(|appender| appender.withhold(&buffer.lanes));
+        self.write_pieces(&placement, &mut writer)?;
+        writer.appenders().for_each(|appender| appender.publish(&buffer.lanes));
+        writer.close()
     }
 
-    fn write_pieces(self, placement: &Placement, core: &mut BaseWriter) -> Result<()> {
+    fn write_pieces(self, placement: &Placement, writer: &mut BaseWriter) -> Result<()> {
         let steps = placement.pieces.iter().map(|piece| piece.steps.len()).sum();
         let mut progress = self.progress("loading", steps);
         self.in_reading_order(placement).into_iter().try_for_each(|piece| {
             let Piece { lane, mut steps, target, start } = piece;
             if start != Start::Continued {
-                cut(core, target);
+                cut(writer, target);
             }
             if start == Start::Split && self.schema.stack() > 1 {
                 let first = self.with_whole_stacks(lane, steps.start)?;
-                self.extend(core, target, &first.steps)?;
+                self.extend(writer, target, &first.steps)?;
                 if first.cut {
-                    cut(core, target);
+                    cut(writer, target);
                 }
                 progress.advance(1)?;
                 steps.start += 1;
             }
-            self.copy(lane, steps, core, target, |ids| progress.advance(ids.len()))
+            self.copy(lane, steps, writer, target, |ids| progress.advance(ids.len()))
         })
     }
 
@@ -225,7 +222,7 @@ impl Transfer<'_> {
         self,
         lane: usize,
         mut steps: Range<usize>,
-        core: &mut BaseWriter,
+        writer: &mut BaseWriter,
         env: usize,
         mut written: impl FnMut(&[i64]) -> Result<()>,
     ) -> Result<()> {
@@ -233,9 +230,9 @@ impl Transfer<'_> {
         while !steps.is_empty() {
             let chunk =
                 self.source.read(lane, steps.start..steps.end.min(steps.start + at_once))?;
-            let ids = self.extend(core, env, &self.fitted(chunk.steps)?)?;
+            let ids = self.extend(writer, env, &self.fitted(chunk.steps)?)?;
             if chunk.cut {
-                cut(core, env);
+                cut(writer, env);
             }
             steps.start += ids.len();
             written(&ids)?;
@@ -243,21 +240,18 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    fn extend(self, core: &mut BaseWriter, env: usize, steps: &Batch) -> Result<Vec<i64>> {
-        core.extend_env(env, |input| input.set_argument(Argument::Row, steps.into())).map_err(
-            |error| {
-                let path = self.path;
-                match error {
-                    Error::Schema(cause) if *self.schema == self.source.summary().schema => {
-                        Error::Format(format!("{path:?} cannot be loaded: {cause}"))
-                    }
-                    Error::Schema(cause) => {
-                        Error::Schema(format!("{path:?} does not fit the buffer's schema: {cause}"))
-                    }
-                    other => other,
-                }
-            },
-        )
+    fn extend(self, writer: &mut BaseWriter, env: usize, steps: &Batch) -> Result<Vec<i64>> {
+        let ids = writer.extend_env(env, |input| input.set_argument(Argument::Row, steps.into()));
+        let path = self.path;
+        match ids {
+            Err(Error::Schema(cause)) if *self.schema == self.source.summary().schema => {
+                bail!(Format, "{path:?} cannot be loaded: {cause}")
+            }
+            Err(Error::Schema(cause)) => {
+                bail!(Schema, "{path:?} does not fit the buffer's schema: {cause}")
+            }
+            other => other,
+        }
     }
 
     /// Drops surplus extras, and adds or removes axes of length 1 as the schema has them.
@@ -288,10 +282,10 @@ impl Transfer<'_> {
 
     /// One step, with the older frames that the steps before it would have left in a lane.
     fn with_whole_stacks(self, lane: usize, step: usize) -> Result<StepChunk> {
-        let (scratch, mut core) = self.scratch(1)?;
+        let (scratch, mut writer) = self.scratch(1)?;
         let mut newest = Vec::new();
         let steps = (step + 1).saturating_sub(self.schema.stack())..step + 1;
-        self.copy(lane, steps, &mut core, 0, |ids| {
+        self.copy(lane, steps, &mut writer, 0, |ids| {
             newest = Vec::from_iter(ids.last().copied());
             Ok(())
         })?;
@@ -308,7 +302,7 @@ impl Transfer<'_> {
     fn scratch(self, lanes: usize) -> Result<(Buffer, BaseWriter)> {
         let options = Buffer::options(self.schema, lanes * (2 * self.schema.stack() + 2));
         let buffer = options.lanes(lanes).create(Location::Temporary)?;
-        claim(&buffer, lanes).map(|core| (buffer, core))
+        claim(&buffer, lanes).map(|writer| (buffer, writer))
     }
 
     fn progress(self, verb: &str, steps: usize) -> StepProgress {
@@ -318,12 +312,12 @@ impl Transfer<'_> {
 
 /// Takes `lanes` free lanes at once, for writes that wait for readers as long as they need.
 fn claim(buffer: &Buffer, lanes: usize) -> Result<BaseWriter> {
-    let mut core = BaseWriter::new(&buffer.values, WantedLanes::Any(lanes), Duration::ZERO)?;
-    core.set_timeout(FOREVER);
-    core.appenders().for_each(|appender| appender.is_loading = true);
-    Ok(core)
+    let mut writer = BaseWriter::new(&buffer.values, WantedLanes::Any(lanes), Duration::ZERO)?;
+    writer.set_timeout(FOREVER);
+    writer.appenders().for_each(|appender| appender.is_loading = true);
+    Ok(writer)
 }
 
-fn cut(core: &mut BaseWriter, env: usize) {
-    core.cut(&ChosenEnvs { rows: RowCount::One, pairs: &[(env, 0)] });
+fn cut(writer: &mut BaseWriter, env: usize) {
+    writer.cut(&ChosenEnvs { rows: RowCount::One, pairs: &[(env, 0)] });
 }
