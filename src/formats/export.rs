@@ -59,6 +59,7 @@ impl Buffer {
         format: ExportFormat,
         without: &[impl AsRef<str>],
     ) -> Result<()> {
+        self.lanes.segment().ensure_live()?;
         let path = path.as_ref();
         ensure!(
             self.schema().has_episodes(),

@@ -212,6 +212,7 @@ impl LoadOptions {
     /// It overwrites no step, and changes nothing if it fails or is interrupted. Only an empty
     /// buffer takes a file of more steps than its capacity, and keeps the newest.
     pub fn append(&self, path: impl AsRef<Path>, buffer: &Buffer) -> Result<()> {
+        buffer.lanes.segment().ensure_live()?;
         let path = path.as_ref();
         let source = open(path, &self.reading)?;
         let transfer = Transfer { source: &*source, path, schema: buffer.schema() };

@@ -23,7 +23,6 @@ use crate::formats::{atomic, carrier};
 use crate::lane::{Flags, Lane, Lanes, Lineage, Pins, SavedLane};
 use crate::sample::setters;
 use crate::segment::{FOREVER, Job, Locks, Token, kill_point};
-use crate::values::Values;
 use crate::{Buffer, Result, host};
 
 /// When a recorder writes a file, from [`Recorder::options`]. It also does when half a lane is new.
@@ -77,7 +76,7 @@ impl RecorderOptions {
             pins: None,
             written: Instant::now(),
             lanes,
-            values: buffer.values.clone(),
+            buffer: buffer.clone(),
         };
         recording.resume()?;
         kill_point("record.resumed");
@@ -148,7 +147,7 @@ struct LaneCursor {
 /// The work of a recorder.
 pub(crate) struct Recording {
     lanes: Arc<Lanes>,
-    values: Arc<Values>,
+    buffer: Buffer,
     folder: PathBuf,
     lineage: Lineage,
     options: RecorderOptions,
@@ -282,21 +281,40 @@ impl Routine for Recording {
 
     fn is_due(&self) -> bool {
         let (all, most) = self.new_rows().fold((0, 0), |(all, most), it| (all + it, it.max(most)));
-        all > 0
-            && (2 * most >= self.lanes.lane_capacity()
-                || all.saturating_mul(self.row_bytes) >= self.options.file_bytes
-                || self.written.elapsed() >= self.options.every)
+        self.lanes.segment().has_ended()
+            || all > 0
+                && (2 * most >= self.lanes.lane_capacity()
+                    || all.saturating_mul(self.row_bytes) >= self.options.file_bytes
+                    || self.written.elapsed() >= self.options.every)
     }
 
     fn write(&mut self) -> Result<Option<Self::Written>> {
+        if !self.lanes.segment().has_ended() {
+            return self.write_unrecorded();
+        }
+        // The steps have moved with their ids, so the cursors hold in the new buffer too.
+        let (rest, mut moved) = (self.write_unrecorded()?, self.buffer.clone());
+        moved.follow()?;
+        ensure!(
+            moved.schema() == self.buffer.schema(),
+            Closed,
+            "the steps have moved to a buffer with other fields, which the recording in {:?} \
+             cannot hold; it has every step until then, so record the rest into another folder",
+            self.folder
+        );
+        (self.lanes, self.buffer, self.pins) = (moved.lanes.clone(), moved, None);
+        Ok(self.write_unrecorded()?.or(rest))
+    }
+}
+
+impl Recording {
+    fn write_unrecorded(&mut self) -> Result<Option<(PathBuf, Recorded)>> {
         let mut pins = self.pins.take().filter(Pins::were_kept).map_or_else(|| self.pin(), Ok)?;
         let written = self.write_pinned(&mut pins);
         self.pins = Some(pins);
         written
     }
-}
 
-impl Recording {
     /// The pins rise only once the file is on the disk, so a failure loses nothing.
     fn write_pinned(&mut self, pins: &mut Pins) -> Result<Option<(PathBuf, Recorded)>> {
         let lanes = || self.lanes.iter().zip(&self.cursors);
@@ -326,7 +344,7 @@ impl Recording {
         let compression = self.options.save.compression;
         atomic::create_file(&path, |draft| {
             carrier::create(draft, &path, |output| {
-                write(output, &path, &self.values, &mut manifest, pins, compression)
+                write(output, &path, &self.buffer.values, &mut manifest, pins, compression)
             })
         })?;
         for (lane, (cursor, saved)) in self.cursors.iter_mut().zip(&manifest.lanes).enumerate() {

@@ -41,6 +41,7 @@ impl SaveOptions {
 
     /// Writes a snapshot to `draft`, which errors call `path`.
     pub(crate) fn write(&self, buffer: &Buffer, draft: &Path, path: &Path) -> Result<()> {
+        buffer.lanes.segment().ensure_live()?;
         let (lanes, lineage) = (&buffer.lanes, buffer.lanes.lineage()?);
         let max_stall = self.max_stall.unwrap_or(SNAPSHOT_STALL);
         let mut pins = Pins::revocable(lanes, max_stall)?;

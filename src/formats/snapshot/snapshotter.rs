@@ -126,6 +126,7 @@ pub(crate) struct Rotation {
 impl Rotation {
     /// Takes a snapshot. Older ones are removed only once it is safe on the disk.
     pub fn take(&mut self) -> Result<PathBuf> {
+        self.buffer.follow()?;
         (self.began, self.steps) = (Instant::now(), self.buffer.steps_written());
         SNAPSHOTS.prepare(&self.folder)?;
         check_newest(&self.folder, &self.lineage)?;
@@ -157,6 +158,7 @@ impl Routine for Rotation {
     fn is_due(&self) -> bool {
         let SnapshotterOptions { every, every_steps, .. } = self.options;
         every.is_some_and(|interval| self.began.elapsed() >= interval)
+            || self.buffer.lanes.segment().has_ended()
             || every_steps
                 .is_some_and(|it| self.buffer.steps_written().saturating_sub(self.steps) >= it)
     }
