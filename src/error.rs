@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::io;
+use std::{fmt, io};
 
 /// What went wrong. Each message gives the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -24,9 +24,9 @@ pub enum Error {
     /// A schema or an option is invalid, or data does not fit the schema.
     #[error("{0}")]
     Schema(String),
-    /// Too few items are eligible.
+    /// Too few items are eligible, or a rate limit holds them back.
     #[error("{0}")]
-    NotEnoughData(String),
+    NotEnoughData(Shortage),
     /// A file or a segment is damaged or foreign.
     #[error("{0}")]
     Format(String),
@@ -63,10 +63,43 @@ pub enum Error {
     },
 }
 
+/// The facts of an [`Error::NotEnoughData`].
+///
+/// A waiting sampler meets one at every try, so the message is worded, and the lanes' steps are
+/// counted, only when it is shown. Until it is dropped it keeps the buffer open.
+pub struct Shortage {
+    /// The items that were asked of the sampler.
+    pub wanted: usize,
+    /// The items that it could have given. 0 if a rate limit held them back.
+    pub available: u64,
+    wording: Box<dyn Fn() -> String + Send + Sync>,
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&(self.wording)())
+    }
+}
+
+impl fmt::Debug for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (self.wording)().fmt(f)
+    }
+}
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    /// Too little data. `wording` is called each time that the error is shown.
+    pub(crate) fn shortage(
+        wanted: usize,
+        available: u64,
+        wording: impl Fn() -> String + Send + Sync + 'static,
+    ) -> Self {
+        Self::NotEnoughData(Shortage { wanted, available, wording: Box::new(wording) })
+    }
+
     /// Sorts a system error into the variant that callers act on. `context` reads "cannot ...".
     pub(crate) fn io(context: impl Into<String>, source: impl Into<io::Error>) -> Self {
         let (context, source) = (context.into(), source.into());

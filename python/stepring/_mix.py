@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from . import _core
 from ._batch import Batch
@@ -55,7 +55,8 @@ class Mix:
 
     def sample(self, n: int, *, timeout: float | None = 0) -> Batch:
         """Draw `n` items, with a `timeout` as a sampler has it."""
-        return self._native.sample(n, timeout)
+        # A mix has no passes, so its loop never ends.
+        return cast(Batch, self._native.batches(n, timeout).draw())
 
     def batches(
         self, n: int, *, prefetch: int = 0, device: Any = None, timeout: float | None = None

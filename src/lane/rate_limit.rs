@@ -1,8 +1,10 @@
 //! The rate limit: one shared balance, which writers raise and samplers spend.
 //!
-//! Writers wait at the top of the band and samplers at the bottom, so never both. Each waits only
-//! while a lock shows that the other side is alive.
+//! Writers wait while the balance is above the tolerance, and samplers while it is below minus the
+//! tolerance, so both sides never wait at once. Each waits only while a lock shows that the other
+//! side is alive.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -71,7 +73,8 @@ impl Lanes {
                 locks.unlock(&Token::RateLimit);
                 return Ok(());
             }
-            // No sampler shares it, then. Another writer has it, and may have been stopped.
+            // If the lock is held exclusively, no sampler shares it. Another writer is lifting the
+            // limit, and may have been stopped, so this one does not wait.
             if self.segment.is_held_alone(&Token::RateLimit)? {
                 return Ok(());
             }
@@ -113,14 +116,14 @@ impl RateLimiter {
         Ok(Self { limit, locks: None, paid: 0.0, refused: None })
     }
 
-    /// With the writers stopped, even a batch wider than the band must pass.
+    /// Once writers wait at the tolerance, a batch of any size must pass, or both sides would wait.
     fn affords(&self, balance: f64, items: usize) -> bool {
         balance - items as f64 >= -self.limit.tolerance || balance >= self.limit.tolerance
     }
 
     /// Pays for `items`, or says that the sampler is ahead. A batch that is gathered again has
     /// paid already, and keeps its turn.
-    pub fn spend(&mut self, lanes: &Lanes, items: usize, may_overdraw: bool) -> Result<()> {
+    pub fn spend(&mut self, lanes: &Arc<Lanes>, items: usize, may_overdraw: bool) -> Result<()> {
         self.join(lanes)?;
         let (is_certain, due) = (may_overdraw || self.paid > 0.0, items as f64 - self.paid);
         let paid = lanes.change_balance(|balance| {
@@ -128,29 +131,31 @@ impl RateLimiter {
         });
         self.paid = if paid { items as f64 } else { 0.0 };
         kill_point("rate.spent");
-        let outcome = self.check_paid(lanes, paid);
+        let outcome = self.check_paid(lanes, items, paid);
         self.refused = outcome.is_err().then_some(items);
         outcome
     }
 
     /// Fails if the last batch was refused, and one of up to `items` would be refused again.
-    pub fn check_again(&self, lanes: &Lanes, items: usize) -> Result<()> {
+    pub fn check_again(&self, lanes: &Arc<Lanes>, items: usize) -> Result<()> {
         let Some(items) = self.refused.map(|refused| refused.min(items)) else { return Ok(()) };
         let balance = load(&lanes.control().rate_balance);
-        self.check_paid(lanes, items == 0 || self.affords(balance, items))
+        self.check_paid(lanes, items, items == 0 || self.affords(balance, items))
     }
 
-    /// Without a live writer, nothing has to be paid.
-    fn check_paid(&self, lanes: &Lanes, paid: bool) -> Result<()> {
-        let samples_per_insert = self.limit.samples_per_insert;
-        ensure!(
-            paid || !lanes.segment.is_held(&Token::WRITERS)?,
-            NotEnoughData,
-            "the samplers of {} are ahead of its rate limit of {samples_per_insert} samples per \
-             insert; wait for the writers by giving a timeout",
-            lanes.location()
-        );
-        Ok(())
+    /// Fails unless `items` were paid for. Without a live writer, nothing has to be paid.
+    fn check_paid(&self, lanes: &Arc<Lanes>, items: usize, paid: bool) -> Result<()> {
+        if paid || !lanes.segment.is_held(&Token::WRITERS)? {
+            return Ok(());
+        }
+        let (lanes, samples_per_insert) = (lanes.clone(), self.limit.samples_per_insert);
+        Err(Error::shortage(items, 0, move || {
+            format!(
+                "the samplers of {} are ahead of its rate limit of {samples_per_insert} samples \
+             per insert; wait for the writers by giving a timeout",
+                lanes.location()
+            )
+        }))
     }
 
     /// Takes back the payment for a batch that was not handed out after all.
@@ -159,7 +164,7 @@ impl RateLimiter {
         lanes.change_balance(|balance| (paid > 0.0).then_some(balance + paid));
     }
 
-    /// The batch that was paid for is handed out.
+    /// Notes that the batch that was paid for is handed out, so that it cannot be refunded.
     pub fn settle(&mut self) {
         self.paid = 0.0;
     }
@@ -180,7 +185,7 @@ impl RateLimiter {
                 control.rate_balance.store(0, Relaxed);
                 control.rate_ratio.store(0, Relaxed);
             }
-            // Somebody else has it alone for a moment. The next draw tries again.
+            // Somebody else holds the lock exclusively for a moment. The next draw tries again.
             if !locks.try_share(&Token::RateLimit)? {
                 return Ok(());
             }

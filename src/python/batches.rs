@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
-use super::batch::to_python;
 use super::convert::{self, count};
 use super::mix::PyMix;
 use super::sampler::PySampler;
@@ -66,7 +65,7 @@ impl PyBatches {
         *pass.lock() = Some(its_pass);
         match &self.source {
             BatchSource::Sampler(sampler) => sampler.get().layout.batch(py, batch),
-            BatchSource::Mix(_) => to_python(py, batch),
+            BatchSource::Mix(mix) => mix.get().layout.batch(py, batch),
         }
         .map(Some)
     }
@@ -78,12 +77,7 @@ impl PyBatches {
     fn draw<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
         let (deadline, pass) = (Deadline::after(self.timeout), *self.pass.lock());
         let drawn = wait_for_data(self.timeout, || {
-            self.with_source(py, deadline, self.n, |source| {
-                if !self.timeout.is_zero() {
-                    source.check_wait(self.n)?;
-                }
-                source.draw_now(self.n, pass)
-            })
+            self.with_source(py, deadline, self.n, |it| it.draw_now(self.n, self.timeout, pass))
         })?;
         self.finish(py, drawn, &self.pass)
     }

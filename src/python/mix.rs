@@ -5,23 +5,24 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::array::Loans;
-use super::batch::to_python;
+use super::batch::BatchKeys;
 use super::batches::{BatchSource, PyBatches};
-use super::convert::{self, count};
+
 use super::exit::argument;
 use super::sampler::PySampler;
 use super::threads::{Deadline, Shared};
-use crate::Result;
 use crate::error::ensure;
-use crate::sample::{Blend, Blended, PriorityUpdater, route, wait_for_data};
+use crate::sample::{MixDraw, MixShares, PriorityUpdater, route};
+use crate::{DType, Result};
 
 type Object<'py> = Bound<'py, PyAny>;
 
 #[pyclass(name = "Mix", frozen, module = "stepring._core")]
 pub(super) struct PyMix {
     samplers: Vec<Py<PySampler>>,
-    blend: Shared<Blend>,
+    shares: Shared<MixShares>,
     feedbacks: Vec<PriorityUpdater>,
+    pub layout: BatchKeys,
 }
 
 /// Locks by rising address, so that mixes which share samplers never wait for each other for ever.
@@ -58,11 +59,11 @@ impl PyMix {
         py: Python<'_>,
         deadline: Deadline,
         n: usize,
-        work: impl FnOnce(&mut Blended<'_>) -> Result<T> + Send,
+        work: impl FnOnce(&mut MixDraw<'_>) -> Result<T> + Send,
     ) -> Result<T> {
-        let blend = &mut *self.blend.lock_by(py, deadline)?;
+        let shares = &mut *self.shares.lock_by(py, deadline)?;
         let mut locked = lock_all(py, &self.samplers, deadline)?;
-        let mut mix = Blended { blend, samplers: locked.iter_mut().map(|it| &mut **it).collect() };
+        let mut mix = MixDraw { shares, samplers: locked.iter_mut().map(|it| &mut **it).collect() };
         if self.samplers[0].get().is_large(n) {
             py.detach(|| work(&mut mix))
         } else {
@@ -77,28 +78,13 @@ impl PyMix {
     fn new(py: Python<'_>, samplers: Vec<Py<PySampler>>, weights: &Object<'_>) -> Result<Self> {
         let weights = read_weights(weights)?;
         let locked = lock_all(py, &samplers, Deadline::NEVER)?;
-        let blend =
-            Blend::new(&locked.iter().map(|it| &**it).collect::<Vec<_>>(), weights.as_deref())?;
+        let shares =
+            MixShares::new(&locked.iter().map(|it| &**it).collect::<Vec<_>>(), weights.as_deref())?;
         drop(locked);
-        Ok(Self { samplers, feedbacks: blend.feedbacks.clone(), blend: Shared::new("mix", blend) })
-    }
-
-    fn sample<'py>(
-        &self,
-        n: &Object<'py>,
-        #[pyo3(from_py_with = argument)] timeout: Option<f64>,
-    ) -> PyResult<Object<'py>> {
-        let (py, n, timeout) = (n.py(), count(n, "n")?, convert::timeout(timeout)?);
-        let deadline = Deadline::after(timeout);
-        let batch = wait_for_data(timeout, || {
-            self.locked(py, deadline, n, |mix| {
-                if !timeout.is_zero() {
-                    mix.check_reachable(n)?;
-                }
-                mix.try_draw(n)
-            })
-        })?;
-        to_python(py, batch)
+        let columns = shares.columns.iter().map(|(key, dtype)| (&**key, *dtype));
+        let layout = BatchKeys::new(py, columns.chain([("source", DType::I64)]))?;
+        let feedbacks = shares.feedbacks.clone();
+        Ok(Self { samplers, feedbacks, layout, shares: Shared::new("mix", shares) })
     }
 
     fn batches(
@@ -110,12 +96,12 @@ impl PyMix {
     }
 
     fn weights(&self, py: Python<'_>) -> Result<Option<Vec<f64>>> {
-        Ok(self.blend.lock(py)?.weights().map(<[f64]>::to_vec))
+        Ok(self.shares.lock(py)?.weights().map(<[f64]>::to_vec))
     }
 
     fn set_weights(&self, weights: &Object<'_>) -> Result<()> {
         let (py, weights) = (weights.py(), read_weights(weights)?);
-        self.blend.lock(py)?.set_weights(weights.as_deref())
+        self.shares.lock(py)?.set_weights(weights.as_deref())
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

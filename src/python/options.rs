@@ -3,11 +3,18 @@
 use pyo3::prelude::*;
 
 use super::convert::{count, optional_count};
-use crate::error::bail;
+use crate::error::{bail, ensure};
 use crate::{
-    ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Normalize, Order, Prioritized,
+    ClosingRows, Episodes, Epochs, Error, Fifo, Goals, Hindsight, Normalize, Order, Prioritized,
     RateLimit, Result, SamplerOptions, Sequences, Transitions, Uniform, Unit,
 };
+
+const CLOSING_ROWS: &[(&str, ClosingRows)] =
+    &[("rlds", ClosingRows::Rlds), ("dreamer", ClosingRows::Dreamer)];
+const GOALS: &[(&str, Goals)] =
+    &[("future", Goals::Future), ("final", Goals::Final), ("episode", Goals::Episode)];
+const NORMALIZE: &[(&str, Normalize)] =
+    &[("batch", Normalize::Batch), ("buffer", Normalize::Buffer)];
 
 /// An object whose attributes are options. Errors name the option.
 struct Options<'a, 'py>(&'a Bound<'py, PyAny>);
@@ -46,15 +53,28 @@ impl<'py> Options<'_, 'py> {
         if let Ok(key) = self.get(name) {
             return Ok(vec![key]);
         }
-        match self
-            .0
-            .getattr(name)?
-            .try_iter()
-            .and_then(|keys| keys.map(|key| key?.extract()).collect())
-        {
-            Ok(keys) => Ok(keys),
-            Err(_) => bail!(Schema, "{name} must be a list of keys"),
-        }
+        let keys = self.0.getattr(name)?.try_iter();
+        let keys = keys.and_then(|keys| keys.map(|key| key?.extract()).collect());
+        keys.map_err(|_| Error::Schema(format!("{name} must be a list of keys")))
+    }
+
+    /// The value that the option's text names among `choices`.
+    fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let given: String = self.get(name)?;
+        choices.iter().find(|it| it.0 == given).map(|it| it.1).ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|it| format!("{:?}", it.0)).collect();
+            let (others, last) = (names[..names.len() - 1].join(", "), &names[names.len() - 1]);
+            Error::Schema(format!("{name} is {given:?}; use {others} or {last}"))
+        })
+    }
+
+    /// What `read` makes of the option, unless that is None.
+    fn optional<T>(
+        &self,
+        name: &str,
+        read: impl Fn(&Self, &str) -> Result<T>,
+    ) -> Result<Option<T>> {
+        (!self.0.getattr(name)?.is_none()).then(|| read(self, name)).transpose()
     }
 
     fn unit(&self) -> Result<Unit> {
@@ -69,19 +89,10 @@ impl<'py> Options<'_, 'py> {
                 length: self.count("length")?,
                 burn_in: self.count("burn_in")?,
                 stride: self.count("stride")?,
-                pad: self
-                    .get::<Option<Bound<'_, PyAny>>>("pad")?
-                    .map(|_| self.flag("pad"))
-                    .transpose()?,
+                pad: self.optional("pad", Self::flag)?,
                 cross_episodes: self.flag("cross_episodes")?,
-                closing_rows: match self.get::<Option<String>>("closing_rows")?.as_deref() {
-                    None => None,
-                    Some("rlds") => Some(ClosingRows::Rlds),
-                    Some("dreamer") => Some(ClosingRows::Dreamer),
-                    Some(other) => {
-                        bail!(Schema, "closing_rows is {other:?}; use \"rlds\" or \"dreamer\"")
-                    }
-                },
+                closing_rows: self
+                    .optional("closing_rows", |it, name| it.choice(name, CLOSING_ROWS))?,
                 first_only: self.keys("first_only")?,
             }),
             "episodes" => Episodes { max_length: self.optional_count("max_length")? }.into(),
@@ -101,13 +112,7 @@ impl<'py> Options<'_, 'py> {
             bail!(Schema, "a Hindsight's terminated must be a function of goals, as its reward is")
         }
         let hindsight = super::targets::hindsight(reward.unbind(), terminated.map(Bound::unbind));
-        let goals = match &*self.get::<String>("goals")? {
-            "future" => Goals::Future,
-            "final" => Goals::Final,
-            "episode" => Goals::Episode,
-            other => bail!(Schema, "goals is {other:?}; use \"future\", \"final\" or \"episode\""),
-        };
-        Ok((hindsight.goals(goals).k(self.get("k")?))
+        Ok((hindsight.goals(self.choice("goals", GOALS)?).k(self.get("k")?))
             .achieved(self.get::<String>("achieved")?)
             .desired(self.get::<String>("desired")?))
     }
@@ -119,11 +124,7 @@ impl<'py> Options<'_, 'py> {
                 alpha: self.get("alpha")?,
                 beta: self.get("beta")?,
                 replace: self.flag("replace")?,
-                normalize: match &*self.get::<String>("normalize")? {
-                    "batch" => Normalize::Batch,
-                    "buffer" => Normalize::Buffer,
-                    other => bail!(Schema, "normalize is {other:?}; use \"batch\" or \"buffer\""),
-                },
+                normalize: self.choice("normalize", NORMALIZE)?,
             }),
             "fifo" => Fifo { partial: self.flag("partial")? }.into(),
             "epochs" => Epochs { shuffle: self.flag("shuffle")? }.into(),
@@ -140,7 +141,7 @@ pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAn
     builder.unit = Options(&arguments.getattr("unit")?).unit()?;
     builder.order = Options(&arguments.getattr("order")?).order()?;
     builder.seed = options.optional_count("seed")?;
-    builder.fields = given("fields")?.map(|_| options.keys("fields")).transpose()?;
+    builder.fields = options.optional("fields", Options::keys)?;
     if let Some(lanes) = given("lanes")? {
         let Ok(lanes) = lanes.try_iter() else { bail!(Schema, "lanes must be a list of lanes") };
         let lanes = lanes.take(crate::schema::limits::LANES + 1);
@@ -155,11 +156,7 @@ pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAn
     builder.hindsight = given("hindsight")?.map(|it| Options(&it).hindsight()).transpose()?;
     if let Some(limit) = given("rate_limit")? {
         let limit = Options(&limit);
-        crate::error::ensure!(
-            limit.kind() == "rate_limit",
-            Schema,
-            "rate_limit must be a RateLimit(...)"
-        );
+        ensure!(limit.kind() == "rate_limit", Schema, "rate_limit must be a RateLimit(...)");
         builder.rate_limit =
             Some(RateLimit::new(limit.get("samples_per_insert")?, limit.get("tolerance")?));
     }

@@ -8,27 +8,27 @@ use super::array::{OutArray, OutArrays};
 use super::batch::{self, BatchKeys, flatten};
 use super::exit::in_python;
 use crate::error::{bail, ensure};
-use crate::sample::{OutputColumn, Sink};
+use crate::sample::{Destination, OutputColumn};
 use crate::{Column, Result};
 
-enum Slot {
+enum OutColumn {
     /// A position among the targets.
     Given(usize),
     /// For a key that the caller left out.
     Made(Option<Column>),
 }
 
-pub(super) struct Out {
-    slots: Vec<Slot>,
+pub(super) struct CallerArrays {
+    out_columns: Vec<OutColumn>,
     targets: OutArrays,
     /// The items asked for, and those drawn.
     asked: usize,
     drawn: usize,
 }
 
-impl Out {
+impl CallerArrays {
     pub fn new(out: &Bound<'_, PyAny>, outputs: &[OutputColumn], asked: usize) -> Result<Self> {
-        let mut slots: Vec<_> = outputs.iter().map(|_| Slot::Made(None)).collect();
+        let mut out_columns: Vec<_> = outputs.iter().map(|_| OutColumn::Made(None)).collect();
         let mut targets = OutArrays::default();
         // A learner may have added keys of its own to an earlier batch.
         let is_batch = out.is_instance(batch::class(out.py())?)?;
@@ -49,14 +49,15 @@ impl Out {
             let Some(position) = targets.push(target) else {
                 bail!(Schema, "{key:?} of out shares memory with another key; give each its own")
             };
-            slots[at] = Slot::Given(position);
+            out_columns[at] = OutColumn::Given(position);
         }
-        Ok(Self { slots, targets, asked, drawn: 0 })
+        Ok(Self { out_columns, targets, asked, drawn: 0 })
     }
 
     /// Whether the caller's arrays now hold the whole batch, and nothing else.
     pub fn is_full(&self) -> bool {
-        self.drawn == self.asked && self.slots.iter().all(|slot| matches!(slot, Slot::Given(_)))
+        self.drawn == self.asked
+            && self.out_columns.iter().all(|it| matches!(it, OutColumn::Given(_)))
     }
 
     /// A Batch of the arrays or, after a short draw, of their first rows.
@@ -65,14 +66,14 @@ impl Out {
         py: Python<'py>,
         layout: &BatchKeys,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let arrays = self.slots.into_iter().enumerate().map(|(at, slot)| match slot {
-            Slot::Made(column) => {
+        let arrays = self.out_columns.into_iter().enumerate().map(|(at, it)| match it {
+            OutColumn::Made(column) => {
                 layout.array(py, at, column.expect("a draw prepares every column"))
             }
-            Slot::Given(at) if self.drawn == self.asked => {
+            OutColumn::Given(at) if self.drawn == self.asked => {
                 Ok(self.targets[at].array.bind(py).clone().into_any())
             }
-            Slot::Given(at) => self.targets[at].array.bind(py).get_item(PySlice::new(
+            OutColumn::Given(at) => self.targets[at].array.bind(py).get_item(PySlice::new(
                 py,
                 0,
                 self.drawn as isize,
@@ -83,7 +84,7 @@ impl Out {
     }
 }
 
-impl Sink for Out {
+impl Destination for CallerArrays {
     fn prepare(
         &mut self,
         outputs: &[OutputColumn],
@@ -91,12 +92,14 @@ impl Sink for Out {
         length: Option<usize>,
     ) -> Result<()> {
         self.drawn = items;
-        for (slot, output @ OutputColumn { key, dtype, .. }) in self.slots.iter_mut().zip(outputs) {
-            match slot {
-                Slot::Made(column) => {
+        for (it, output @ OutputColumn { key, dtype, .. }) in
+            self.out_columns.iter_mut().zip(outputs)
+        {
+            match it {
+                OutColumn::Made(column) => {
                     *column = Some(Column::unfilled(*dtype, &output.column_shape(items, length))?)
                 }
-                Slot::Given(at) => {
+                OutColumn::Given(at) => {
                     let target = &self.targets[*at];
                     let shape = output.column_shape(self.asked, length);
                     ensure!(
@@ -114,9 +117,9 @@ impl Sink for Out {
 
     fn columns(&mut self) -> SmallVec<[&mut [u8]; 12]> {
         let mut given = self.targets.bytes_mut();
-        let columns = self.slots.iter_mut().map(|slot| match slot {
-            Slot::Made(column) => column.as_mut().map_or(&mut [][..], Column::bytes_mut),
-            Slot::Given(at) => {
+        let columns = self.out_columns.iter_mut().map(|it| match it {
+            OutColumn::Made(column) => column.as_mut().map_or(&mut [][..], Column::bytes_mut),
+            OutColumn::Given(at) => {
                 let bytes = std::mem::take(&mut given[*at]);
                 let len = bytes.len() / self.asked.max(1) * self.drawn;
                 &mut bytes[..len]

@@ -12,15 +12,15 @@ use super::batch::{self, BatchKeys};
 use super::batches::{BatchSource, PyBatches};
 use super::convert::{self, count};
 use super::exit::argument;
-use super::out::Out;
+use super::out::CallerArrays;
 use super::targets::visit_functions;
 use super::threads::{Deadline, Shared};
-use crate::sample::{OutputColumn, PriorityUpdater, Sink, wait_for_data};
+use crate::sample::{Destination, OutputColumn, PriorityUpdater, wait_for_data};
 use crate::{Batch, Error, Hindsight, Result};
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// A smaller gather ends sooner than a busy thread would give the GIL back.
+/// Smaller draws keep the GIL, since getting it back from a busy thread takes longer than they do.
 const DETACH_BYTES: usize = 512 << 10;
 
 #[pyclass(name = "Sampler", frozen, module = "stepring._core")]
@@ -29,7 +29,7 @@ pub(super) struct PySampler {
     outputs: Arc<[OutputColumn]>,
     pub layout: Arc<BatchKeys>,
     feedback: PriorityUpdater,
-    /// Here the garbage collector can reach its functions without the lock.
+    /// A copy, so that the garbage collector can reach its functions without the sampler's lock.
     hindsight: Option<Hindsight>,
     item_bytes: usize,
 }
@@ -41,14 +41,8 @@ impl PySampler {
             BatchKeys::new(py, outputs.iter().map(|output| (&*output.key, output.dtype)))?.into();
         let (feedback, item_bytes) = (sampler.feedback.clone(), sampler.item_bytes());
         let hindsight = sampler.options.hindsight.clone();
-        Ok(Self {
-            sampler: Shared::new("sampler", sampler),
-            hindsight,
-            outputs,
-            layout,
-            feedback,
-            item_bytes,
-        })
+        let sampler = Shared::new("sampler", sampler);
+        Ok(Self { sampler, hindsight, outputs, layout, feedback, item_bytes })
     }
 
     /// Whether a draw of `n` is worth releasing the GIL for.
@@ -74,16 +68,13 @@ impl PySampler {
         &self,
         py: Python<'_>,
         n: usize,
-        sink: &mut (dyn Sink + Send),
+        destination: &mut (dyn Destination + Send),
         timeout: Option<f64>,
     ) -> Result<()> {
         let timeout = convert::timeout(timeout)?;
         let deadline = Deadline::after(timeout);
         wait_for_data(timeout, || {
-            self.locked(py, deadline, n, |sampler| {
-                sampler.check_wait_of(n, timeout)?;
-                sampler.try_draw(n, sink, None).map(drop)
-            })
+            self.locked(py, deadline, n, |it| it.try_draw(n, destination, timeout, None).map(drop))
         })
     }
 }
@@ -98,7 +89,7 @@ impl PySampler {
     ) -> PyResult<Object<'py>> {
         let (py, n) = (n.py(), count(n, "n")?);
         if let Some(given) = out {
-            let mut out = Out::new(given, &self.outputs, n)?;
+            let mut out = CallerArrays::new(given, &self.outputs, n)?;
             self.draw(py, n, &mut out, timeout)?;
             if out.is_full() && given.is_instance(batch::class(py)?)? {
                 return Ok(given.clone());
@@ -125,11 +116,8 @@ impl PySampler {
     ) -> Result<PyLease> {
         let (py, n, timeout) = (n.py(), count(n, "n")?, convert::timeout(timeout)?);
         let deadline = Deadline::after(timeout);
-        let lease = wait_for_data(timeout, || {
-            let mut sampler = self.sampler.lock_by(py, deadline)?;
-            sampler.check_wait_of(n, timeout)?;
-            sampler.try_lease(n)
-        })?;
+        let lease =
+            wait_for_data(timeout, || self.sampler.lock_by(py, deadline)?.try_lease(n, timeout))?;
         let id = array::from_column(numpy::dtype::<i64>(py), lease.id_column()?, true)?.unbind();
         let (outputs, layout) = (self.outputs.clone(), self.layout.clone());
         Ok(PyLease { len: lease.len(), lease: Shared::new("lease", lease), outputs, layout, id })

@@ -1,24 +1,18 @@
-//! A draw as a transaction: choose, plan, gather, validate, derive, and one commit.
-//!
-//! Until the commit nothing of the sampler's has changed but its generator and the rate limit's
-//! balance, and a failure puts those back.
+//! A draw, stage by stage: choose, plan, gather, validate, derive, commit.
 
-use rand::SeedableRng;
+use std::time::Duration;
 
-use super::Lease;
-use super::gather::{Sink, gather};
-use super::order::Generator;
+use super::commit::MANY_STEPS;
+use super::derive::sum_returns;
+use super::gather::{Destination, gather};
 use super::output::OutputColumn;
 use super::plan::{Plan, check_size};
-use super::read::until_whole;
-use super::sampler::Sampler;
+use super::validate::until_whole;
+use super::waiting::wait_for_data;
+use crate::batch::memory;
 use crate::error::ensure;
 use crate::lane::Pins;
-use crate::segment::{Generation, os};
-use crate::{Batch, Error, Result, host};
-
-/// A draw of more steps than this is long enough to check for Ctrl-C, and its lists are not kept.
-const MANY_STEPS: usize = 1 << 19;
+use crate::{Batch, Error, Lease, Result, Sampler, host};
 
 /// When a draw is counted against the rate limit.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,43 +24,63 @@ pub(super) enum Payment {
 }
 
 impl Sampler {
-    /// Draws into `sink` without waiting, and gives the pass that the batch belongs to. If `pass`
-    /// is given and has ended, there is no batch.
+    /// Draws `n` items now, or fails with [`NotEnoughData`](crate::Error::NotEnoughData).
+    pub fn sample(&mut self, n: usize) -> Result<Batch> {
+        let mut batch = Batch::new();
+        self.sample_into(n, &mut batch, Duration::ZERO)?;
+        Ok(batch)
+    }
+
+    /// Draws `n` items into `out`, reusing its columns where they fit.
+    pub fn sample_into(&mut self, n: usize, out: &mut Batch, timeout: Duration) -> Result<()> {
+        wait_for_data(timeout, || self.try_draw(n, out, timeout, None)).map(drop)
+    }
+
+    /// Batches of `n`, without end or, with [`Epochs`](crate::Epochs), until a pass ends.
+    pub fn batches(&mut self, n: usize, timeout: Duration) -> Batches<'_> {
+        Batches { sampler: self, n, timeout, pass: None }
+    }
+
+    /// Draws `n` items without copying them.
+    pub fn lease(&mut self, n: usize, timeout: Duration) -> Result<Lease> {
+        wait_for_data(timeout, || self.try_lease(n, timeout))
+    }
+
+    /// Tries once to draw into `destination`, for a caller that would wait up to `timeout`. Gives
+    /// the pass that the batch belongs to. If `pass` is given and has ended, there is no batch.
     #[inline]
     pub(crate) fn try_draw(
         &mut self,
         n: usize,
-        sink: &mut dyn Sink,
+        destination: &mut dyn Destination,
+        timeout: Duration,
         pass: Option<u64>,
     ) -> Result<Option<u64>> {
-        self.commit(n, |sampler| sampler.fill(n, sink, pass, Payment::Now))
+        self.check_wait(n, timeout)?;
+        self.commit(n, |sampler| sampler.fill(n, destination, pass, Payment::Now))
     }
 
-    /// Leases `n` items without waiting.
-    pub(crate) fn try_lease(&mut self, n: usize) -> Result<Lease> {
-        let (lanes, outputs) = (self.pool.lanes.clone(), self.outputs.clone());
-        let copies = outputs.iter().filter(|output| output.in_place(&self.pool.values).is_none());
+    /// Tries once to lease `n` items, for a caller that would wait up to `timeout`.
+    pub(crate) fn try_lease(&mut self, n: usize, timeout: Duration) -> Result<Lease> {
+        self.check_wait(n, timeout)?;
+        let (values, outputs) = (self.pool.values.clone(), self.outputs.clone());
+        let copies = outputs.iter().filter(|output| output.in_place(&values).is_none());
         let copies: Vec<_> = copies.cloned().collect();
         self.commit(n, |sampler| {
-            let (mut pins, mut copied) = (Pins::new(&lanes)?, Batch::new());
-            sampler.plan_items(n, None)?;
-            sampler.plan.keep(&mut pins);
-            sampler.pay(sampler.picks.len(), false)?;
-            sampler.gather(&copies, &mut copied, true)?;
+            let (mut pins, mut copied) = (Pins::new(&values.lanes)?, Batch::new());
+            sampler.choose(n, None)?;
+            sampler.plan_rows(Some(&mut pins), Payment::Now)?;
+            sampler.gather_and_derive(&copies, &mut copied, true)?;
             let plan = std::mem::take(&mut sampler.plan);
-            Ok(Lease {
-                pins,
-                values: sampler.pool.values.clone(),
-                plan,
-                outputs: outputs.clone(),
-                copied,
-            })
+            Ok(Lease { pins, values: values.clone(), plan, outputs: outputs.clone(), copied })
         })
     }
 
-    /// Fails if no buffer of this size could ever give `n` items, so that a wait would never end.
-    pub(crate) fn check_reachable(&self, n: usize) -> Result<()> {
-        if self.options.order.allows_short_batches() { Ok(()) } else { self.check_room(n) }
+    /// Fails if the caller would wait for `n` items, and no buffer of this size could give them.
+    #[inline]
+    fn check_wait(&self, n: usize, timeout: Duration) -> Result<()> {
+        let may_end = timeout.is_zero() || self.options.order.allows_short_batches();
+        if may_end { Ok(()) } else { self.check_room(n) }
     }
 
     /// Fails if the lanes have no room for what `n` items, drawn at once, would need.
@@ -82,125 +96,95 @@ impl Sampler {
         Ok(())
     }
 
-    /// Runs a draw of `n` that goes straight to the caller.
-    #[inline]
-    fn commit<T>(&mut self, n: usize, attempt: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
-        self.rewind();
-        self.check_still_ahead(n)?;
-        let drawn = self.advance(n, attempt);
-        match &drawn {
-            Ok(_) => self.settle(self.picks.len()),
-            Err(_) => self.refund(),
-        }
-        if self.pool.is_short {
-            self.release_writers();
-        }
-        self.trim();
-        drawn
-    }
-
-    /// Runs `attempt`. Only if it succeeds does the sampler move past the items that it chose.
-    #[inline]
-    pub(super) fn advance<T>(
-        &mut self,
-        n: usize,
-        mut attempt: impl FnMut(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        self.reseed_after_fork();
-        let generator = self.generator.clone();
-        loop {
-            match attempt(self).inspect_err(|_| self.generator = generator.clone()) {
-                Err(Error::NotEnoughData(_))
-                    if self.pool.is_short && self.pool.cut_abandoned()? => {}
-                Ok(drawn) if n > 0 => {
-                    self.chooser.accept(&self.pool, &self.picks);
-                    return Ok(drawn);
-                }
-                done => return done,
-            }
-        }
-    }
-
-    /// Without a seed, a forked child must not draw what its parent draws.
-    #[inline]
-    pub(super) fn reseed_after_fork(&mut self) {
-        if self.seeded_in.is_some_and(|generation| !generation.is_current()) {
-            self.generator = Generator::seed_from_u64(os::random());
-            self.seeded_in = Some(Generation::now());
-        }
-    }
-
-    /// Chooses and gathers, again if a writer overwrote the rows meanwhile.
+    /// Runs every stage but the commit, and again if a writer overwrote the rows meanwhile.
     #[inline]
     pub(super) fn fill(
         &mut self,
         n: usize,
-        sink: &mut dyn Sink,
+        destination: &mut dyn Destination,
         pass: Option<u64>,
         payment: Payment,
     ) -> Result<Option<u64>> {
         let (lanes, outputs) = (self.pool.lanes.clone(), self.outputs.clone());
-        until_whole(&lanes, |mut pins| {
-            let pass = match self.plan_items(n, pass) {
+        until_whole(&lanes, |pins| {
+            let is_pinned = pins.is_some();
+            let pass = match self.choose(n, pass) {
                 // Rows that were being overwritten may have hidden items.
-                Err(Error::NotEnoughData(_)) if pins.is_none() && !self.pool.is_intact() => {
+                Err(Error::NotEnoughData(_)) if !is_pinned && !self.pool.is_intact() => {
                     return Ok(None);
                 }
                 Ok(None) => return Ok(Some(None)),
-                planned => planned?,
+                chosen => chosen?,
             };
-            if let Some(pins) = &mut pins {
-                self.plan.keep(pins);
-            }
-            if payment == Payment::Now {
-                self.pay(self.picks.len(), false)?;
-            }
-            Ok(self.gather(&outputs, sink, pins.is_some())?.then_some(pass))
+            self.plan_rows(pins, payment)?;
+            Ok(self.gather_and_derive(&outputs, destination, is_pinned)?.then_some(pass))
         })
     }
 
-    /// Chooses and lays out the items, and gives their pass: none if `pass` has ended.
-    fn plan_items(&mut self, n: usize, pass: Option<u64>) -> Result<Option<u64>> {
-        self.picks.clear();
+    /// Chooses the items, and gives their pass: none if `pass` has ended.
+    fn choose(&mut self, n: usize, pass: Option<u64>) -> Result<Option<u64>> {
+        self.chooser.picks.clear();
         self.pool.is_short = false;
         let is_exact = !self.options.order.allows_short_batches();
         let length = self.pool.rule.length().filter(|_| is_exact).unwrap_or(1);
         check_size((n as u64).saturating_mul(length))?;
-        let mut pass_of_items = pass.unwrap_or(0);
-        if n > 0 {
-            let Self { pool, generator, picks, plan, .. } = self;
-            pool.begin_draw()?;
-            let chosen = self.chooser.choose(pool, generator, n, pass, picks, plan);
-            pool.is_short = matches!(chosen, Err(Error::NotEnoughData(_)));
-            pool.check_episodes_fit()?;
-            let Some(pass) = chosen? else { return Ok(None) };
-            pass_of_items = pass;
+        if n == 0 {
+            return Ok(pass.or(Some(0)));
         }
-        self.plan.lay_out(&self.pool.lanes, &self.pool.rule, &self.pool.views, &self.picks)?;
-        if let Some(relabeller) = &mut self.relabeller {
-            relabeller.choose(&self.pool, &self.picks, &mut self.plan, &mut self.generator)?;
-        }
-        self.chooser.review(&self.pool, &self.picks, &self.plan);
-        self.check_interrupt()?;
-        Ok(Some(pass_of_items))
+        self.pool.begin_draw()?;
+        let chosen = self.chooser.choose(&mut self.pool, n, pass, &mut self.plan);
+        self.pool.is_short = matches!(chosen, Err(Error::NotEnoughData(_)));
+        self.pool.check_episodes_fit().and(chosen)
     }
 
-    /// Gathers the plan, and says whether its rows were whole.
+    /// Plans the rows of the chosen items, and narrows `pins` to them.
+    fn plan_rows(&mut self, pins: Option<&mut Pins>, payment: Payment) -> Result<()> {
+        let Self { pool, chooser, plan, .. } = self;
+        plan.lay_out(pool, &chooser.picks)?;
+        if let Some(relabeller) = &mut self.relabeller {
+            relabeller.choose(pool, &chooser.picks, plan, &mut chooser.now.generator)?;
+        }
+        chooser.note_plan(pool, plan);
+        pins.into_iter().for_each(|pins| plan.keep_pinned(pins));
+        self.check_interrupt()?;
+        if payment == Payment::Now { self.pay(self.plan.items, false) } else { Ok(()) }
+    }
+
+    /// Gathers, validates and derives. False if the rows were not whole.
     #[inline]
-    fn gather(
+    fn gather_and_derive(
         &mut self,
         outputs: &[OutputColumn],
-        sink: &mut dyn Sink,
+        destination: &mut dyn Destination,
         is_pinned: bool,
     ) -> Result<bool> {
-        let Self { pool, picks, plan, .. } = self;
-        let is_whole = |plan: &Plan| is_pinned || plan.was_intact(&pool.lanes);
-        let was_whole = match &mut self.relabeller {
-            Some(relabeller) => relabeller.gather(pool, picks, plan, outputs, sink, is_whole)?,
-            None => gather(&pool.values, plan, outputs, sink).map(|()| is_whole(plan))?,
+        let Self { pool, plan, relabeller, .. } = self;
+        let validate = |plan: &Plan| is_pinned || plan.was_intact(&pool.lanes);
+        if let Some(relabeller) = relabeller
+            && !relabeller.find_ends(pool, &self.chooser.picks, plan, outputs, validate)?
+        {
+            return Ok(false);
+        }
+        let rewards = gather(&pool.values, plan, outputs, destination)?;
+        let goals = match relabeller {
+            Some(relabeller) => {
+                relabeller.gather_goals(&pool.values, plan, outputs, destination)?
+            }
+            None => None,
         };
-        self.check_interrupt()?;
-        Ok(was_whole)
+        if !validate(plan) {
+            return self.check_interrupt().map(|()| false);
+        }
+        sum_returns(&pool.lanes.schema, plan, outputs, &rewards, destination);
+        if let Some((relabeller, (at, goals))) = relabeller.as_ref().zip(goals) {
+            relabeller.put_rewards(
+                &pool.lanes.schema,
+                &goals,
+                &outputs[at],
+                destination.column(at),
+            )?;
+        }
+        self.check_interrupt().map(|()| true)
     }
 
     #[inline]
@@ -208,42 +192,52 @@ impl Sampler {
         if self.plan.steps() > MANY_STEPS { host::check() } else { Ok(()) }
     }
 
-    /// Frees the lists of a large draw.
-    #[inline]
-    pub(super) fn trim(&mut self) {
-        if self.picks.capacity().max(self.plan.capacity()) > MANY_STEPS {
-            (self.picks, self.plan) = Default::default();
-            self.chooser.trim();
-            self.relabeller.iter_mut().for_each(|relabeller| relabeller.trim());
-        }
+    /// Draws up to `n` more items for the newest undelivered batch. None if `pass` has ended.
+    pub(super) fn draw_undelivered(
+        &mut self,
+        n: usize,
+        pass: Option<u64>,
+    ) -> Result<Option<(Batch, u64)>> {
+        let mut batch = Batch::new();
+        let drawn = self.advance(n, |sampler| {
+            let pass = sampler.fill(n, &mut batch, pass, Payment::OnDelivery)?;
+            if let Some(newest) = sampler.undelivered.back_mut() {
+                if sampler.pool.filter.uses.is_some() {
+                    memory::reserve(&mut newest.picks, sampler.chooser.picks.len())?;
+                    newest.picks.extend(&sampler.chooser.picks);
+                }
+                newest.items += sampler.chooser.picks.len();
+            }
+            Ok(pass)
+        });
+        self.trim();
+        Ok(drawn?.map(|pass| (batch, pass)))
     }
+}
 
-    /// Fails, before any work, if the rate limit refused the last batch and would refuse this one.
-    pub(super) fn check_still_ahead(&self, n: usize) -> Result<()> {
-        self.limiter.as_ref().map_or(Ok(()), |limiter| limiter.check_again(&self.pool.lanes, n))
+/// The iterator of [`Sampler::batches`].
+#[derive(Debug)]
+pub struct Batches<'a> {
+    sampler: &'a mut Sampler,
+    n: usize,
+    timeout: Duration,
+    pass: Option<u64>,
+}
+
+impl Batches<'_> {
+    /// The sampler, for updating priorities between batches.
+    pub fn sampler(&mut self) -> &mut Sampler {
+        self.sampler
     }
+}
 
-    /// Pays the rate limit for `items`, in place of any payment that is not yet settled.
-    #[inline]
-    pub(super) fn pay(&mut self, items: usize, may_overdraw: bool) -> Result<()> {
-        let limiter = self.limiter.as_mut().filter(|_| items > 0);
-        limiter.map_or(Ok(()), |limiter| limiter.spend(&self.pool.lanes, items, may_overdraw))
-    }
+impl Iterator for Batches<'_> {
+    type Item = Result<Batch>;
 
-    pub(super) fn refund(&mut self) {
-        self.limiter.iter_mut().for_each(|limiter| limiter.refund(&self.pool.lanes));
-    }
-
-    /// Notes that `items` have reached the caller.
-    #[inline]
-    pub(super) fn settle(&mut self, items: usize) {
-        self.limiter.iter_mut().for_each(|limiter| limiter.settle());
-        self.pool.lanes.count_drawn(items);
-    }
-
-    /// Releases the writers that this sampler's rate limit holds back, since only they can end a
-    /// shortage of data.
-    pub(super) fn release_writers(&self) {
-        self.limiter.iter().for_each(|limiter| limiter.forgive(&self.pool.lanes));
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut batch = Batch::new();
+        let attempt = || self.sampler.try_draw(self.n, &mut batch, self.timeout, self.pass);
+        let pass = wait_for_data(self.timeout, attempt).transpose()?;
+        Some(pass.map(|pass| self.pass = Some(pass)).map(|()| batch))
     }
 }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::rule::Rule;
+use super::eligible::Rule;
 use crate::batch::{memory, same_when_squeezed};
 use crate::error::{bail, ensure};
 use crate::lane::{Lanes, stored_priority};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ndarray::{ArrayD, ArrayViewD, CowArray, IxDyn, ShapeBuilder};
 
-use super::output::{OutputColumn, Source};
+use super::output::OutputColumn;
 use super::plan::Plan;
 use crate::batch::{Shape, byte_count, typed};
 use crate::error::{bail, ensure};
@@ -125,14 +125,6 @@ impl OutputColumn {
     pub(super) fn in_place(&self, values: &Values) -> Option<usize> {
         self.immutable_leaf(&values.lanes)
             .filter(|&leaf| values.has_views(leaf) && !self.is_rewritten)
-    }
-
-    /// The leaf, if this output begins as a plain copy of one that never changes.
-    pub(super) fn immutable_leaf(&self, lanes: &crate::lane::Lanes) -> Option<usize> {
-        match self.source {
-            Source::Stored(leaf) if !lanes.schema.leaves()[leaf].field.mutable => Some(leaf),
-            _ => None,
-        }
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::blend::{Blend, Blended};
+use super::feedback::{PriorityUpdater, flat_ids};
+use super::mix_draw::{MixDraw, MixShares};
 use super::plan::check_memory;
 use super::waiting::wait_for_data;
-use super::{PriorityUpdater, Sampler, flat_ids};
 use crate::batch::memory;
 use crate::error::bail;
-use crate::{Batch, Column, DType, Result, Value};
+use crate::{Batch, Column, DType, Result, Sampler, Value};
 
 /// Draws each batch from several samplers, interleaved. `source` says which gave an item.
 ///
@@ -16,7 +16,7 @@ use crate::{Batch, Column, DType, Result, Value};
 /// that fails takes nothing from any of them.
 pub struct Mix {
     samplers: Vec<Sampler>,
-    blend: Blend,
+    shares: MixShares,
 }
 
 impl Mix {
@@ -26,8 +26,8 @@ impl Mix {
     /// `probability` is dropped unless all have it, floats take the widest type, and
     /// episodes are padded alike.
     pub fn new(samplers: Vec<Sampler>, weights: Option<&[f64]>) -> Result<Self> {
-        let blend = Blend::new(&samplers.iter().collect::<Vec<_>>(), weights)?;
-        Ok(Self { samplers, blend })
+        let shares = MixShares::new(&samplers.iter().collect::<Vec<_>>(), weights)?;
+        Ok(Self { samplers, shares })
     }
 
     /// Draws `n` items now, or fails with [`NotEnoughData`](crate::Error::NotEnoughData).
@@ -36,12 +36,9 @@ impl Mix {
     }
 
     fn draw(&mut self, n: usize, timeout: Duration) -> Result<Batch> {
-        let samplers = self.samplers.iter_mut().collect();
-        let mut mix = Blended { blend: &mut self.blend, samplers };
-        if !timeout.is_zero() {
-            mix.check_reachable(n)?;
-        }
-        wait_for_data(timeout, || mix.try_draw(n))
+        let mut mix =
+            MixDraw { shares: &mut self.shares, samplers: self.samplers.iter_mut().collect() };
+        wait_for_data(timeout, || mix.try_draw(n, timeout))
     }
 
     /// Batches of `n`, without end. Each waits for data for up to `timeout`.
@@ -57,17 +54,17 @@ impl Mix {
         values: impl Into<Value<'a>>,
         source: impl Into<Value<'a>>,
     ) -> Result<usize> {
-        route(&self.blend.feedbacks, &ids.into(), &values.into(), &source.into())
+        route(&self.shares.feedbacks, &ids.into(), &values.into(), &source.into())
     }
 
     /// The weights that the shares follow, if they do not follow the buffers' lengths.
     pub fn weights(&self) -> Option<&[f64]> {
-        self.blend.weights()
+        self.shares.weights()
     }
 
     /// Changes the [weights](Self::weights), from the next batch on.
     pub fn set_weights(&mut self, weights: Option<&[f64]>) -> Result<()> {
-        self.blend.set_weights(weights)
+        self.shares.set_weights(weights)
     }
 
     /// The samplers, to set a `beta` or to keep their states.

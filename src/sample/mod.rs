@@ -1,54 +1,60 @@
-//! Samplers: what to draw, in which order, the gather, and leases.
+//! Samplers: drawing batches and leases from a buffer, and reading steps by lane or by id.
 //!
-//! `draw` takes a batch through its stages: an `order` chooses among the items of the `pool`, a
-//! `plan` lists their slots, `gather` copies those, and `relabel` derives what hindsight changes.
-//! `tentative` lets a batch be taken back until it is delivered, and `state` stores a position.
+//! This folder owns all that a sampler keeps. It reads rows through `lane` and `values`, and
+//! changes nothing in the buffer but priorities, pins and counters, and the open episodes of dead
+//! writers. `unit`, `options` and `hindsight` are what users ask for, and `output` turns that into
+//! a list of columns. `draw` takes a batch through these stages:
+//!
+//! 1. `choose` picks items in the sampler's order, among those that `eligible` offers.
+//! 2. `plan` lists the slots that the items are made of.
+//! 3. `gather` copies those slots into the batch.
+//! 4. `validate` checks that no writer overwrote them meanwhile. If one did, the draw begins again.
+//! 5. `derive` computes n-step returns and what hindsight changes.
+//! 6. `commit` moves the sampler past the items. A draw that fails before it changes nothing.
+//!
+//! A `lease` leaves pinned rows in place of copying them, and `read` has no choice and no commit.
+//! `prefetch` and `mix_draw` hold drawn batches back until they are delivered. `state` saves and
+//! loads a sampler in the forms of `stored`, and `feedback` takes priorities back to the buffer.
 
-mod blend;
+mod choose;
+mod commit;
+mod derive;
 mod draw;
+mod eligible;
 mod feedback;
-mod fields;
 mod gather;
 mod hindsight;
-mod index;
 mod lease;
 mod mix;
+mod mix_draw;
 mod options;
-mod order;
 mod output;
 mod plan;
-mod pool;
+#[cfg(feature = "python")]
+mod prefetch;
 mod read;
-mod relabel;
-mod rule;
 mod sampler;
-mod staleness;
 mod state;
-mod tentative;
-mod threads;
+mod stored;
 mod unit;
-mod view;
+mod validate;
 mod waiting;
 
+pub use draw::Batches;
 pub(crate) use feedback::{PriorityUpdater, flat_ids};
-#[cfg(feature = "python")]
-pub(crate) use gather::Sink;
 pub use hindsight::{Goals, Hindsight};
 pub use lease::Lease;
-#[cfg(feature = "python")]
-pub(crate) use lease::Leased;
 pub use mix::Mix;
 pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerOptions, Uniform};
 pub(crate) use output::{OutputColumn, narrowed, of_read};
-pub(crate) use read::read_rows;
-pub(crate) use read::{get, read};
-pub(crate) use sampler::Supply;
-pub use sampler::{Batches, Sampler};
-pub use state::SamplerState;
+pub(crate) use read::{get, read, read_rows};
+pub use sampler::Sampler;
+pub use stored::SamplerState;
 pub(crate) use unit::setters;
 pub use unit::{ClosingRows, Episodes, Sequences, Transitions, Unit};
 #[cfg(feature = "python")]
 pub(crate) use {
-    blend::Blend, blend::Blended, hindsight::GoalFunction, mix::route, tentative::Prefetchable,
-    tentative::Ticket, waiting::wait_for_data,
+    choose::Supply, gather::Destination, hindsight::GoalFunction, lease::Leased, mix::route,
+    mix_draw::MixDraw, mix_draw::MixShares, prefetch::Prefetchable, prefetch::Ticket,
+    waiting::wait_for_data,
 };

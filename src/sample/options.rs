@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use super::unit::{setters, strings, variants};
-use super::{Hindsight, Sampler, Transitions, Unit};
 use crate::values::Values;
-use crate::{RateLimit, Result};
+use crate::{Hindsight, RateLimit, Transitions, Unit};
 
 /// In which order items are drawn. Each kind converts into this.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -207,11 +206,6 @@ impl SamplerOptions {
     #[must_use]
     pub fn max_staleness(self, key: &str, lag: u64) -> Self {
         Self { max_staleness: Some((key.into(), lag)), ..self }
-    }
-
-    /// Makes the sampler. Fails if an option is invalid, or no item could ever fit in a lane.
-    pub fn build(&self) -> Result<Sampler> {
-        Sampler::new(self)
     }
 }
 

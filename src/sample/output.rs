@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use super::plan::{Plan, Track};
-use super::{ClosingRows, Order, Unit};
+use super::plan::{Plan, StepList};
 use crate::batch::Shape;
 use crate::error::ensure;
-use crate::lane::Flags;
+use crate::lane::{Flags, Lanes};
 use crate::schema::{Leaf, Role, is_under, top_key};
-use crate::{DType, Result, Schema};
+use crate::{ClosingRows, DType, Order, Result, Schema, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Source {
+pub(super) enum ColumnSource {
     /// A leaf of the schema.
     Stored(usize),
     /// The discounted sum of a reward leaf.
@@ -32,22 +31,22 @@ pub(super) enum Source {
 
 /// Which of a plan's lists of slots an output reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Slots {
-    /// The side track, which has one position for each item.
+pub(super) struct SlotChoice {
+    /// The side list, which has one position for each item.
     pub side: bool,
-    /// The rows of `obs`, not those of the steps.
+    /// The slots of `obs`, which lie one row before the steps' own.
     pub obs: bool,
 }
 
-impl Slots {
+impl SlotChoice {
     #[inline]
-    pub fn track(self, plan: &Plan) -> &Track {
+    pub fn list(self, plan: &Plan) -> &StepList {
         if self.side { &plan.side } else { &plan.main }
     }
 
     #[inline]
     pub fn of(self, plan: &Plan) -> &[u32] {
-        if self.obs { &self.track(plan).obs } else { &self.track(plan).step }
+        if self.obs { &self.list(plan).obs } else { &self.list(plan).step }
     }
 }
 
@@ -56,30 +55,38 @@ impl Slots {
 pub(crate) struct OutputColumn {
     pub key: Arc<str>,
     pub dtype: DType,
-    /// Of one position.
+    /// The shape of the value at one position.
     pub(super) shape: Vec<usize>,
-    pub(super) source: Source,
-    pub(super) slots: Slots,
+    pub(super) source: ColumnSource,
+    pub(super) slots: SlotChoice,
     /// Whether hindsight changes it after the gather.
     pub(super) is_rewritten: bool,
 }
 
 impl OutputColumn {
-    fn scalar(key: &str, dtype: DType, source: Source) -> Self {
+    fn scalar(key: &str, dtype: DType, source: ColumnSource) -> Self {
         Self {
             key: key.into(),
             dtype,
             shape: Vec::new(),
             source,
-            slots: Slots::default(),
+            slots: SlotChoice::default(),
             is_rewritten: false,
+        }
+    }
+
+    /// The leaf, if this output begins as a plain copy of one that never changes.
+    pub(super) fn immutable_leaf(&self, lanes: &Lanes) -> Option<usize> {
+        match self.source {
+            ColumnSource::Stored(leaf) if !lanes.schema.leaves()[leaf].field.mutable => Some(leaf),
+            _ => None,
         }
     }
 
     /// The shape of the column, for `items` of `length` positions.
     pub fn column_shape(&self, items: usize, length: Option<usize>) -> Shape {
-        let per_item =
-            self.slots.side || matches!(self.source, Source::Probability | Source::Weight);
+        let per_item = self.slots.side
+            || matches!(self.source, ColumnSource::Probability | ColumnSource::Weight);
         let mut shape = Shape::new();
         shape.push(items);
         shape.extend(length.filter(|_| !per_item));
@@ -94,14 +101,15 @@ fn fields(schema: &Schema) -> Vec<OutputColumn> {
         key,
         dtype: leaf.field.dtype,
         shape: leaf.field.stacked_shape(),
-        source: Source::Stored(at),
-        slots: Slots { side: false, obs },
+        source: ColumnSource::Stored(at),
+        slots: SlotChoice { side: false, obs },
         is_rewritten: false,
     };
     let of = |role| schema.leaves().iter().enumerate().filter(move |(_, leaf)| leaf.role == role);
     let own = |role| of(role).map(move |it| stored(it, it.1.key.clone(), role == Role::Obs));
     let flags = [("terminated", Flags::TERMINATED), ("truncated", Flags::TRUNCATED)];
-    let flags = flags.map(|(key, flag)| OutputColumn::scalar(key, DType::Bool, Source::Flag(flag)));
+    let flags =
+        flags.map(|(key, flag)| OutputColumn::scalar(key, DType::Bool, ColumnSource::Flag(flag)));
     (own(Role::Obs).chain(own(Role::Action)).chain(own(Role::Reward)))
         .chain(of(Role::Obs).map(|it| stored(it, it.1.next_key(), false)))
         .chain(flags.into_iter().filter(|_| schema.has_episodes()))
@@ -112,20 +120,22 @@ fn fields(schema: &Schema) -> Vec<OutputColumn> {
 /// What `read` adds to the fields, apart from `id`.
 fn bookkeeping(schema: &Schema) -> impl Iterator<Item = OutputColumn> {
     let keys = [
-        ("lane", DType::I64, Source::Lane),
-        ("episode", DType::I64, Source::Episode),
-        ("step", DType::I64, Source::Step),
-        ("priority", DType::F32, Source::Priority),
-        ("has_next", DType::Bool, Source::HasNext),
+        ("lane", DType::I64, ColumnSource::Lane),
+        ("episode", DType::I64, ColumnSource::Episode),
+        ("step", DType::I64, ColumnSource::Step),
+        ("priority", DType::F32, ColumnSource::Priority),
+        ("has_next", DType::Bool, ColumnSource::HasNext),
     ];
     let episodic = schema.has_episodes();
     (keys.into_iter())
-        .filter(move |(.., source)| episodic || matches!(source, Source::Lane | Source::Priority))
+        .filter(move |(.., source)| {
+            episodic || matches!(source, ColumnSource::Lane | ColumnSource::Priority)
+        })
         .map(|(key, dtype, source)| OutputColumn::scalar(key, dtype, source))
 }
 
 fn id() -> OutputColumn {
-    OutputColumn::scalar("id", DType::I64, Source::Id)
+    OutputColumn::scalar("id", DType::I64, ColumnSource::Id)
 }
 
 /// The columns of `read` and `get`.
@@ -136,7 +146,8 @@ pub(crate) fn of_read(schema: &Schema) -> Vec<OutputColumn> {
 /// Those of `outputs` that lie under one of `keys`, and `id`.
 pub(crate) fn narrowed(outputs: &[OutputColumn], keys: &[String]) -> Result<Vec<OutputColumn>> {
     check_keys("fields", keys, outputs)?;
-    let is_wanted = |output: &&OutputColumn| output.source == Source::Id || is_among(output, keys);
+    let is_wanted =
+        |output: &&OutputColumn| output.source == ColumnSource::Id || is_among(output, keys);
     Ok(outputs.iter().filter(is_wanted).cloned().collect())
 }
 
@@ -150,8 +161,8 @@ pub(super) fn of_sampler(
     let mut optional = fields(schema);
     let mut always = vec![id()];
     let is_outcome = |output: &OutputColumn| match output.source {
-        Source::Stored(leaf) => schema.leaves()[leaf].role == Role::Reward,
-        source => matches!(source, Source::Flag(_)),
+        ColumnSource::Stored(leaf) => schema.leaves()[leaf].role == Role::Reward,
+        source => matches!(source, ColumnSource::Flag(_)),
     };
     let is_next =
         |output: &OutputColumn| schema.has_episodes() && top_key(&output.key) == "next_obs";
@@ -164,14 +175,19 @@ pub(super) fn of_sampler(
                 for output in &mut optional {
                     output.slots.side =
                         is_next(output) || is_outcome(output) || is_among(output, &unit.from_last);
-                    if let (Source::Stored(leaf), true) = (output.source, is_outcome(output)) {
-                        output.source = Source::Return(leaf, gamma);
+                    if let (ColumnSource::Stored(leaf), true) = (output.source, is_outcome(output))
+                    {
+                        output.source = ColumnSource::Return(leaf, gamma);
                         // A sum soon leaves the range of a narrower type.
                         output.dtype =
                             if output.dtype == DType::F64 { DType::F64 } else { DType::F32 };
                     }
                 }
-                always.push(OutputColumn::scalar("discount", DType::F32, Source::Discount(gamma)));
+                always.push(OutputColumn::scalar(
+                    "discount",
+                    DType::F32,
+                    ColumnSource::Discount(gamma),
+                ));
             }
         }
         Unit::Sequences(unit) => {
@@ -181,18 +197,24 @@ pub(super) fn of_sampler(
                 output.slots.obs |=
                     unit.closing_rows == Some(ClosingRows::Dreamer) && is_outcome(output);
             }
-            always.push(OutputColumn::scalar("mask", DType::Bool, Source::Mask));
-            always.push(OutputColumn::scalar("is_first", DType::Bool, Source::Flag(Flags::FIRST)));
+            always.push(OutputColumn::scalar("mask", DType::Bool, ColumnSource::Mask));
+            always.push(OutputColumn::scalar(
+                "is_first",
+                DType::Bool,
+                ColumnSource::Flag(Flags::FIRST),
+            ));
             always.extend(
                 unit.closing_rows
-                    .map(|_| OutputColumn::scalar("is_last", DType::Bool, Source::IsLast)),
+                    .map(|_| OutputColumn::scalar("is_last", DType::Bool, ColumnSource::IsLast)),
             );
         }
-        Unit::Episodes(_) => always.push(OutputColumn::scalar("mask", DType::Bool, Source::Mask)),
+        Unit::Episodes(_) => {
+            always.push(OutputColumn::scalar("mask", DType::Bool, ColumnSource::Mask))
+        }
     }
     if let Order::Prioritized(_) = order {
-        always.push(OutputColumn::scalar("weight", DType::F32, Source::Weight));
-        always.push(OutputColumn::scalar("probability", DType::F32, Source::Probability));
+        always.push(OutputColumn::scalar("weight", DType::F32, ColumnSource::Weight));
+        always.push(OutputColumn::scalar("probability", DType::F32, ColumnSource::Probability));
     }
     if wanted.is_none() {
         optional.truncate(by_default);

@@ -1,22 +1,22 @@
-//! The slots that a batch is made of.
+//! The second stage of a draw: planning which slots the chosen items are made of.
+//!
+//! Rows may be overwritten while they are planned. The plan is then wrong but within bounds, and
+//! `validate` rejects it.
 
 use std::ops::Range;
 
-use super::pool::Pick;
-use super::rule::{Rule, SequenceRule, StepRule};
-use super::view::View;
+use super::eligible::{ItemPool, LaneView, Pick, Rule, SequenceRule, TransitionRule};
 use crate::batch::memory;
 use crate::error::ensure;
-use crate::lane::NO_SLOT;
-use crate::lane::{Copied, Flags, Lanes, Pins};
+use crate::lane::{Flags, Lanes, NO_SLOT};
 use crate::schema::limits;
 use crate::values::Access;
 use crate::{Result, host};
 
-/// Positions of a batch: steps, closing rows and padding.
+/// An id and two slots for each position of a batch, which is a step, a closing row or padding.
 #[derive(Clone, Default)]
-pub(super) struct Track {
-    /// -1 but for steps.
+pub(super) struct StepList {
+    /// -1 for closing rows and padding.
     pub ids: Vec<i64>,
     /// The step's own slot, which has its `next_obs` too.
     pub step: Vec<u32>,
@@ -24,7 +24,7 @@ pub(super) struct Track {
     pub obs: Vec<u32>,
 }
 
-impl Track {
+impl StepList {
     fn clear(&mut self) {
         self.ids.clear();
         self.step.clear();
@@ -41,7 +41,7 @@ impl Track {
 
     /// Adds consecutive steps of one episode.
     #[inline]
-    pub fn push_steps(&mut self, lanes: &Lanes, view: &View, rows: Range<u64>) {
+    pub fn push_steps(&mut self, lanes: &Lanes, view: &LaneView, rows: Range<u64>) {
         let (ids, lane, count) = (lanes.ids(), view.lane as usize, rows.end - rows.start);
         self.ids.extend(rows.clone().map(|row| ids.of(lane, row)));
         // A table has no row before its oldest, and needs none.
@@ -51,22 +51,23 @@ impl Track {
         }
     }
 
-    /// Makes this one step for each pick.
+    /// Fills the list with one step for each pick.
     #[inline]
-    fn set_picks(
-        &mut self,
-        lanes: &Lanes,
-        views: &[View],
-        picks: impl ExactSizeIterator<Item = Pick>,
-    ) {
+    fn set_picks(&mut self, pool: &ItemPool, picks: impl ExactSizeIterator<Item = Pick>) {
         self.pad_to(picks.len());
-        let ids = lanes.ids();
+        let (ids, views) = (pool.lanes.ids(), &pool.views[..]);
         let positions = self.ids.iter_mut().zip(&mut self.step).zip(&mut self.obs);
         for (((id, step), obs), Pick { view, row }) in positions.zip(picks) {
             let view = &views[view as usize];
             let slot = view.held.slot(row);
             (*id, *step, *obs) = (ids.of(view.lane as usize, row), slot, view.held.before(slot));
         }
+    }
+
+    /// Adds the closing row that follows the step at `row`.
+    fn push_closing_row(&mut self, view: &LaneView, row: u64) {
+        self.obs.push(view.held.slot(row));
+        self.pad_to(self.obs.len());
     }
 
     pub fn pad_to(&mut self, len: usize) {
@@ -83,9 +84,10 @@ pub(super) struct Plan {
     pub length: Option<usize>,
     /// Whether the items are steps in the order of the ring.
     pub is_scan: bool,
-    pub main: Track,
+    /// Every position of every item.
+    pub main: StepList,
     /// One step for each item: the last of an n-step return, or the first real one of a sequence.
-    pub side: Track,
+    pub side: StepList,
     /// With a gamma: how many steps each item covers, and their slots.
     pub reach: Vec<u32>,
     pub summed: Vec<u32>,
@@ -96,15 +98,9 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// Lays out the items that `picks` anchor. Metadata that is being overwritten gives nonsense
-    /// within bounds, which [`Self::was_intact`] then rejects.
-    pub fn lay_out(
-        &mut self,
-        lanes: &Lanes,
-        rule: &Rule,
-        views: &[View],
-        picks: &[Pick],
-    ) -> Result<()> {
+    /// Lays out the items that `picks` anchor.
+    pub fn lay_out(&mut self, pool: &ItemPool, picks: &[Pick]) -> Result<()> {
+        let (lanes, rule, views) = (&*pool.lanes, &pool.rule, &pool.views[..]);
         self.items = picks.len();
         self.main.clear();
         self.side.clear();
@@ -117,7 +113,7 @@ impl Plan {
         }));
         let anchored = || picks.iter().map(|pick| (&views[pick.view as usize], pick.row));
         match rule {
-            Rule::Transitions(rule) => self.transitions(lanes, rule, views, picks)?,
+            Rule::Transitions(rule) => self.transitions(pool, *rule, picks)?,
             Rule::Sequences(rule) => {
                 self.set_length(rule.burn_in + rule.length)?;
                 self.side.reserve(picks.len())?;
@@ -127,7 +123,7 @@ impl Plan {
             Rule::Episodes { max_length } => {
                 let most = max_length.unwrap_or(u64::MAX);
                 let ends = memory::collect(
-                    anchored().map(|(view, row)| steps_from(lanes, view, row, most)),
+                    anchored().map(|(view, row)| view.steps_from(lanes, row, most)),
                 )?;
                 let longest = ends.iter().map(|rows| rows.end - rows.start).max();
                 let length = self.set_length(max_length.or(longest).unwrap_or(0))?;
@@ -146,19 +142,13 @@ impl Plan {
         Ok(*self.length.insert(length as usize))
     }
 
-    fn transitions(
-        &mut self,
-        lanes: &Lanes,
-        rule: &StepRule,
-        views: &[View],
-        picks: &[Pick],
-    ) -> Result<()> {
+    fn transitions(&mut self, pool: &ItemPool, rule: TransitionRule, picks: &[Pick]) -> Result<()> {
         self.main.reserve(picks.len())?;
-        self.main.set_picks(lanes, views, picks.iter().copied());
+        self.main.set_picks(pool, picks.iter().copied());
         if rule.gamma.is_none() {
             return Ok(());
         }
-        let (flags, rule) = (lanes.all_flags(), *rule);
+        let (flags, views) = (pool.lanes.all_flags(), &pool.views[..]);
         self.reach.clear();
         memory::reserve(&mut self.reach, picks.len())?;
         // Measuring long returns takes time, so a batch that is too large is refused as it grows.
@@ -169,13 +159,13 @@ impl Plan {
                 host::check()?;
             }
             self.reach.extend(picks.iter().map(|pick| {
-                let reach = rule.reach(lanes, flags, &views[pick.view as usize], pick.row);
-                steps += reach.unwrap_or(1) as usize;
-                reach.unwrap_or(1) as u32
+                let reach = rule.steps_covered(flags, &views[pick.view as usize], pick.row);
+                steps += reach as usize;
+                reach
             }));
         }
         self.side.reserve(picks.len())?;
-        self.lay_out_returns(lanes, views, picks)
+        self.lay_out_returns(pool, picks)
     }
 
     fn make_room_to_sum(&mut self, steps: usize) -> Result<()> {
@@ -185,49 +175,49 @@ impl Plan {
     }
 
     /// Lists the steps that each transition sums, and its last, from `reach`.
-    pub fn lay_out_returns(&mut self, lanes: &Lanes, views: &[View], picks: &[Pick]) -> Result<()> {
+    pub fn lay_out_returns(&mut self, pool: &ItemPool, picks: &[Pick]) -> Result<()> {
         let steps: usize = self.reach.iter().map(|&steps| steps as usize).sum();
         self.make_room_to_sum(steps)?;
         self.summed.resize(steps, 0);
-        let mut rest = &mut self.summed[..];
+        let (mut rest, views) = (&mut self.summed[..], &pool.views[..]);
         for (pick, &reach) in picks.iter().zip(&self.reach) {
-            let (own, held);
-            ((own, rest), held) =
-                (rest.split_at_mut(reach as usize), &views[pick.view as usize].held);
+            let own = rest.split_off_mut(..reach as usize).unwrap_or_default();
+            let held = &views[pick.view as usize].held;
             own.iter_mut().zip(pick.row..).for_each(|(slot, row)| *slot = held.slot(row));
         }
         let lasts = picks.iter().zip(&self.reach);
         let lasts =
             lasts.map(|(pick, &reach)| Pick { row: pick.row + u64::from(reach) - 1, ..*pick });
-        self.side.set_picks(lanes, views, lasts);
+        self.side.set_picks(pool, lasts);
         Ok(())
     }
 
-    fn sequence(&mut self, lanes: &Lanes, rule: &SequenceRule, view: &View, anchor: u64) {
-        let (track, start) =
-            (&mut self.main, self.side.ids.len() * (rule.burn_in + rule.length) as usize);
+    fn sequence(&mut self, lanes: &Lanes, rule: &SequenceRule, view: &LaneView, anchor: u64) {
+        let (track, start) = (&mut self.main, self.side.ids.len() * self.length.unwrap_or(0));
         let end = start + (rule.burn_in + rule.length) as usize;
-        if rule.has_closing_items() {
-            let steps = lanes.place_at(view.held.slot(anchor)).step + 1;
-            if steps.is_multiple_of(rule.stride) {
-                return self.closing_sequence(lanes, rule, view, anchor, steps);
-            }
+        // Reading the place is a cache miss, which plain sequences can do without.
+        let needs_step = rule.burn_in > 0 || rule.has_closing_items();
+        let step = if needs_step { lanes.place_at(view.held.slot(anchor)).step } else { 0 };
+        // A sequence that begins at the closing row has its anchor in the burn-in.
+        let is_closing = rule.has_closing_items() && (step + 1).is_multiple_of(rule.stride);
+        let mut row = anchor + u64::from(is_closing);
+        let earlier = rule.burn_in.min(step + u64::from(is_closing)).min(row);
+        if is_closing && earlier == 0 {
+            self.side.push_closing_row(view, anchor);
+        } else {
+            self.side.push_steps(lanes, view, row - earlier..row - earlier + 1);
         }
-        let earlier = match rule.burn_in {
-            0 => 0,
-            burn_in => burn_in.min(lanes.place_at(view.held.slot(anchor)).step).min(anchor),
-        };
-        self.side.push_steps(lanes, view, anchor - earlier..anchor - earlier + 1);
         track.pad_to(start + (rule.burn_in - earlier) as usize);
-        track.push_steps(lanes, view, anchor - earlier..anchor);
-        let mut row = anchor;
-        while track.ids.len() < end {
-            let rows = steps_from(lanes, view, row, (end - track.ids.len()) as u64);
+        track.push_steps(lanes, view, row - earlier..row);
+        if is_closing {
+            track.push_closing_row(view, anchor);
+        }
+        while !is_closing && track.ids.len() < end {
+            let rows = view.steps_from(lanes, row, (end - track.ids.len()) as u64);
             let last = rows.end - 1;
             track.push_steps(lanes, view, rows);
             if track.ids.len() < end && rule.closes(view.flags(lanes, last)) {
-                track.obs.push(view.held.slot(last));
-                track.pad_to(track.obs.len());
+                track.push_closing_row(view, last);
             }
             let mut rest = last + 1..if rule.cross_episodes { view.end } else { 0 };
             let Some(next) = rest.find(|&row| view.flags(lanes, row).intersects(Flags::STEP))
@@ -237,29 +227,6 @@ impl Plan {
             row = next;
         }
         track.pad_to(end);
-    }
-
-    /// Adds the sequence that begins at the closing row after `last`, in an episode of `steps`.
-    fn closing_sequence(
-        &mut self,
-        lanes: &Lanes,
-        rule: &SequenceRule,
-        view: &View,
-        last: u64,
-        steps: u64,
-    ) {
-        let (start, earlier) = (self.main.ids.len(), rule.burn_in.min(steps).min(last + 1));
-        let burn_in = last + 1 - earlier..last + 1;
-        if earlier > 0 {
-            self.side.push_steps(lanes, view, burn_in.start..burn_in.start + 1);
-        } else {
-            self.side.obs.push(view.held.slot(last));
-            self.side.pad_to(self.side.obs.len());
-        }
-        self.main.pad_to(start + (rule.burn_in - earlier) as usize);
-        self.main.push_steps(lanes, view, burn_in);
-        self.main.obs.push(view.held.slot(last));
-        self.main.pad_to(start + (rule.burn_in + rule.length) as usize);
     }
 
     /// How many steps it lists.
@@ -275,19 +242,8 @@ impl Plan {
     }
 
     /// Notes that the steps of `view` from `row` on are needed, with their frames.
-    pub fn need(&mut self, lanes: &Lanes, view: &View, row: u64) {
+    pub fn need(&mut self, lanes: &Lanes, view: &LaneView, row: u64) {
         self.oldest.push((view.lane, row.saturating_sub(lanes.depth()).max(view.held.start)));
-    }
-
-    /// Whether every row copied so far was whole.
-    pub fn was_intact(&self, lanes: &Lanes) -> bool {
-        lanes.were_intact(&self.oldest, Copied::now())
-    }
-
-    /// Narrows `pins`, which were taken before the views were refreshed, to what this needs.
-    pub fn keep(&self, pins: &mut Pins) {
-        self.oldest.iter().for_each(|&(lane, row)| pins.need(lane as usize, row));
-        pins.narrow();
     }
 
     /// About how many steps a transition covers, as far as they are worth prefetching.
@@ -299,7 +255,7 @@ impl Plan {
         if self.length.is_some() || self.is_scan { Access::Runs } else { Access::Scattered }
     }
 
-    /// The positions of one item in the main track.
+    /// The positions of one item in the main list.
     pub fn positions(&self, item: usize) -> Range<usize> {
         let length = self.length.unwrap_or(1);
         item * length..(item + 1) * length
@@ -320,19 +276,9 @@ pub(super) fn check_size(steps: u64) -> Result<()> {
 /// lists take up to that much, since a `Vec` that cannot grow aborts the process.
 #[inline]
 pub(super) fn check_memory(count: usize, bytes: usize) -> Result<()> {
-    const TRIFLE: usize = 1 << 20;
+    const UNCHECKED: usize = 1 << 20;
     match count.saturating_mul(bytes) {
-        0..TRIFLE => Ok(()),
+        0..UNCHECKED => Ok(()),
         bytes => memory::with_capacity::<u8>(bytes).map(|room| drop(std::hint::black_box(room))),
     }
-}
-
-/// The visible steps of an episode from `row` on: at least that one, and at most `most`.
-#[inline]
-fn steps_from(lanes: &Lanes, view: &View, row: u64, most: u64) -> Range<u64> {
-    let end = row.saturating_add(most).min(view.end).max(row + 1);
-    let (flags, later) = (lanes.all_flags(), view.held.slots(row + 1, end - row - 1));
-    let steps =
-        later.into_iter().flatten().take_while(|&slot| flags.at(slot).intersects(Flags::STEP));
-    row..row + 1 + steps.count() as u64
 }

@@ -1,36 +1,18 @@
-//! Copying steps out by lane or by id, and the retry that every reader shares.
+//! Copying steps out by lane or by id, through the same plan, gather and validation as a draw.
 
 use std::ops::Range;
-use std::sync::Arc;
 
+use super::eligible::LaneView;
 use super::gather::gather;
 use super::output::OutputColumn;
 use super::plan::{Plan, check_size};
-use super::view::View;
+use super::validate::until_whole;
 use crate::batch::memory;
 use crate::lane::{Flags, Lanes, Pins};
 use crate::values::Values;
 use crate::{Batch, Error, Result};
 
-/// Runs `attempt` until it gives something, as it must once it has pins.
-///
-/// Without pins a reader costs writers nothing, and only a fast writer on a small ring defeats it.
-#[inline]
-pub(super) fn until_whole<T>(
-    lanes: &Arc<Lanes>,
-    mut attempt: impl FnMut(Option<&mut Pins>) -> Result<Option<T>>,
-) -> Result<T> {
-    const UNPINNED_TRIES: usize = 3;
-    for tries in 0.. {
-        let mut pins = (tries >= UNPINNED_TRIES).then(|| Pins::new(lanes)).transpose()?;
-        if let Some(done) = attempt(pins.as_mut())? {
-            return Ok(done);
-        }
-    }
-    unreachable!("the range has no end")
-}
-
-/// Gathers a plan of single steps. They are whole if they are pinned, or the plan then says so.
+/// Gathers a plan of single steps. Unless they are pinned, the caller must validate them after.
 fn copy(values: &Values, plan: &mut Plan, outputs: &[OutputColumn]) -> Result<Batch> {
     plan.items = plan.main.ids.len();
     let mut batch = Batch::new();
@@ -45,12 +27,12 @@ pub(crate) fn read(
     outputs: &[OutputColumn],
 ) -> Result<Batch> {
     let lanes = &values.lanes;
-    // The oldest rows are always among them, so a try without pins would be wasted.
+    // This always needs the oldest rows, which a writer overwrites next, so it pins at once.
     let mut pins = Pins::new(lanes)?;
-    let views: Vec<_> = chosen.map(|lane| View::whole(lane, lanes.lane(lane).held())).collect();
+    let views: Vec<_> = chosen.map(|lane| LaneView::whole(lane, lanes.lane(lane).held())).collect();
     let mut plan = Plan { is_scan: true, ..Plan::default() };
     views.iter().filter(|view| view.rows() > 0).for_each(|view| plan.need(lanes, view, view.first));
-    plan.keep(&mut pins);
+    plan.keep_pinned(&mut pins);
     plan.main.reserve(views.iter().map(|view| view.rows() as usize).sum())?;
     for view in &views {
         values.read_ahead(view.lane(lanes), view.held.start..view.end);
@@ -59,7 +41,7 @@ pub(crate) fn read(
     copy(values, &mut plan, outputs)
 }
 
-/// The steps in these rows of a window that the caller has pinned.
+/// The steps in `rows`, which lie among `held` rows that the caller has pinned.
 pub(crate) fn read_rows(
     values: &Values,
     lane: usize,
@@ -68,7 +50,7 @@ pub(crate) fn read_rows(
     outputs: &[OutputColumn],
 ) -> Result<Batch> {
     let lanes = &values.lanes;
-    let view = View::whole(lane, held);
+    let view = LaneView::whole(lane, held);
     let mut plan = Plan { is_scan: true, ..Plan::default() };
     rows.iter().for_each(|&row| plan.main.push_steps(lanes, &view, row..row + 1));
     copy(values, &mut plan, outputs)
@@ -82,7 +64,7 @@ pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[OutputColumn]) -> Res
         let mut plan = Plan { oldest: memory::with_capacity(ids.len())?, ..Plan::default() };
         plan.main.reserve(ids.len())?;
         lanes.find_held(ids, |at, lane, row, held| {
-            let view = View::whole(lane, *held);
+            let view = LaneView::whole(lane, *held);
             plan.main.pad_to(at);
             plan.push_held(lanes, &view, row..row + 1);
             plan.need(lanes, &view, row);
@@ -93,9 +75,7 @@ pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[OutputColumn]) -> Res
         {
             return Err(Error::Gone(id));
         }
-        if let Some(pins) = &mut pins {
-            plan.keep(pins);
-        }
+        pins.iter_mut().for_each(|pins| plan.keep_pinned(pins));
         let batch = copy(values, &mut plan, outputs)?;
         Ok((pins.is_some() || plan.was_intact(lanes)).then_some(batch))
     })
@@ -103,7 +83,7 @@ pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[OutputColumn]) -> Res
 
 impl Plan {
     /// Adds the steps among `rows`, each as an item.
-    fn push_held(&mut self, lanes: &Lanes, view: &View, rows: Range<u64>) {
+    fn push_held(&mut self, lanes: &Lanes, view: &LaneView, rows: Range<u64>) {
         for row in rows.filter(|&row| view.flags(lanes, row).intersects(Flags::STEP)) {
             self.main.push_steps(lanes, view, row..row + 1);
         }

@@ -1,58 +1,28 @@
-//! A sampler's state as it is stored, and the check that it speaks of this buffer's rows.
-//!
-//! The first release wrote `generator`, `order` and `policy_version` alone. Those states load as
-//! they are, since nothing in them says whose rows they mean.
+//! Taking and loading a sampler's state, and checking that it refers to this buffer's rows.
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
-
-use super::order::{Generator, Position, UsedRows};
-use super::output::{Source, of_read};
-use super::pool::Pool;
+use super::choose::Bookmark;
+use super::eligible::ItemPool;
+use super::output::{ColumnSource, of_read};
 use super::read::get;
-use super::sampler::Sampler;
+use super::stored::{SamplerState, StoredBuffer, StoredOrder};
 use crate::error::{bail, ensure};
-use crate::lane::{Flags, Lineage};
+use crate::lane::Flags;
 use crate::segment::Generation;
 use crate::values::Values;
-use crate::{Order, Result};
-
-/// A sampler's generator, position and use counts, to carry over a restart in any `serde` format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SamplerState {
-    generator: Generator,
-    order: Position,
-    policy_version: Option<i64>,
-    #[serde(default)]
-    uses: Vec<UsedRows>,
-    /// None if the position and the uses name no row.
-    #[serde(default)]
-    origin: Option<Origin>,
-}
-
-/// Whose rows a state speaks of.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Origin {
-    lineage: Option<Lineage>,
-    /// The sampler's lanes, each with the row after its newest.
-    lanes: Vec<(u32, u64)>,
-    /// Some ids, and a hash of their steps. By these a data set is known again that each run
-    /// writes into a new buffer.
-    fingerprint: Option<(Vec<i64>, u64)>,
-}
+use crate::{Result, Sampler};
 
 /// How many steps a fingerprint covers.
 const FINGERPRINT_STEPS: u64 = 32;
 
-impl Origin {
-    fn of(pool: &Pool) -> Self {
+impl StoredBuffer {
+    fn of(pool: &ItemPool) -> Self {
         let lanes = &pool.lanes;
-        let windows = pool.views.iter().map(|view| (view.lane, view.lane(lanes).held()));
-        let windows: Vec<_> = windows.collect();
-        let held: u64 = windows.iter().map(|(_, held)| held.end - held.first).sum();
+        let held_rows: Vec<_> = pool.views.iter().map(|it| it.lane).zip(pool.held_rows()).collect();
+        let held: u64 = held_rows.iter().map(|(_, held)| held.end - held.first).sum();
         let (spacing, mut skip, mut ids) = (held.div_ceil(FINGERPRINT_STEPS), 0, Vec::new());
-        for (lane, held) in &windows {
+        for (lane, held) in &held_rows {
             while skip < held.end - held.first {
                 let is_step = |&row: &u64| lanes.flags_at(held.slot(row)).intersects(Flags::STEP);
                 let row = (held.first..held.end - skip).rfind(is_step);
@@ -63,13 +33,13 @@ impl Origin {
         }
         Self {
             lineage: lanes.lineage().ok(),
-            lanes: windows.iter().map(|(lane, held)| (*lane, held.end)).collect(),
+            lanes: held_rows.iter().map(|(lane, held)| (*lane, held.end)).collect(),
             fingerprint: hash_steps(&pool.values, &ids).map(|hash| (ids, hash)),
         }
     }
 
     /// For each of the pool's views, the row below which the state means this buffer's steps.
-    fn shared_rows(&self, pool: &Pool) -> Result<Vec<u64>> {
+    fn shared_rows(&self, pool: &ItemPool) -> Result<Vec<u64>> {
         let lanes = &pool.lanes;
         ensure!(
             self.lanes.iter().map(|it| it.0).eq(pool.views.iter().map(|view| view.lane)),
@@ -83,7 +53,7 @@ impl Origin {
             let of_lane = |&(lane, _): &(u32, u64)| rows.get(lane as usize).copied().unwrap_or(0);
             return Ok(self.lanes.iter().map(of_lane).collect());
         }
-        if pool.views.iter().all(|view| view.lane(lanes).held().end == 0) {
+        if pool.held_rows().iter().all(|held| held.end == 0) {
             return Ok(vec![0; pool.views.len()]);
         }
         match &self.fingerprint {
@@ -106,7 +76,7 @@ fn hash_steps(values: &Values, ids: &[i64]) -> Option<u64> {
     let lanes = &values.lanes;
     let mut outputs = of_read(&lanes.schema);
     outputs.retain(|output| {
-        output.immutable_leaf(lanes).is_some() || matches!(output.source, Source::Step)
+        output.immutable_leaf(lanes).is_some() || matches!(output.source, ColumnSource::Step)
     });
     let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     ids.iter().try_fold(0xcbf2_9ce4_8422_2325, |hash, &id| {
@@ -118,18 +88,19 @@ fn hash_steps(values: &Values, ids: &[i64]) -> Option<u64> {
 impl Sampler {
     /// The generator, the position and the use counts, as the last delivered batch left them.
     pub fn state(&self) -> SamplerState {
-        let undelivered = &self.undelivered.batches;
-        let (generator, bookmark) = match undelivered.front() {
-            Some(oldest) => (oldest.generator.clone(), oldest.bookmark.clone()),
-            None => (self.generator.clone(), self.chooser.bookmark()),
-        };
-        let order = bookmark.stored(self.beta());
+        let Bookmark { generator, position } = self.delivered().clone();
         let mut ahead = HashMap::new();
-        for pick in undelivered.iter().flat_map(|batch| &batch.picks) {
+        for pick in self.undelivered.iter().flat_map(|batch| &batch.picks) {
             *ahead.entry((pick.view, pick.row)).or_default() += 1;
         }
-        let uses = self.chooser.uses().map_or(Vec::new(), |uses| uses.stored(&self.pool, &ahead));
-        let origin = (order.names_rows() || !uses.is_empty()).then(|| Origin::of(&self.pool));
+        let (order, uses) = (self.chooser.stored(&position), self.pool.filter.uses.as_ref());
+        let uses = uses.map_or(Vec::new(), |uses| uses.stored(&self.pool.held_rows(), &ahead));
+        let names_rows = match &order {
+            StoredOrder::Uniform | StoredOrder::Prioritized { .. } => false,
+            StoredOrder::Fifo(fifo) => fifo.cursors.iter().any(|cursor| cursor.row > 0),
+            StoredOrder::Epochs(pass) => !pass.runs.is_empty(),
+        };
+        let origin = (names_rows || !uses.is_empty()).then(|| StoredBuffer::of(&self.pool));
         SamplerState { generator, order, policy_version: self.policy_version(), uses, origin }
     }
 
@@ -143,16 +114,22 @@ impl Sampler {
             Some(origin) => origin.shared_rows(&self.pool)?,
             None => vec![u64::MAX; self.pool.views.len()],
         };
-        for (row, view) in shared.iter_mut().zip(&self.pool.views) {
-            *row = view.lane(&self.pool.lanes).held().end.min(*row);
-        }
+        let held = self.pool.held_rows();
+        shared.iter_mut().zip(&held).for_each(|(row, held)| *row = held.end.min(*row));
         self.rewind();
-        let is_prioritized = matches!(self.options.order, Order::Prioritized(_));
-        self.chooser.seek(&mut self.pool, state.order, is_prioritized, &state.uses, &shared)?;
-        self.generator = state.generator;
+        let uses = self.pool.filter.uses.as_ref();
+        let uses = uses.map(|uses| uses.loaded(&held, &state.uses, &shared)).transpose()?;
+        self.chooser.load(&mut self.pool, &state.order, &shared)?;
+        if uses.is_some() {
+            self.pool.filter.uses = uses;
+            self.chooser.forget_items(&mut self.pool);
+        }
+        self.chooser.now.generator = state.generator;
         self.seeded_in = self.seeded_in.map(|_| Generation::now());
         match state.policy_version {
-            Some(version) if self.pool.staleness.is_some() => self.set_policy_version(version),
+            Some(version) if self.pool.filter.staleness.is_some() => {
+                self.set_policy_version(version)
+            }
             _ => Ok(()),
         }
     }

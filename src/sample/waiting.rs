@@ -47,7 +47,8 @@ fn keep_trying<T>(
     }
 }
 
-/// How much longer than usual to sleep. Data is never seen later than a quarter of the wait so far.
+/// How long to sleep on top of [`Wait::pause`]. It is at most a quarter of the time waited so far,
+/// so that a short wait stays short.
 fn rest(cost: Duration, waited: Duration, timeout: Duration) -> Duration {
     let wanted = (cost * SLEEP_FOR_EACH_TRY).min(LONGEST_REST).min(waited / 4);
     wanted.saturating_sub(SHORTEST_REST).min(timeout.saturating_sub(waited))

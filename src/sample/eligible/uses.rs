@@ -5,21 +5,18 @@ use std::collections::HashMap;
 use crate::Result;
 use crate::batch::memory;
 use crate::error::ensure;
-use crate::lane::Lanes;
-use crate::sample::pool::{Pick, Pool};
+use crate::lane::{HeldRows, Lanes};
+use crate::sample::stored::StoredUses;
 
-/// Neighbouring rows that were drawn equally often, as a state stores them: the position of their
-/// lane's view, the first row, how many rows, and the draws of each.
-pub(crate) type UsedRows = (u32, u64, u64, u32);
-
-pub(crate) struct Uses {
-    limit: u32,
-    /// For each slot, the low half of a row's number and its count. A newer row starts from 0.
+pub(crate) struct UseCounts {
+    pub limit: u32,
+    /// For each slot, the low 32 bits of a row's number and that row's count. The number tells an
+    /// overwritten row from the new one, whose count is 0.
     cells: Vec<u64>,
 }
 
-impl Uses {
-    pub(super) fn new(limit: u32, lanes: &Lanes) -> Result<Self> {
+impl UseCounts {
+    pub fn new(limit: u32, lanes: &Lanes) -> Result<Self> {
         ensure!(limit > 0, Schema, "max_uses is 0; use 1 or more");
         Ok(Self { limit, cells: memory::zeros(lanes.slots())? })
     }
@@ -33,37 +30,31 @@ impl Uses {
         self.cells[slot as usize] = row << 32 | u64::from(count);
     }
 
-    pub(super) fn left(&self, slot: u32, row: u64) -> u32 {
+    pub fn left(&self, slot: u32, row: u64) -> u32 {
         self.limit.saturating_sub(self.count(slot, row))
     }
 
-    pub(super) fn allows(&self, pool: &Pool, pick: Pick) -> bool {
-        self.left(pool.slot(pick), pick.row) > 0
-    }
-
     /// Counts a draw, and says whether it was the last one allowed.
-    pub(super) fn spend(&mut self, slot: u32, row: u64) -> bool {
+    pub fn spend(&mut self, slot: u32, row: u64) -> bool {
         self.set(slot, row, self.count(slot, row).saturating_add(1));
         self.left(slot, row) == 0
     }
 
-    /// Takes back a draw, and gives the item's slot. Its row may have been overwritten since.
-    pub(super) fn give_back(&mut self, pool: &Pool, Pick { view, row }: Pick) -> u32 {
-        let slot = pool.views[view as usize].lane(&pool.lanes).slot(row);
+    /// Takes back a draw, unless the slot counts for a newer row by now.
+    pub fn give_back(&mut self, slot: u32, row: u64) {
         if let Some(count) = self.count(slot, row).checked_sub(1) {
             self.set(slot, row, count);
         }
-        slot
     }
 
     /// The counts of the rows that are held, less the draws of each view and row in `undelivered`.
-    pub(in crate::sample) fn stored(
+    pub fn stored(
         &self,
-        pool: &Pool,
+        held: &[HeldRows],
         undelivered: &HashMap<(u32, u64), u32>,
-    ) -> Vec<UsedRows> {
-        let mut runs: Vec<UsedRows> = Vec::new();
-        for (view, held) in (0..).zip(pool.views.iter().map(|it| it.lane(&pool.lanes).held())) {
+    ) -> Vec<StoredUses> {
+        let mut runs: Vec<StoredUses> = Vec::new();
+        for (view, held) in (0..).zip(held) {
             for row in held.first..held.end {
                 let ahead = undelivered.get(&(view, row)).copied().unwrap_or(0);
                 match (self.count(held.slot(row), row).saturating_sub(ahead), runs.last_mut()) {
@@ -79,8 +70,8 @@ impl Uses {
     }
 
     /// The same limit with a state's counts, for the rows below each view's `shared` row.
-    pub(super) fn loaded(&self, pool: &Pool, runs: &[UsedRows], shared: &[u64]) -> Result<Self> {
-        let mut uses = Self::new(self.limit, &pool.lanes)?;
+    pub fn loaded(&self, held: &[HeldRows], runs: &[StoredUses], shared: &[u64]) -> Result<Self> {
+        let mut uses = Self { limit: self.limit, cells: memory::zeros(self.cells.len())? };
         let mut reached = (0, 0);
         for &(view, first, rows, count) in runs {
             ensure!(
@@ -89,15 +80,11 @@ impl Uses {
                 "the state's counts for max_uses are damaged, or are for other lanes"
             );
             reached = (view, first.saturating_add(rows));
-            let held = pool.views[view as usize].lane(&pool.lanes).held();
+            let held = &held[view as usize];
             for row in first.max(held.first)..reached.1.min(shared[view as usize]) {
                 uses.set(held.slot(row), row, count);
             }
         }
         Ok(uses)
-    }
-
-    pub(super) fn explain(&self) -> String {
-        format!("an item is drawn at most {} times", self.limit)
     }
 }

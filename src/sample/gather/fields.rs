@@ -5,27 +5,27 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::gather::Sink;
-use super::output::OutputColumn;
-use super::plan::Plan;
+use super::destination::Destination;
 use super::threads::share_work;
 use crate::Result;
+use crate::sample::output::OutputColumn;
+use crate::sample::plan::Plan;
 use crate::values::{Access, Request, Values};
 
 /// Items go tile by tile, so that what one field has fetched is still in the cache for the next.
 const TILE_BYTES: usize = 128 << 10;
 
 /// An immutable field's output, and the part of its column that is still to be filled.
-type Job<'a> = (&'a OutputColumn, usize, &'a mut [u8]);
+type FieldCopy<'a> = (&'a OutputColumn, usize, &'a mut [u8]);
 
-pub(super) fn copy_fields(
+pub(crate) fn copy_fields(
     values: &Values,
     plan: &Plan,
     outputs: &[OutputColumn],
-    sink: &mut dyn Sink,
+    destination: &mut dyn Destination,
 ) -> Result<()> {
-    let columns = outputs.iter().zip(sink.columns());
-    let mut jobs: SmallVec<[Job<'_>; 8]> = columns
+    let columns = outputs.iter().zip(destination.columns());
+    let mut jobs: SmallVec<[FieldCopy<'_>; 8]> = columns
         .filter_map(|(output, out)| Some((output, output.immutable_leaf(&values.lanes)?, out)))
         .collect();
     let bytes: usize = jobs.iter().map(|(.., out)| out.len()).sum();
@@ -39,7 +39,7 @@ pub(super) fn copy_fields(
             let len = out.len() / left * items.len();
             (*output, *leaf, out.split_off_mut(..len).unwrap_or_default())
         });
-        (parts.collect::<SmallVec<[Job<'_>; 8]>>(), items)
+        (parts.collect::<SmallVec<[FieldCopy<'_>; 8]>>(), items)
     }));
     let next = || tiles.lock().next();
     let failure = Mutex::new(None);
@@ -60,12 +60,12 @@ fn copy_tile(
     values: &Values,
     plan: &Plan,
     items: Range<usize>,
-    jobs: &mut [Job<'_>],
+    jobs: &mut [FieldCopy<'_>],
 ) -> Result<()> {
     let requests = jobs.iter_mut().map(|(output, leaf, out)| {
         let length = plan.length.filter(|_| !output.slots.side).unwrap_or(1);
         let slots = &output.slots.of(plan)[items.start * length..items.end * length];
-        // An item's steps lie in the rows after its `obs`.
+        // An item's steps lie in the rows after its `obs`, so those are prefetched with it.
         let is_before_steps = output.slots.obs && plan.access() == Access::Scattered;
         let steps = if is_before_steps { plan.steps_per_item() } else { 0 };
         Request { leaf: *leaf, slots, out, rows_after: (!output.slots.side).then_some(steps) }

@@ -11,21 +11,22 @@ use crate::segment::prefetch;
 use crate::{Error, Result};
 
 /// One cache line of children.
-type Node = [f32; 16];
+type TreeNode = [f32; 16];
 
-/// Every sum is recomputed from its children, so none can drift.
-pub(super) struct Tree {
+/// Every sum is recomputed from its children, so that rounding errors cannot add up over time.
+pub(crate) struct SumTree {
     /// The sums, leaves first, and then the minima if there are any. Untouched pages cost nothing.
     memory: MmapMut,
     /// The nodes of each level of sums. The last level has one.
     levels: Vec<Range<usize>>,
-    /// How far after a node of sums above the leaves lies its node of least positive leaves.
+    /// If the tree keeps minima, the distance from a node of sums to the node with the least
+    /// positive leaves under the same children. The level of the leaves has no such nodes.
     minima: Option<usize>,
     /// Nodes of leaves that changed since the last repair.
     dirty: Vec<u32>,
 }
 
-impl Tree {
+impl SumTree {
     pub fn new(leaves: usize, with_minima: bool) -> Result<Self> {
         let mut levels = Vec::new();
         let (mut values, mut end) = (leaves, 0);
@@ -35,7 +36,7 @@ impl Tree {
             end += values;
         }
         let upper = end - levels[0].end;
-        let bytes = (end + if with_minima { upper } else { 0 }) * size_of::<Node>();
+        let bytes = (end + if with_minima { upper } else { 0 }) * size_of::<TreeNode>();
         let memory = MmapOptions::new().len(bytes).map_anon();
         let memory =
             memory.map_err(|error| Error::io("cannot allocate the priority tree", error))?;
@@ -45,7 +46,7 @@ impl Tree {
     }
 
     #[inline]
-    fn nodes(&self) -> &[Node] {
+    fn nodes(&self) -> &[TreeNode] {
         bytemuck::cast_slice(&self.memory)
     }
 
@@ -72,7 +73,7 @@ impl Tree {
     }
 
     pub fn repair(&mut self) {
-        let nodes: &mut [Node] = bytemuck::cast_slice_mut(&mut self.memory);
+        let nodes: &mut [TreeNode] = bytemuck::cast_slice_mut(&mut self.memory);
         for (height, pair) in self.levels.windows(2).enumerate() {
             let (below, above) = (&pair[0], &pair[1]);
             if self.dirty.len() > below.len() {
@@ -109,7 +110,7 @@ impl Tree {
         Some(least(&self.nodes()[self.root() + offset]))
     }
 
-    /// Makes `leaves` so many independent draws. The total must be positive.
+    /// Fills `leaves` with `count` independent draws. The total must be positive.
     pub fn draw(&self, generator: &mut Generator, count: usize, leaves: &mut Vec<u32>) {
         let (nodes, mut local) = (self.nodes(), generator.clone());
         leaves.clear();
@@ -134,24 +135,24 @@ impl Tree {
 
 /// The sums of the children whose positions are equal modulo 4: three vector additions.
 #[inline(always)]
-fn columns(node: &Node) -> f32x4 {
+fn columns(node: &TreeNode) -> f32x4 {
     let [a, b, c, d]: [f32x4; 4] = bytemuck::cast(*node);
     (a + b) + (c + d)
 }
 
 #[inline(always)]
-fn sum(node: &Node) -> f32 {
+fn sum(node: &TreeNode) -> f32 {
     let [a, b, c, d] = columns(node).to_array();
     (a + b) + (c + d)
 }
 
-fn least(node: &Node) -> f32 {
+fn least(node: &TreeNode) -> f32 {
     node.iter().copied().filter(|&value| value > 0.0).reduce(f32::min).unwrap_or(0.0)
 }
 
 /// Draws a child of each of four nodes: first one of its columns, then one of that column's rows.
 #[inline(always)]
-fn descend([a, b, c, d]: [&Node; 4], bits: [u64; 4]) -> [u32; 4] {
+fn descend([a, b, c, d]: [&TreeNode; 4], bits: [u64; 4]) -> [u32; 4] {
     let [for_column, for_row]: [u32x4; 2] = bytemuck::cast(bits);
     let column =
         one_of_four(f32x4::transpose([columns(a), columns(b), columns(c), columns(d)]), for_column);
@@ -160,7 +161,8 @@ fn descend([a, b, c, d]: [&Node; 4], bits: [u64; 4]) -> [u32; 4] {
     ((one_of_four([row(0), row(4), row(8), row(12)], for_row) << 2_u32) + column).to_array()
 }
 
-/// Never one of weight 0, since the point stays below the total even when rounded.
+/// Draws one of four by weight. It never gives one of weight 0, since the random point stays below
+/// the total even when it is rounded.
 #[inline(always)]
 fn one_of_four([a, b, c, d]: [f32x4; 4], bits: u32x4) -> u32x4 {
     let (two, three) = (a + b, a + b + c);

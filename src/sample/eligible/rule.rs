@@ -1,27 +1,26 @@
-//! Which rows can anchor an item of a unit.
+//! The one rule that says which rows anchor an item of a unit.
 //!
 //! An item is known by its anchor: a transition's step, a sequence's first step after the burn-in,
-//! an episode's first. A sequence that begins at a closing row has no such step, and is known by
-//! its episode's last.
+//! an episode's first step. A sequence that begins at a closing row has no such step, and is known
+//! by its episode's last.
 
 use std::ops::Range;
 
-use super::Unit;
-use super::view::View;
-use crate::Result;
+use super::view::LaneView;
 use crate::error::ensure;
 use crate::lane::{AllFlags, Flags, Lanes, Place};
+use crate::{Result, Unit};
 
 /// A unit, checked against a buffer.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Rule {
-    Transitions(StepRule),
+pub(crate) enum Rule {
+    Transitions(TransitionRule),
     Sequences(SequenceRule),
     Episodes { max_length: Option<u64> },
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct StepRule {
+pub(crate) struct TransitionRule {
     pub n_step: u64,
     pub gamma: Option<f64>,
     pub min_step: u64,
@@ -30,7 +29,7 @@ pub(super) struct StepRule {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct SequenceRule {
+pub(crate) struct SequenceRule {
     pub length: u64,
     pub burn_in: u64,
     pub stride: u64,
@@ -40,19 +39,19 @@ pub(super) struct SequenceRule {
 }
 
 /// The visible end of one episode.
-pub(super) struct Stretch {
-    /// Of its last visible step.
+pub(crate) struct EpisodeEnd {
+    /// The flags and the place of its last visible step.
     pub flags: Flags,
     pub place: Place,
     /// Whether no step will follow.
     pub is_final: bool,
 }
 
-/// The steps of a [`Stretch`] that are anchors.
-pub(super) struct Anchors {
-    /// Numbers of steps. Of these, the first and every stride after it.
+/// The steps of one episode that are anchors.
+pub(crate) struct Anchors {
+    /// Step numbers within the episode. An item starts at the first, and at every `stride` after it.
     pub steps: Range<u64>,
-    /// Whether later steps can add none.
+    /// Whether the range is complete, so that no step written later can extend it.
     pub settled: bool,
 }
 
@@ -78,7 +77,7 @@ impl Rule {
                 ensure!(n_step == 1 || gamma.is_some(), Schema, "n_step={n_step} needs a gamma");
                 let gamma_fits = gamma.is_none_or(|gamma| (0.0..=1.0).contains(&gamma));
                 ensure!(gamma_fits, Schema, "gamma must lie between 0 and 1");
-                Self::Transitions(StepRule {
+                Self::Transitions(TransitionRule {
                     n_step,
                     gamma,
                     min_step: unit.min_step as u64,
@@ -166,17 +165,17 @@ impl Rule {
     }
 
     /// Whether a sequence begins at the closing row of this episode.
-    pub fn begins_at_closing_row(&self, stretch: &Stretch) -> bool {
+    pub fn begins_at_closing_row(&self, episode: &EpisodeEnd) -> bool {
         matches!(self, Self::Sequences(rule) if rule.has_closing_items()
-            && stretch.is_final
-            && rule.closes(stretch.flags)
-            && (stretch.place.step + 1).is_multiple_of(rule.stride))
+            && episode.is_final
+            && rule.closes(episode.flags)
+            && (episode.place.step + 1).is_multiple_of(rule.stride))
     }
 
     /// Whether this episode is one that `max_length` asks for, and no lane can hold.
-    pub fn outgrows_lane(&self, lanes: &Lanes, stretch: &Stretch) -> bool {
-        matches!(*self, Self::Episodes { max_length: Some(most) } if stretch.flags.intersects(Flags::ENDED)
-            && (lanes.lane_capacity()..=most).contains(&(stretch.place.step + 1)))
+    pub fn outgrows_lane(&self, lanes: &Lanes, episode: &EpisodeEnd) -> bool {
+        matches!(*self, Self::Episodes { max_length: Some(most) } if episode.flags.intersects(Flags::ENDED)
+            && (lanes.lane_capacity()..=most).contains(&(episode.place.step + 1)))
     }
 
     pub fn stride(&self) -> u64 {
@@ -187,8 +186,8 @@ impl Rule {
         if let Self::Sequences(rule) = self { rule.burn_in } else { 0 }
     }
 
-    /// Whether cutting an episode can complete an item.
-    pub fn minds_cuts(&self) -> bool {
+    /// Whether ending a dead writer's open episode can complete an item.
+    pub fn gains_from_cuts(&self) -> bool {
         match self {
             Self::Transitions(rule) => rule.n_step > 1,
             Self::Sequences(rule) => rule.pad || rule.closing_rows,
@@ -197,21 +196,21 @@ impl Rule {
     }
 
     /// The lowest row that has its burn-in, or as much of it as its episode has, in view.
-    pub fn lowest_anchor(&self, lanes: &Lanes, view: &View) -> u64 {
+    pub fn lowest_anchor(&self, lanes: &Lanes, view: &LaneView) -> u64 {
         let mut rows = view.first..(view.first + self.burn_in()).min(view.end);
         let end = rows.end;
         rows.find(|&row| view.flags(lanes, row).intersects(Flags::FIRST)).unwrap_or(end)
     }
 
-    /// `later` counts the positions of the stretches after this one, and is advanced past it.
-    pub fn anchors(&self, stretch: &Stretch, later: &mut u64) -> Anchors {
-        let Stretch { flags, place, is_final } = *stretch;
+    /// The anchors of an episode. Episodes are given newest first: `later` counts the positions in
+    /// those that follow, which a sequence may run on into, and this episode's are added to it.
+    pub fn anchors(&self, episode: &EpisodeEnd, later: &mut u64) -> Anchors {
+        let EpisodeEnd { flags, place, is_final } = *episode;
         let length = place.step + 1;
         let steps = match *self {
-            Self::Transitions(rule) if is_final => {
-                rule.min_step..length - u64::from(rule.skips(flags))
+            Self::Transitions(rule) => {
+                rule.min_step..length.saturating_sub(rule.incomplete_steps(flags, is_final))
             }
-            Self::Transitions(rule) => rule.min_step..length.saturating_sub(rule.n_step - 1),
             Self::Sequences(rule) if rule.pad && is_final => 0..length,
             Self::Sequences(rule) => {
                 let own = length + u64::from(is_final && rule.closes(flags));
@@ -236,13 +235,13 @@ impl Rule {
     /// Why steps that are held may anchor nothing.
     pub fn explain(&self, lanes: &Lanes) -> Option<String> {
         Some(match *self {
-            Self::Transitions(StepRule { n_step: 1, min_step: 0, needs_next, .. }) => {
+            Self::Transitions(TransitionRule { n_step: 1, min_step: 0, needs_next, .. }) => {
                 if !needs_next || !lanes.schema.has_episodes() {
                     return None;
                 }
                 "a step needs its next_obs".into()
             }
-            Self::Transitions(StepRule { n_step, min_step, .. }) => format!(
+            Self::Transitions(TransitionRule { n_step, min_step, .. }) => format!(
                 "a transition begins at step {min_step} of its episode or later, and needs \
                  {n_step} steps or the episode's end"
             ),
@@ -262,43 +261,46 @@ impl Rule {
     }
 }
 
-impl StepRule {
-    #[inline]
-    fn skips(&self, flags: Flags) -> bool {
-        self.needs_next && flags.lacks_successor()
+impl TransitionRule {
+    /// How many of an episode's last visible steps anchor no transition, given the flags of the
+    /// very last. Both [`Rule::anchors`] and [`Self::admits`] get their answer from this.
+    #[inline(always)]
+    fn incomplete_steps(&self, last: Flags, is_final: bool) -> u64 {
+        if is_final {
+            u64::from(self.needs_next && last.lacks_successor())
+        } else {
+            self.n_step - 1
+        }
     }
 
+    /// Whether a row with these flags is a step that a transition can cover.
     #[inline(always)]
-    fn is_usable(&self, flags: Flags) -> bool {
-        flags.intersects(Flags::STEP) && !self.skips(flags)
+    fn can_cover(&self, flags: Flags) -> bool {
+        flags.intersects(Flags::STEP) && self.incomplete_steps(flags, true) == 0
     }
 
-    /// Whether `row` anchors a transition: the same answer as [`Rule::anchors`], for one row.
+    /// Whether one row anchors a transition, for an order that has no index.
     #[inline(always)]
-    pub fn admits(&self, lanes: &Lanes, all: AllFlags<'_>, view: &View, row: u64) -> bool {
-        // Far from the end, whatever follows completes it.
-        let is_complete =
-            row + self.n_step <= view.end || self.reach(lanes, all, view, row).is_some();
-        is_complete
-            && self.is_usable(all.at(view.held.slot(row)))
+    pub fn admits(&self, lanes: &Lanes, all: AllFlags<'_>, view: &LaneView, row: u64) -> bool {
+        // With `n_step` rows in view, they hold either all of its steps or the episode's end.
+        (row + self.n_step <= view.end || self.is_complete(lanes, view, row))
+            && self.can_cover(all.at(view.held.slot(row)))
             && (self.min_step == 0 || lanes.place_at(view.held.slot(row)).step >= self.min_step)
     }
 
-    /// How many steps the transition from `row` covers, if it is complete.
+    #[cold]
+    fn is_complete(&self, lanes: &Lanes, view: &LaneView, row: u64) -> bool {
+        let last = view.steps_from(lanes, row, self.n_step).end - 1;
+        let flags = view.flags(lanes, last);
+        last - row >= self.incomplete_steps(flags, view.is_final(lanes, last, flags))
+    }
+
+    /// How many steps the transition that `row` anchors covers.
     #[inline(always)]
-    pub fn reach(&self, lanes: &Lanes, all: AllFlags<'_>, view: &View, row: u64) -> Option<u64> {
-        let mut flags = Some(all.at(view.held.slot(row))).filter(|&flags| self.is_usable(flags))?;
-        for steps in 1..self.n_step {
-            if row + steps >= view.end {
-                return view.is_final(lanes, row + steps - 1, flags).then_some(steps);
-            }
-            // A step that ends its episode is followed by a row that is none.
-            flags = all.at(view.held.slot(row + steps));
-            if !self.is_usable(flags) {
-                return Some(steps);
-            }
-        }
-        Some(self.n_step)
+    pub fn steps_covered(&self, all: AllFlags<'_>, view: &LaneView, row: u64) -> u32 {
+        // The row after an episode's last step is never a step, so the count stays in the episode.
+        let later = row + 1..(row + self.n_step).min(view.end);
+        1 + later.take_while(|&row| self.can_cover(all.at(view.held.slot(row)))).count() as u32
     }
 }
 

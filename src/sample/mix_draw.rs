@@ -2,21 +2,22 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::output::Source;
+use super::commit::deliver_oldest;
+use super::feedback::PriorityUpdater;
+use super::output::ColumnSource;
 use super::plan::{check_memory, check_size};
-use super::tentative::deliver_oldest;
-#[cfg(feature = "python")]
-use super::tentative::{Prefetchable, Ticket};
-use super::{Order, PriorityUpdater, Sampler, Unit};
 use crate::batch::{Shape, memory};
-use crate::error::{bail, ensure};
-use crate::{Batch, Column, DType, Error, Result};
+use crate::error::ensure;
+use crate::{Batch, Column, DType, Error, Order, Result, Sampler, Unit};
 
-/// A mix without its samplers, which Python shares with their other users.
-pub(crate) struct Blend {
+/// How a mix shares out a batch, and the columns that it gives. The samplers are kept apart, since
+/// in Python they have other users too.
+pub(crate) struct MixShares {
     pub feedbacks: Vec<PriorityUpdater>,
-    columns: Vec<(Arc<str>, DType)>,
+    /// The batch's keys and types, without `source`, which comes last.
+    pub columns: Vec<(Arc<str>, DType)>,
     weights: Option<Vec<f64>>,
     /// The items that each source is owed, between -1 and 1.
     owed: Vec<f64>,
@@ -26,7 +27,7 @@ pub(crate) struct Blend {
     scarce: usize,
 }
 
-impl Blend {
+impl MixShares {
     pub fn new(samplers: &[&Sampler], weights: Option<&[f64]>) -> Result<Self> {
         ensure!(!samplers.is_empty(), Schema, "a mix needs at least one sampler");
         let first = layout(samplers[0]);
@@ -56,7 +57,7 @@ impl Blend {
         let weighted = samplers.iter().filter(|sampler| sampler.beta().is_some()).count();
         columns.extend((weighted > 0).then(|| ("weight".into(), DType::F32)));
         columns.extend((weighted == samplers.len()).then(|| ("probability".into(), DType::F32)));
-        let mut blend = Self {
+        let mut shares = Self {
             feedbacks: samplers.iter().map(|sampler| sampler.feedback.clone()).collect(),
             columns,
             weights: None,
@@ -64,7 +65,7 @@ impl Blend {
             owed: vec![0.0; samplers.len()],
             scarce: 0,
         };
-        blend.set_weights(weights).map(|()| blend)
+        shares.set_weights(weights).map(|()| shares)
     }
 
     pub fn weights(&self) -> Option<&[f64]> {
@@ -88,26 +89,26 @@ impl Blend {
         Ok(())
     }
 
-    /// The largest remainders round up, and what that leaves is owed to the next batch.
-    fn shares(&self, n: usize) -> Result<(Vec<usize>, Vec<f64>)> {
+    /// Splits `n` among the sources, and says what each is owed after. The largest remainders round up.
+    pub fn split(&self, n: usize) -> Result<(Vec<usize>, Vec<f64>)> {
         check_size(n as u64)?;
         let length =
             |it: &PriorityUpdater| it.lanes.iter().map(|it| it.census().steps_held as f64).sum();
         let lengths = || self.feedbacks.iter().map(length).collect();
         let weights: Vec<f64> = self.weights.clone().unwrap_or_else(lengths);
         let total: f64 = weights.iter().sum();
-        ensure!(
-            total > 0.0 || n == 0,
-            NotEnoughData,
-            "every buffer of the mix is empty; write more, or wait for it by giving a timeout"
-        );
+        if total == 0.0 && n > 0 {
+            let empty =
+                "every buffer of the mix is empty; write more, or wait for it by giving a timeout";
+            return Err(Error::shortage(n, 0, || empty.into()));
+        }
         let owed = self.undelivered.back().unwrap_or(&self.owed);
         let due = weights.iter().zip(owed).map(|(&weight, owed)| match weight > 0.0 {
             true => owed + n as f64 * (weight / total),
             false => 0.0,
         });
         let mut owed: Vec<f64> = due.collect();
-        // Starting one lower, the shares never add up to more than n.
+        // Each share starts one below what is due, so that together they are never more than n.
         let mut shares: Vec<_> = owed.iter().map(|due| (due - 1.0).max(0.0) as usize).collect();
         owed.iter_mut().zip(&shares).for_each(|(owed, &share)| *owed -= share as f64);
         for _ in shares.iter().sum()..n {
@@ -115,7 +116,7 @@ impl Blend {
             let most = sources.max_by(|&a, &b| owed[a].total_cmp(&owed[b])).unwrap_or(0);
             (shares[most], owed[most]) = (shares[most] + 1, owed[most] - 1.0);
         }
-        // Lengths change, and a source that drops out leaves its debt behind.
+        // When the weights change, the debts no longer add up to 0, and could grow without this.
         owed.iter_mut().for_each(|owed| *owed = owed.clamp(-1.0, 1.0));
         Ok((shares, owed))
     }
@@ -124,18 +125,20 @@ impl Blend {
     fn parts(&self, sampler: &mut Sampler, share: usize) -> Result<Vec<Batch>> {
         let (mut parts, mut items) = (Vec::new(), 0);
         while parts.is_empty() || items < share {
-            let part = match sampler.draw_tentative(share - items, None) {
+            let part = match sampler.draw_undelivered(share - items, None) {
                 // No pass can follow the one that has ended, so the batch is short.
                 Err(Error::NotEnoughData(_)) if items > 0 => break,
                 drawn => drawn?.map(|(part, _)| part).unwrap_or_default(),
             };
             items += part.len();
-            ensure!(
-                items == share || matches!(sampler.options.order, Order::Epochs(_)),
-                NotEnoughData,
-                "{items} items are eligible for a share of {share}; write more, or wait for it by \
-                 giving a timeout"
-            );
+            if items < share && !matches!(sampler.options.order, Order::Epochs(_)) {
+                return Err(Error::shortage(share, items as u64, move || {
+                    format!(
+                        "{items} items are eligible for a share of {share}; write more, or wait for it \
+                     by giving a timeout"
+                    )
+                }));
+            }
             memory::reserve(&mut parts, 1)?;
             parts.push(self.conform(part)?);
         }
@@ -166,7 +169,7 @@ impl Blend {
         items.sort_unstable_by(|a: &(f64, usize, _), b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
         let mut batch = Batch::new();
         for (at, (key, dtype)) in self.columns.iter().enumerate() {
-            // Only episodes differ, and only in their length.
+            // The parts' shapes differ only for episodes, which are padded to the longest.
             let shapes = parts.iter().flatten().map(|part| part.columns[at].1.row_shape());
             let shape = [&[items.len()], shapes.max().unwrap_or_default()].concat();
             let mut column = Column::unfilled(*dtype, &shape)?;
@@ -184,20 +187,24 @@ impl Blend {
     }
 }
 
-/// A mix with its samplers in hand.
-pub(crate) struct Blended<'a> {
-    pub blend: &'a mut Blend,
+/// A mix together with its samplers, borrowed for one draw.
+pub(crate) struct MixDraw<'a> {
+    pub shares: &'a mut MixShares,
     pub samplers: Vec<&'a mut Sampler>,
 }
 
-impl Blended<'_> {
-    /// Draws without waiting, or leaves every sampler as it was.
-    pub fn try_draw(&mut self, n: usize) -> Result<Batch> {
+impl MixDraw<'_> {
+    /// Tries once to draw, for a caller that would wait up to `timeout`. A failure leaves every
+    /// sampler as it was.
+    pub fn try_draw(&mut self, n: usize, timeout: Duration) -> Result<Batch> {
+        if !timeout.is_zero() {
+            self.check_reachable(n)?;
+        }
         self.rewind();
-        let (shares, owed) = self.blend.shares(n)?;
+        let (shares, owed) = self.shares.split(n)?;
         let mut limited = self.samplers.iter().zip(&shares);
         limited.try_for_each(|(sampler, &share)| sampler.check_still_ahead(share))?;
-        let batch = self.draw_tentative(&shares, owed).inspect_err(|error| {
+        let batch = self.draw_undelivered(&shares, owed).inspect_err(|error| {
             // The writers that one sampler needs may be waiting for any sampler's rate limit.
             if matches!(error, Error::NotEnoughData(_)) {
                 self.samplers.iter().for_each(|sampler| sampler.release_writers());
@@ -208,9 +215,9 @@ impl Blended<'_> {
     }
 
     /// Fails if a sampler could never give its share of `n`, so that a wait would never end.
-    pub fn check_reachable(&self, n: usize) -> Result<()> {
+    fn check_reachable(&self, n: usize) -> Result<()> {
         // Where shares follow the lengths, one that is too large now may shrink.
-        if self.blend.weights.is_none() {
+        if self.shares.weights.is_none() {
             let most = |sampler: &&mut Sampler| match sampler.options.order {
                 Order::Epochs(_) => u64::MAX,
                 _ => sampler.most_items,
@@ -224,86 +231,49 @@ impl Blended<'_> {
             );
             return Ok(());
         }
-        let shares = self.samplers.iter().zip(self.blend.shares(n)?.0);
+        let shares = self.samplers.iter().zip(self.shares.split(n)?.0);
         (shares.filter(|(sampler, _)| !matches!(sampler.options.order, Order::Epochs(_))))
             .try_for_each(|(sampler, share)| sampler.check_room(share))
     }
 
-    fn rewind(&mut self) {
-        self.blend.undelivered.clear();
+    pub fn rewind(&mut self) {
+        self.shares.undelivered.clear();
         self.samplers.iter_mut().for_each(|sampler| sampler.rewind());
     }
 
     /// Draws a batch that each sampler can still take back.
-    fn draw_tentative(&mut self, shares: &[usize], owed: Vec<f64>) -> Result<Batch> {
-        self.samplers.iter_mut().for_each(|sampler| sampler.begin_tentative());
+    pub fn draw_undelivered(&mut self, shares: &[usize], owed: Vec<f64>) -> Result<Batch> {
+        self.samplers.iter_mut().for_each(|sampler| sampler.begin_undelivered());
         let batch = self.gather(shares);
         match batch {
-            Ok(_) => self.blend.undelivered.push_back(owed),
+            Ok(_) => self.shares.undelivered.push_back(owed),
             Err(_) => self.samplers.iter_mut().for_each(|sampler| sampler.undo_newest()),
         }
         batch
     }
 
     fn gather(&mut self, shares: &[usize]) -> Result<Batch> {
-        let (mut parts, scarce) = (vec![Vec::new(); shares.len()], self.blend.scarce);
+        let (mut parts, scarce) = (vec![Vec::new(); shares.len()], self.shares.scarce);
         for source in (scarce..shares.len()).chain(0..scarce) {
-            parts[source] = match self.blend.parts(self.samplers[source], shares[source]) {
+            parts[source] = match self.shares.parts(self.samplers[source], shares[source]) {
                 Err(Error::NotEnoughData(cause)) => {
-                    self.blend.scarce = source;
-                    bail!(NotEnoughData, "sampler {source} of the mix: {cause}");
+                    self.shares.scarce = source;
+                    let (wanted, available) = (cause.wanted, cause.available);
+                    let wording = move || format!("sampler {source} of the mix: {cause}");
+                    return Err(Error::shortage(wanted, available, wording));
                 }
                 parts => parts?,
             };
         }
-        self.blend.interleave(&parts)
+        self.shares.interleave(&parts)
     }
 
-    fn deliver_oldest(&mut self) -> Result<()> {
+    pub fn deliver_oldest(&mut self) -> Result<()> {
         deliver_oldest(&mut self.samplers)?;
-        if let Some(owed) = self.blend.undelivered.pop_front() {
-            self.blend.owed = owed;
+        if let Some(owed) = self.shares.undelivered.pop_front() {
+            self.shares.owed = owed;
         }
         Ok(())
-    }
-
-    #[cfg(feature = "python")]
-    fn honours(&self, ticket: &Ticket) -> bool {
-        self.samplers.iter().all(|sampler| sampler.honours(ticket))
-    }
-}
-
-/// A mix has no passes of its own.
-#[cfg(feature = "python")]
-impl Prefetchable for Blended<'_> {
-    fn draw_now(&mut self, n: usize, _: Option<u64>) -> Result<Option<(Batch, u64)>> {
-        Ok(Some((self.try_draw(n)?, 0)))
-    }
-
-    fn check_wait(&self, n: usize) -> Result<()> {
-        self.check_reachable(n)
-    }
-
-    fn admit(&mut self, ticket: &Ticket) {
-        self.rewind();
-        self.samplers.iter_mut().for_each(|sampler| sampler.admit(ticket));
-    }
-
-    fn draw_ahead(
-        &mut self,
-        ticket: &Ticket,
-        n: usize,
-        _: Option<u64>,
-    ) -> Result<Option<(Batch, u64)>> {
-        if !self.honours(ticket) {
-            return Ok(None);
-        }
-        let (shares, owed) = self.blend.shares(n)?;
-        Ok(Some((self.draw_tentative(&shares, owed)?, 0)))
-    }
-
-    fn deliver(&mut self, ticket: &Ticket) -> Result<bool> {
-        if self.honours(ticket) { self.deliver_oldest().map(|()| true) } else { Ok(false) }
     }
 }
 
@@ -315,7 +285,9 @@ fn layout(sampler: &Sampler) -> Vec<(Arc<str>, DType, Shape)> {
         Unit::Episodes(_) => Some(0),
     };
     let outputs = sampler.outputs.iter();
-    (outputs.filter(|output| !matches!(output.source, Source::Weight | Source::Probability)))
-        .map(|it| (it.key.clone(), it.dtype, it.column_shape(1, length)[1..].into()))
-        .collect()
+    (outputs.filter(|output| {
+        !matches!(output.source, ColumnSource::Weight | ColumnSource::Probability)
+    }))
+    .map(|it| (it.key.clone(), it.dtype, it.column_shape(1, length)[1..].into()))
+    .collect()
 }

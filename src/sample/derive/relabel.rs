@@ -4,39 +4,40 @@ use std::ops::Range;
 
 use rand::RngExt;
 
-use super::gather::{Sink, discount, gather};
-use super::hindsight::GoalFunction;
-use super::order::Generator;
-use super::output::{OutputColumn, Slots, Source};
-use super::plan::{Plan, check_memory};
-use super::pool::{Pick, Pool};
-use super::view::View;
+use super::returns::discount;
 use crate::batch::{memory, same_when_squeezed};
 use crate::error::{bail, ensure};
-use crate::lane::NO_SLOT;
-use crate::lane::{Flags, Lanes};
+use crate::lane::{Flags, Lanes, NO_SLOT};
+use crate::sample::choose::Generator;
+use crate::sample::eligible::{ItemPool, LaneView, Pick};
+use crate::sample::gather::Destination;
+use crate::sample::hindsight::GoalFunction;
+use crate::sample::output::{ColumnSource, OutputColumn, SlotChoice};
+use crate::sample::plan::{Plan, check_memory};
 use crate::values::Values;
 use crate::{Column, DType, Goals, Hindsight, Result, Schema};
 
 /// A [`Hindsight`], checked against a schema.
-pub(super) struct Relabeller {
+pub(crate) struct Relabeller {
     options: Hindsight,
     achieved: usize,
     desired: usize,
     reward: usize,
-    /// For each position of the plan's main track, the slot of its new goal, if it has one.
+    /// For each position of the plan's main list, the slot of its new goal, if it has one.
     goals: Vec<u32>,
+    /// With a `terminated` function: each relabelled position, and whether its goal ends the episode.
+    ends: Vec<(usize, bool)>,
 }
 
 /// The arguments of a goal function, copied from rows that may yet prove torn.
-struct Pairs {
+pub(crate) struct GoalPairs {
     /// Positions in an output, each with the number of pairs that it sums.
     positions: Vec<(usize, u32)>,
     achieved: Column,
     desired: Column,
 }
 
-impl Pairs {
+impl GoalPairs {
     /// Calls `function`, which gives a value of `shape` for each pair.
     fn ask(
         &self,
@@ -85,17 +86,24 @@ impl Relabeller {
             bail!(Schema, "hindsight needs a reward that is one array, not a dict")
         };
         for output in outputs {
-            if let Source::Stored(leaf) | Source::Return(leaf, _) = output.source {
+            if let ColumnSource::Stored(leaf) | ColumnSource::Return(leaf, _) = output.source {
                 output.is_rewritten = leaf == desired || leaf == reward;
             }
         }
-        Ok(Self { options: options.clone(), achieved, desired, reward, goals: Vec::new() })
+        Ok(Self {
+            options: options.clone(),
+            achieved,
+            desired,
+            reward,
+            goals: vec![],
+            ends: vec![],
+        })
     }
 
     /// Picks a goal for each episode of each item, and adds the goals' rows to the plan's needs.
     pub fn choose(
         &mut self,
-        pool: &Pool,
+        pool: &ItemPool,
         picks: &[Pick],
         plan: &mut Plan,
         rng: &mut Generator,
@@ -132,11 +140,17 @@ impl Relabeller {
     }
 
     pub fn trim(&mut self) {
-        self.goals = Vec::new();
+        (self.goals, self.ends) = Default::default();
     }
 
     /// The rows that may give a goal to `steps` steps from `row` on, if they all have successors.
-    fn candidates(&self, lanes: &Lanes, view: &View, row: u64, steps: u64) -> Option<Range<u64>> {
+    fn candidates(
+        &self,
+        lanes: &Lanes,
+        view: &LaneView,
+        row: u64,
+        steps: u64,
+    ) -> Option<Range<u64>> {
         let place = lanes.place_at(view.held.slot(row));
         let achieves = |later: u64| {
             let (flags, its) = (view.flags(lanes, later), lanes.place_at(view.held.slot(later)));
@@ -144,7 +158,8 @@ impl Relabeller {
                 && flags.intersects(Flags::STEP)
                 && !flags.intersects(Flags::NO_NEXT)
         };
-        // Doubling and then halving costs the logarithm of the episode's length, not the lane's.
+        // The episode's last step is found by doubling the distance and then halving it, which
+        // takes time in the logarithm of the episode's length.
         let (mut last, mut leap) = (Some(row + steps - 1).filter(|&last| achieves(last))?, 1);
         while last + leap < view.end && achieves(last + leap) {
             (last, leap) = (last + leap, 2 * leap);
@@ -161,50 +176,73 @@ impl Relabeller {
         Some(first..last + 1)
     }
 
-    /// Gathers the plan with its new goals, rewards and flags, and says whether its rows were whole.
-    /// The user's functions are called only on rows that `is_whole` has vouched for.
-    pub fn gather(
-        &self,
-        pool: &Pool,
+    /// Asks the `terminated` function which new goals end their episode. That can shorten a return,
+    /// so it comes before the gather. False if `is_whole` rejects the rows that the question needs.
+    pub fn find_ends(
+        &mut self,
+        pool: &ItemPool,
         picks: &[Pick],
         plan: &mut Plan,
         outputs: &[OutputColumn],
-        sink: &mut dyn Sink,
         is_whole: impl Fn(&Plan) -> bool,
     ) -> Result<bool> {
-        let (lanes, values, mut ends) = (&*pool.lanes, &*pool.values, Vec::new());
-        // An end can shorten a return, and so change the rows to gather.
-        let shows_end = |output: &&OutputColumn| {
-            matches!(output.source, Source::Flag(Flags::TERMINATED) | Source::Discount(_))
+        self.ends.clear();
+        let shown = outputs.iter().find(|it| {
+            matches!(it.source, ColumnSource::Flag(Flags::TERMINATED) | ColumnSource::Discount(_))
+        });
+        let Some((function, output)) = self.options.terminated.as_ref().zip(shown) else {
+            return Ok(true);
         };
-        if let Some((function, output)) =
-            self.options.terminated.as_ref().zip(outputs.iter().find(shows_end))
-        {
-            let pairs = self.pairs(values, plan, output.slots)?;
-            if !is_whole(plan) {
-                return Ok(false);
-            }
-            ends = find_ends(&**function, &pairs, &mut plan.reach)?;
+        let pairs = self.pairs(&pool.values, plan, output.slots)?;
+        let is_whole = is_whole(plan);
+        if is_whole && !pairs.positions.is_empty() {
+            let given = pairs.ask(&**function, "terminated", DType::Bool, &[])?;
+            let mut rest = given.bytes();
+            self.ends = memory::collect(pairs.positions.iter().map(|&(at, steps)| {
+                let own = rest.split_off(..steps as usize).unwrap_or_default();
+                let end = own.iter().position(|&has_ended| has_ended != 0);
+                if let Some((end, reach)) = end.zip(plan.reach.get_mut(at)) {
+                    *reach = end as u32 + 1;
+                }
+                (at, end.is_some())
+            }))?;
             if !plan.reach.is_empty() {
-                plan.lay_out_returns(lanes, &pool.views, picks)?;
+                plan.lay_out_returns(pool, picks)?;
             }
         }
-        gather(values, plan, outputs, sink)?;
+        Ok(is_whole)
+    }
+
+    /// Puts the new goals and ends into a gathered batch. If it has rewards, gives their output's
+    /// position and the goals for [`Self::put_rewards`].
+    pub fn gather_goals(
+        &self,
+        values: &Values,
+        plan: &Plan,
+        outputs: &[OutputColumn],
+        destination: &mut dyn Destination,
+    ) -> Result<Option<(usize, GoalPairs)>> {
         let mut rewards = None;
-        for (index, (output, out)) in outputs.iter().zip(sink.columns()).enumerate() {
+        for (index, (output, out)) in outputs.iter().zip(destination.columns()).enumerate() {
             match output.source {
-                Source::Flag(Flags::TERMINATED) => {
-                    ends.iter().for_each(|&(at, has_ended)| out[at] = has_ended.into());
+                ColumnSource::Flag(Flags::TERMINATED) => {
+                    self.ends.iter().for_each(|&(at, has_ended)| out[at] = has_ended.into());
                 }
-                Source::Discount(gamma) => {
-                    for &(at, has_ended) in &ends {
+                ColumnSource::Discount(gamma) => {
+                    for &(at, has_ended) in &self.ends {
                         let discount =
                             if has_ended { 0.0 } else { gamma.powf(plan.reach[at].into()) };
                         out.as_chunks_mut().0[at] = (discount as f32).to_ne_bytes();
                     }
                 }
-                Source::Stored(leaf) if leaf == self.desired => {
-                    self.put_goals(values, plan, output, out)?
+                ColumnSource::Stored(leaf) if leaf == self.desired => {
+                    let relabelled = || self.relabelled(plan, output.slots);
+                    let goals = memory::collect(relabelled().map(|(.., goal)| goal))?;
+                    let goals = self.achieved_at(values, &goals)?;
+                    let width = values.lanes.schema.leaves()[leaf].width;
+                    for (row, (at, ..)) in relabelled().enumerate() {
+                        out[at * width..][..width].copy_from_slice(goals.row(row));
+                    }
                 }
                 _ if output.is_rewritten => {
                     rewards = Some((index, self.pairs(values, plan, output.slots)?))
@@ -212,20 +250,14 @@ impl Relabeller {
                 _ => {}
             }
         }
-        if !is_whole(plan) {
-            return Ok(false);
-        }
-        if let Some((index, pairs)) = rewards.filter(|(_, pairs)| !pairs.positions.is_empty()) {
-            self.put_rewards(&lanes.schema, &pairs, &outputs[index], sink.column(index))?;
-        }
-        Ok(true)
+        Ok(rewards.filter(|(_, pairs)| !pairs.positions.is_empty()))
     }
 
     /// The positions among `slots` that have a new goal, each with its own slot and the goal's.
     fn relabelled<'a>(
         &'a self,
         plan: &'a Plan,
-        slots: Slots,
+        slots: SlotChoice,
     ) -> impl Iterator<Item = (usize, u32, u32)> {
         let goal_of = move |at: usize| match slots.side {
             true => plan.positions(at).find(|&at| plan.main.ids[at] >= 0),
@@ -244,24 +276,8 @@ impl Relabeller {
         Ok(column)
     }
 
-    fn put_goals(
-        &self,
-        values: &Values,
-        plan: &Plan,
-        output: &OutputColumn,
-        out: &mut [u8],
-    ) -> Result<()> {
-        let goals = memory::collect(self.relabelled(plan, output.slots).map(|it| it.2))?;
-        let goals = self.achieved_at(values, &goals)?;
-        let width = values.lanes.schema.leaves()[self.achieved].width;
-        for (row, (at, ..)) in self.relabelled(plan, output.slots).enumerate() {
-            out[at * width..][..width].copy_from_slice(goals.row(row));
-        }
-        Ok(())
-    }
-
     /// The goals of every relabelled step among `slots` or, in n-step returns, of all that it sums.
-    fn pairs(&self, values: &Values, plan: &Plan, slots: Slots) -> Result<Pairs> {
+    fn pairs(&self, values: &Values, plan: &Plan, slots: SlotChoice) -> Result<GoalPairs> {
         check_memory(plan.steps(), 80)?;
         let mut rest = &plan.summed[..];
         let summed = plan.reach.iter().map(|&steps| rest.split_off(..steps as usize));
@@ -277,19 +293,20 @@ impl Relabeller {
         }
         let (achieved, desired) =
             (self.achieved_at(values, &steps)?, self.achieved_at(values, &goals)?);
-        Ok(Pairs { positions, achieved, desired })
+        Ok(GoalPairs { positions, achieved, desired })
     }
 
-    fn put_rewards(
+    /// Replaces the rewards of the relabelled positions by what the `reward` function says.
+    pub fn put_rewards(
         &self,
         schema: &Schema,
-        pairs: &Pairs,
+        pairs: &GoalPairs,
         output: &OutputColumn,
         out: &mut [u8],
     ) -> Result<()> {
         let (dtype, shape) = (output.dtype, &schema.leaves()[self.reward].field.shape);
         let given = pairs.ask(&*self.options.reward, "reward", dtype, shape)?;
-        let gamma = if let Source::Return(_, gamma) = output.source { gamma } else { 0.0 };
+        let gamma = if let ColumnSource::Return(_, gamma) = output.source { gamma } else { 0.0 };
         let (width, mut rest) = (given.row_bytes(), given.bytes());
         for &(at, steps) in &pairs.positions {
             let own = rest.split_off(..steps as usize * width).unwrap_or_default();
@@ -297,26 +314,4 @@ impl Relabeller {
         }
         Ok(())
     }
-}
-
-/// For each position of `pairs`, whether its new goal ends the episode. The `reach` of an n-step
-/// return is cut to the first step that does.
-fn find_ends(
-    function: &dyn GoalFunction,
-    pairs: &Pairs,
-    reach: &mut [u32],
-) -> Result<Vec<(usize, bool)>> {
-    if pairs.positions.is_empty() {
-        return Ok(Vec::new());
-    }
-    let given = pairs.ask(function, "terminated", DType::Bool, &[])?;
-    let mut rest = given.bytes();
-    memory::collect(pairs.positions.iter().map(|&(at, steps)| {
-        let own = rest.split_off(..steps as usize).unwrap_or_default();
-        let end = own.iter().position(|&has_ended| has_ended != 0);
-        if let Some((end, reach)) = end.zip(reach.get_mut(at)) {
-            *reach = end as u32 + 1;
-        }
-        (at, end.is_some())
-    }))
 }

@@ -1,52 +1,47 @@
-//! A lane's anchors, kept up to date at a cost for each episode and none for each row.
+//! A lane's anchors. Keeping them up to date takes work for each episode, and none for each row.
 
 use std::collections::VecDeque;
 
-use super::rule::{Rule, Stretch};
-use super::view::View;
+use smallvec::SmallVec;
+
+use super::rule::{EpisodeEnd, Rule};
+use super::view::{LaneView, Pick};
 use crate::lane::{Flags, Lanes};
 
-/// Anchors a stride apart.
+/// `count` anchors from `row` on, each a stride after the one before.
 #[derive(Clone, Copy)]
-struct Run {
+struct AnchorRun {
     row: u64,
     count: u64,
-    /// Anchors before it, those that have left included.
+    /// How many anchors came before this run, with those that have left the index.
     rank: u64,
 }
 
-/// Anchors that have become eligible, or have ceased to be.
+/// `count` items, a stride apart, that have entered or left the index. Items of which the filter
+/// has changed its mind are reported as entering again.
 #[derive(Clone, Copy)]
-pub(super) struct Change {
+pub(crate) struct ItemChange {
     pub entered: bool,
-    pub lane: usize,
-    row: u64,
-    count: u64,
-    stride: u64,
-}
-
-impl Change {
-    pub fn rows(self) -> impl Iterator<Item = u64> {
-        (0..self.count).map(move |at| self.row + at * self.stride)
-    }
+    pub first: Pick,
+    pub count: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Index {
-    runs: VecDeque<Run>,
+pub(crate) struct ItemIndex {
+    runs: VecDeque<AnchorRun>,
     /// The ranks of the oldest anchor, and after the newest.
     first_rank: u64,
     end_rank: u64,
     /// Every row below this one is known to be an anchor, or never to become one.
     decided: u64,
     stride: u64,
-    /// What it was last refreshed from.
+    /// The view's bounds, the lane's end and whether it was cut, at the last refresh.
     seen: (u64, u64, u64, bool),
     /// The last row and the length of the newest episode that was wanted but outgrew the lane.
     pub outgrown: Option<(u64, u64)>,
 }
 
-impl Index {
+impl ItemIndex {
     pub fn new(rule: &Rule) -> Self {
         Self { stride: rule.stride(), ..Self::default() }
     }
@@ -56,7 +51,7 @@ impl Index {
         self.end_rank - self.first_rank
     }
 
-    /// The row of the anchor with `older` before it. There must be one.
+    /// The row of the anchor that has `older` anchors before it. `older` must be below `len`.
     #[inline]
     pub fn row(&self, older: u64) -> u64 {
         let rank = self.first_rank + older;
@@ -77,7 +72,7 @@ impl Index {
         self.below(row + 1) > self.below(row)
     }
 
-    /// Whether a row that once was an anchor is none any more. Only the oldest ever leave.
+    /// Whether a former anchor has left. Anchors leave oldest first, so one comparison tells.
     #[inline]
     pub fn has_dropped(&self, row: u64) -> bool {
         self.runs.front().is_none_or(|oldest| row < oldest.row)
@@ -92,37 +87,23 @@ impl Index {
         })
     }
 
-    /// Every anchor, as if it had just entered.
-    pub fn all(&self, lane: usize) -> impl Iterator<Item = Change> {
-        let stride = self.stride;
-        self.runs.iter().map(move |&Run { row, count, .. }| Change {
-            entered: true,
-            lane,
-            row,
-            count,
-            stride,
-        })
-    }
-
+    /// Catches up with `view`, and reports each run that entered (true) or left, as row and count.
     #[inline]
     pub fn refresh(
         &mut self,
         lanes: &Lanes,
         rule: &Rule,
-        view: &View,
-        report: &mut impl FnMut(Change),
+        view: &LaneView,
+        mut report: impl FnMut(bool, u64, u64),
     ) {
         let seen = (view.first, view.end, view.held.end, view.held.cut);
         if std::mem::replace(&mut self.seen, seen) != seen {
-            let (lane, stride) = (view.lane as usize, self.stride);
             let lowest = rule.lowest_anchor(lanes, view);
-            self.drop_below(lowest, |row, count| {
-                report(Change { entered: false, lane, row, count, stride })
-            });
+            self.drop_below(lowest, |row, count| report(false, row, count));
             self.decided = self.decided.max(lowest);
             for (row, count) in self.scan(lanes, rule, view).into_iter().rev() {
                 self.push(row, count);
-                report(Change { entered: true, lane, row, count, stride });
+                report(true, row, count);
             }
         }
     }
@@ -132,7 +113,7 @@ impl Index {
             let gone = (lowest - run.row).div_ceil(self.stride).min(run.count);
             report(run.row, gone);
             self.first_rank += gone;
-            *run = Run {
+            *run = AnchorRun {
                 row: run.row + gone * self.stride,
                 count: run.count - gone,
                 rank: self.first_rank,
@@ -147,13 +128,8 @@ impl Index {
     ///
     /// Metadata that is being overwritten can only spoil anchors that are older still. A draw of
     /// those fails its check, and the next refresh drops them.
-    fn scan(
-        &mut self,
-        lanes: &Lanes,
-        rule: &Rule,
-        view: &View,
-    ) -> smallvec::SmallVec<[(u64, u64); 4]> {
-        let (from, mut found) = (self.decided, smallvec::SmallVec::new());
+    fn scan(&mut self, lanes: &Lanes, rule: &Rule, view: &LaneView) -> SmallVec<[(u64, u64); 4]> {
+        let (from, mut found) = (self.decided, SmallVec::new());
         let (mut end, mut undecided, mut later) = (view.end, view.end, 0);
         while end > from {
             let (last, slot) = (end - 1, view.held.slot(end - 1));
@@ -162,23 +138,23 @@ impl Index {
                 end = end.saturating_sub(place.lead.max(1));
                 continue;
             }
-            let stretch = Stretch { flags, place, is_final: view.is_final(lanes, last, flags) };
-            let anchors = rule.anchors(&stretch, &mut later);
+            let episode = EpisodeEnd { flags, place, is_final: view.is_final(lanes, last, flags) };
+            let anchors = rule.anchors(&episode, &mut later);
             let row_of = |step: u64| (last + step).saturating_sub(place.step);
             let oldest_step = place.step.saturating_sub(last - from);
             let skipped = oldest_step.saturating_sub(anchors.steps.start);
             let start = anchors.steps.start.saturating_add(skipped.next_multiple_of(self.stride));
-            if rule.begins_at_closing_row(&stretch) {
+            if rule.begins_at_closing_row(&episode) {
                 found.push((last, 1));
             }
-            if rule.outgrows_lane(lanes, &stretch) {
+            if rule.outgrows_lane(lanes, &episode) {
                 self.outgrown = self.outgrown.max(Some((last, place.step + 1)));
             }
             if start < anchors.steps.end {
                 found.push((row_of(start), (anchors.steps.end - start).div_ceil(self.stride)));
             }
             if !anchors.settled {
-                // The last step may yet come to anchor its closing row.
+                // If the episode ends here, its last step may anchor a sequence at the closing row.
                 let latest = last + u64::from(!rule.has_closing_items());
                 undecided = row_of(anchors.steps.end).min(latest);
             }
@@ -192,7 +168,7 @@ impl Index {
     fn push(&mut self, row: u64, count: u64) {
         match self.runs.back_mut() {
             Some(run) if run.row + run.count * self.stride == row => run.count += count,
-            _ => self.runs.push_back(Run { row, count, rank: self.end_rank }),
+            _ => self.runs.push_back(AnchorRun { row, count, rank: self.end_rank }),
         }
         self.end_rank += count;
     }

@@ -1,13 +1,22 @@
 //! What a sampler sees of a lane.
 
+use std::ops::Range;
+
 use crate::lane::{Flags, HeldRows, Lane, Lanes};
+
+/// A chosen item: the position of its lane's view among the sampler's, and its anchor.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pick {
+    pub view: u32,
+    pub row: u64,
+}
 
 /// Which of a lane's steps a sampler may see.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Scope {
+pub(crate) struct Scope {
     pub newest: Option<u64>,
     pub skip_newest: u64,
-    /// Whether views count the steps that have left them.
+    /// Whether views keep `steps_before`, from which Fifo counts the steps that it missed.
     pub counts: bool,
 }
 
@@ -17,9 +26,10 @@ impl Scope {
     }
 }
 
-/// The visible rows of a lane. Older ones are as if overwritten, newer ones as if not yet written.
+/// The rows `first..end` of a lane, which a sampler sees. It treats older rows as overwritten, and
+/// newer ones as not yet written.
 #[derive(Clone, Copy, Default)]
-pub(super) struct View {
+pub(crate) struct LaneView {
     pub held: HeldRows,
     pub first: u64,
     pub end: u64,
@@ -31,13 +41,13 @@ pub(super) struct View {
     pub draw: u32,
 }
 
-impl View {
+impl LaneView {
     /// An empty view, until it is refreshed.
     pub fn new(lane: usize) -> Self {
         Self { lane: lane as u32, ..Self::default() }
     }
 
-    /// Every step held in `window`.
+    /// A view of all the `held` rows.
     pub fn whole(lane: usize, held: HeldRows) -> Self {
         Self { held, first: held.first, end: held.end, ..Self::new(lane) }
     }
@@ -55,17 +65,14 @@ impl View {
 
     fn load(lane: Lane<'_>, scope: &Scope) -> Self {
         if scope.is_whole() {
-            Self::whole(lane.index, lane.held())
-        } else {
-            lane.read(|held| Self::scoped(lane, held, scope))
+            return Self::whole(lane.index, lane.held());
         }
-    }
-
-    fn scoped(lane: Lane<'_>, held: &HeldRows, scope: &Scope) -> Self {
-        let first = scope.newest.map_or(held.first, |steps| lane.row_of_newest(held, steps));
-        let end = lane.row_of_newest(held, scope.skip_newest).max(first);
-        let steps_before = lane.steps_before(held, first);
-        Self { first, end, steps_before, ..Self::whole(lane.index, *held) }
+        lane.read(|held| {
+            let first = scope.newest.map_or(held.first, |steps| lane.row_of_newest(held, steps));
+            let end = lane.row_of_newest(held, scope.skip_newest).max(first);
+            let steps_before = lane.steps_before(held, first);
+            Self { first, end, steps_before, ..Self::whole(lane.index, *held) }
+        })
     }
 
     #[inline]
@@ -85,5 +92,15 @@ impl View {
     #[inline]
     pub fn is_final(&self, lanes: &Lanes, row: u64, flags: Flags) -> bool {
         self.lane(lanes).is_final(&self.held, row, flags)
+    }
+
+    /// The visible steps of an episode from `row` on: at least that one, and at most `most`.
+    #[inline]
+    pub fn steps_from(&self, lanes: &Lanes, row: u64, most: u64) -> Range<u64> {
+        let end = row.saturating_add(most).min(self.end).max(row + 1);
+        let (flags, later) = (lanes.all_flags(), self.held.slots(row + 1, end - row - 1));
+        let steps =
+            later.into_iter().flatten().take_while(|&slot| flags.at(slot).intersects(Flags::STEP));
+        row..row + 1 + steps.count() as u64
     }
 }

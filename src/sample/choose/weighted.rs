@@ -1,19 +1,17 @@
-//! Drawing by priority, from a private tree that follows the shared cells.
+//! Drawing by priority, from the sampler's own tree, which follows the buffer's priorities.
 
 use std::collections::HashMap;
 
 use smallvec::SmallVec;
 use wide::f32x8;
 
-use super::tree::Tree;
-use super::{Generator, Uses};
-use crate::Result;
+use super::Generator;
+use super::tree::SumTree;
 use crate::error::ensure;
 use crate::lane::{Follower, Lanes};
-use crate::sample::index::Change;
+use crate::sample::eligible::{ItemChange, ItemPool, Pick};
 use crate::sample::plan::{Plan, check_memory};
-use crate::sample::pool::{Pick, Pool};
-use crate::sample::{Normalize, Prioritized, Supply};
+use crate::{Normalize, Prioritized, Result};
 
 /// Leaves are scaled down so that the sum of any number of them is finite.
 const SCALE: f32 = 1.0 / (1_u64 << 32) as f32;
@@ -21,20 +19,31 @@ const LIGHTEST: f32 = f32::MIN_POSITIVE * 64.0;
 /// With an alpha above 1, priority^alpha can leave the range of a float32. Leaves are then
 /// relative to a reference priority, which weighs this much, in the middle of that range.
 const REFERENCE_WEIGHT: f64 = (1_u64 << 40) as f64;
-/// Outside of these totals, leaves are cut off or the lightest count too much.
+/// With a total outside this range, heavy leaves overflow or light ones are rounded up too far.
 const SAFE_TOTALS: std::ops::Range<f32> = 1e-9 * SCALE..1e36 * SCALE;
 
-pub(crate) struct Weighted {
+/// What a sampler has to draw from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Supply {
+    pub items: u64,
+    /// The sum of priority^alpha over them; their number in an order without priorities.
+    pub mass: f64,
+    /// The least priority^alpha, where weights are normalised over the buffer.
+    pub least: Option<f64>,
+}
+
+pub(crate) struct WeightedChooser {
     pub options: Prioritized,
-    /// A leaf for each slot, positive just where that anchors an eligible item.
-    tree: Tree,
+    /// A leaf for each slot. It is positive only if the slot anchors an item that may be drawn.
+    pub tree: SumTree,
     follower: Follower,
-    pub(super) uses: Option<Uses>,
+
     /// The priority that weighs [`REFERENCE_WEIGHT`].
     reference: f64,
     /// The position of each lane's view.
     view_of_lane: Vec<u32>,
-    slots: Vec<u32>,
+    /// Scratch space, kept between draws to save its allocation.
+    pub slots: Vec<u32>,
 }
 
 pub(crate) fn check_exponent(name: &str, value: f64) -> Result<()> {
@@ -52,19 +61,24 @@ fn raise(values: &mut [f32], exponent: f64) {
     }
 }
 
-fn every_item(pool: &Pool) -> impl Iterator<Item = Change> {
-    pool.indexes.iter().zip(&pool.views).flat_map(|(index, view)| index.all(view.lane as usize))
+/// The slot and the row of each item in `change`.
+fn slots_and_rows(pool: &ItemPool, change: ItemChange) -> impl Iterator<Item = (u32, u64)> {
+    let (lane, stride) =
+        (pool.views[change.first.view as usize].lane(&pool.lanes), pool.rule.stride());
+    (0..change.count)
+        .map(move |at| change.first.row + at * stride)
+        .map(move |row| (lane.slot(row), row))
 }
 
-impl Weighted {
-    pub(super) fn new(options: Prioritized, uses: Option<Uses>, pool: &Pool) -> Result<Self> {
+impl WeightedChooser {
+    pub fn new(options: Prioritized, pool: &ItemPool) -> Result<Self> {
         check_exponent("alpha", options.alpha)?;
         check_exponent("beta", options.beta)?;
         let mut view_of_lane = vec![0; pool.lanes.count()];
         (0..).zip(&pool.views).for_each(|(at, view)| view_of_lane[view.lane as usize] = at);
-        let tree = Tree::new(pool.lanes.slots(), options.normalize == Normalize::Buffer)?;
+        let tree = SumTree::new(pool.lanes.slots(), options.normalize == Normalize::Buffer)?;
         let follower = Follower::new(&pool.lanes);
-        Ok(Self { options, tree, follower, uses, reference: 1.0, view_of_lane, slots: Vec::new() })
+        Ok(Self { options, tree, follower, reference: 1.0, view_of_lane, slots: Vec::new() })
     }
 
     /// Sets the leaves of `slots` from their priorities.
@@ -89,10 +103,10 @@ impl Weighted {
         }
     }
 
-    fn apply(&mut self, lanes: &Lanes, change: Change) {
-        let (lane, mut entered) = (lanes.lane(change.lane), SmallVec::<[u32; 256]>::new());
-        for (row, slot) in change.rows().map(|row| (row, lane.slot(row))) {
-            if change.entered && self.uses.as_ref().is_none_or(|uses| uses.left(slot, row) > 0) {
+    fn apply(&mut self, pool: &ItemPool, change: ItemChange) {
+        let (lanes, mut entered) = (&*pool.lanes, SmallVec::<[u32; 256]>::new());
+        for (slot, row) in slots_and_rows(pool, change) {
+            if change.entered && pool.draws_left(Pick { row, ..change.first }) > 0 {
                 entered.push(slot);
             } else {
                 self.tree.set(slot, 0.0);
@@ -105,14 +119,15 @@ impl Weighted {
     }
 
     /// Brings the tree up to date with new and evicted rows, and with everyone's updates.
-    pub(in crate::sample) fn catch_up(&mut self, pool: &mut Pool) -> Supply {
-        let lanes = pool.lanes.clone();
-        let items = pool.refresh(|change| self.apply(&lanes, change));
+    pub fn catch_up(&mut self, pool: &mut ItemPool) -> Supply {
+        let mut changes = SmallVec::<[ItemChange; 8]>::new();
+        let (items, lanes) = (pool.refresh(|change| changes.push(change)), &*pool.lanes);
+        changes.into_iter().for_each(|change| self.apply(pool, change));
         let mut changed = std::mem::take(&mut self.slots);
         changed.clear();
-        if self.follower.follow(&lanes, |slot| changed.push(slot)) {
+        if self.follower.follow(lanes, |slot| changed.push(slot)) {
             changed.retain(|&slot| self.tree.get(slot) > 0.0);
-            self.weigh(&lanes, &changed);
+            self.weigh(lanes, &changed);
         } else {
             self.weigh_all(pool);
         }
@@ -127,17 +142,15 @@ impl Weighted {
         Supply { items, mass: unscaled(self.tree.total()), least: self.tree.least().map(unscaled) }
     }
 
-    fn weigh_all(&mut self, pool: &Pool) {
-        every_item(pool).for_each(|change| self.apply(&pool.lanes, change));
+    fn weigh_all(&mut self, pool: &ItemPool) {
+        pool.all_items().for_each(|change| self.apply(pool, change));
     }
 
     /// Makes the highest priority the reference, if the leaves have come near the end of their range.
-    fn keep_in_range(&mut self, pool: &Pool) {
+    fn keep_in_range(&mut self, pool: &ItemPool) {
         let total = self.tree.total();
         if total > 0.0 && !SAFE_TOTALS.contains(&total) {
-            let slots = every_item(pool).flat_map(|change| {
-                change.rows().map(move |row| pool.lanes.lane(change.lane).slot(row))
-            });
+            let slots = pool.all_items().flat_map(|it| slots_and_rows(pool, it)).map(|it| it.0);
             let drawable = slots.filter(|&slot| self.tree.get(slot) > 0.0);
             let priorities = drawable.map(|slot| pool.lanes.priority_at(slot));
             self.reference = priorities.fold(f32::MIN_POSITIVE, f32::max).into();
@@ -146,41 +159,23 @@ impl Weighted {
         }
     }
 
-    pub(super) fn forget_items(&mut self) {
-        self.tree.clear();
-    }
-
-    pub(super) fn trim(&mut self) {
-        self.slots = Vec::new();
-    }
-
-    /// Takes back the uses of `picks`, so that they can be drawn again.
-    pub(super) fn give_back(&mut self, pool: &Pool, picks: &[Pick]) {
-        for &pick in picks {
-            let Some(uses) = &mut self.uses else { return };
-            let slot = uses.give_back(pool, pick);
-            if !pool.indexes[pick.view as usize].has_dropped(pick.row) {
-                self.weigh(&pool.lanes, &[slot]);
-            }
-        }
-    }
-
     #[inline]
-    fn pick(&self, pool: &Pool, slot: u32) -> Pick {
+    fn pick(&self, pool: &ItemPool, slot: u32) -> Pick {
         let view = self.view_of_lane[pool.lanes.lane_of(slot)];
         Pick { view, row: pool.views[view as usize].held.row(slot) }
     }
 
-    pub(super) fn choose(
+    pub fn choose(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut ItemPool,
         generator: &mut Generator,
         n: usize,
         picks: &mut Vec<Pick>,
         plan: &mut Plan,
     ) -> Result<()> {
         let items = self.catch_up(pool).items;
-        let (total, is_free) = (self.tree.total(), self.options.replace && self.uses.is_none());
+        let (total, is_free) =
+            (self.tree.total(), self.options.replace && !pool.filter.has_holes());
         check_memory(n, if is_free { 32 } else { 96 })?;
         if total > 0.0 && is_free {
             self.tree.draw(generator, n, &mut self.slots);
@@ -190,13 +185,10 @@ impl Weighted {
             self.slots.clear();
         }
         if self.slots.len() < n {
-            let (found, because) = match &self.uses {
-                Some(uses) if items >= n as u64 || self.options.replace => {
-                    (self.slots.len() as u64, uses.explain())
-                }
-                _ => (items, String::new()),
-            };
-            return Err(pool.shortage(n, found, &because));
+            let has_enough = items >= n as u64 || self.options.replace;
+            let because = pool.filter.reason_for_holes().filter(|_| has_enough);
+            let found = if because.is_some() { self.slots.len() as u64 } else { items };
+            return Err(pool.shortage(n, found, because));
         }
         self.slots.iter().for_each(|&slot| pool.lanes.all_flags().prefetch(slot));
         picks.extend(self.slots.iter().map(|&slot| self.pick(pool, slot)));
@@ -213,7 +205,7 @@ impl Weighted {
 
     /// Draws in rounds, hiding an item once the batch has it as often as it may. Every round adds
     /// an item, and passing over a hidden one is the same as drawing among the rest.
-    fn draw_limited(&mut self, pool: &Pool, generator: &mut Generator, n: usize) {
+    fn draw_limited(&mut self, pool: &ItemPool, generator: &mut Generator, n: usize) {
         let (mut hidden, mut counts, mut round) = (Vec::new(), HashMap::new(), Vec::new());
         self.slots.clear();
         while self.slots.len() < n && self.tree.total() > 0.0 {
@@ -224,11 +216,10 @@ impl Weighted {
                     continue;
                 }
                 self.slots.push(slot);
-                let may_repeat =
-                    self.uses.as_ref().filter(|_| self.options.replace).is_some_and(|uses| {
-                        let count = counts.entry(slot).and_modify(|count| *count += 1).or_insert(1);
-                        *count < uses.left(slot, self.pick(pool, slot).row)
-                    });
+                let may_repeat = self.options.replace && {
+                    let count = counts.entry(slot).and_modify(|count| *count += 1).or_insert(1);
+                    *count < pool.draws_left(self.pick(pool, slot))
+                };
                 if !may_repeat {
                     hidden.push((slot, leaf));
                     self.tree.set(slot, 0.0);
@@ -238,15 +229,5 @@ impl Weighted {
         }
         hidden.into_iter().for_each(|(slot, leaf)| self.tree.set(slot, leaf));
         self.tree.repair();
-    }
-
-    pub(super) fn accept(&mut self, pool: &Pool, picks: &[Pick]) {
-        let Some(uses) = &mut self.uses else { return };
-        for pick in picks {
-            let slot = pool.slot(*pick);
-            if uses.spend(slot, pick.row) {
-                self.tree.set(slot, 0.0);
-            }
-        }
     }
 }

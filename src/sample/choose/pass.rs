@@ -1,21 +1,19 @@
 //! The items of one pass, named by their rows so that no change to the buffer renumbers them.
 
-use serde::{Deserialize, Serialize};
-
-use super::Uses;
 use crate::Result;
 use crate::batch::memory;
 use crate::error::ensure;
-use crate::sample::pool::{Pick, Pool};
+use crate::sample::eligible::{ItemPool, Pick};
+use crate::sample::stored::{StoredPass, StoredRun};
 
 /// Anchors a stride apart: the position of their lane's view, the first one's row, and how many.
-/// Without a view they are gone, and only keep the numbers of the others in place.
-type Run = (Option<u32>, u64, u64);
+/// A run without a view stands for items that are gone, so that the others keep their ranks.
+type PassRun = (Option<u32>, u64, u64);
 
 #[derive(Default)]
 pub(crate) struct PassItems {
     /// Lane after lane, oldest first.
-    runs: Vec<Run>,
+    runs: Vec<PassRun>,
     /// For each run, the items up to and including its own.
     totals: Vec<u64>,
     stride: u64,
@@ -26,22 +24,21 @@ pub(crate) struct PassItems {
 }
 
 impl PassItems {
-    fn new(pool: &Pool) -> Self {
+    fn new(pool: &ItemPool) -> Self {
         Self { stride: pool.rule.stride(), ..Self::default() }
     }
 
-    /// Every eligible item.
-    pub(super) fn all(pool: &Pool) -> Result<Self> {
+    /// Every item in the indexes.
+    pub fn all(pool: &ItemPool) -> Result<Self> {
         let mut items = Self::new(pool);
-        for (view, index) in (0..).zip(&pool.indexes) {
-            index.runs_from(0).try_for_each(|(row, count)| items.push((Some(view), row, count)))?;
-        }
+        pool.all_items()
+            .try_for_each(|it| items.push((Some(it.first.view), it.first.row, it.count)))?;
         Ok(items)
     }
 
-    /// The eligible items that have a use left. Of those that `earlier` considered, only its own
-    /// can, so items that are used up cost nothing again.
-    pub(super) fn unspent(pool: &Pool, uses: &Uses, earlier: Option<&Self>) -> Result<Self> {
+    /// The items that the filter allows. What `earlier` left out is not looked at again, so a pass
+    /// takes time in proportion to the items that are left.
+    pub fn allowed(pool: &ItemPool, earlier: Option<&Self>) -> Result<Self> {
         let mut items = Self::new(pool);
         let mut kept = earlier.map_or(&[][..], |earlier| &earlier.runs).iter().peekable();
         for (view, index) in (0..).zip(&pool.indexes) {
@@ -49,7 +46,7 @@ impl PassItems {
             let old = std::iter::from_fn(|| kept.next_if(|run| run.0 == Some(view)));
             for (row, count) in old.map(|run| (run.1, run.2)).chain(index.runs_from(end)) {
                 for row in (0..count).map(|at| row + at * pool.rule.stride()) {
-                    if !index.has_dropped(row) && uses.allows(pool, Pick { view, row }) {
+                    if !index.has_dropped(row) && pool.draws_left(Pick { view, row }) > 0 {
                         items.push((Some(view), row, 1))?;
                     }
                 }
@@ -59,7 +56,7 @@ impl PassItems {
         Ok(items)
     }
 
-    fn push(&mut self, (view, row, count): Run) -> Result<()> {
+    fn push(&mut self, (view, row, count): PassRun) -> Result<()> {
         let total = self.len() as u64 + count;
         match self.runs.last_mut().zip(self.totals.last_mut()) {
             _ if count == 0 => {}
@@ -80,44 +77,25 @@ impl PassItems {
         self.totals.last().map_or(0, |&total| total as usize)
     }
 
-    /// The item with this number, if it is still eligible.
+    pub fn stored(&self) -> Vec<StoredRun> {
+        self.runs.clone()
+    }
+
+    /// The item with this rank, if it is still in the index.
     #[inline]
-    pub(super) fn pick(&self, pool: &Pool, number: usize) -> Option<Pick> {
-        let at = self.totals.partition_point(|&total| total <= number as u64);
+    pub fn pick(&self, pool: &ItemPool, rank: usize) -> Option<Pick> {
+        let at = self.totals.partition_point(|&total| total <= rank as u64);
         let (view, first, count) = self.runs[at];
-        let row = first + (number as u64 + count - self.totals[at]) * self.stride;
+        let row = first + (rank as u64 + count - self.totals[at]) * self.stride;
         let index = &pool.indexes[view? as usize];
         let is_eligible = if self.is_loaded { index.holds(row) } else { !index.has_dropped(row) };
         is_eligible.then_some(Pick { view: view?, row })
     }
 }
 
-/// How far the passes have come, as a state stores it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct StoredPass {
-    pub epoch: u64,
-    /// What the first release wrote in place of `runs`: for each lane, the row after the pass's
-    /// newest item, and the number of its items.
-    lanes: Option<Vec<(u64, u64)>>,
-    /// Empty between passes.
-    #[serde(default)]
-    runs: Vec<Run>,
-    pub seed: u64,
-    pub done: usize,
-}
-
 impl StoredPass {
-    pub(super) fn new(epoch: u64, items: Option<&PassItems>, seed: u64, done: usize) -> Self {
-        let runs = items.map_or(Vec::new(), |items| items.runs.clone());
-        Self { epoch, lanes: None, runs, seed, done }
-    }
-
-    pub(super) fn has_begun(&self) -> bool {
-        !self.runs.is_empty()
-    }
-
     /// The pass's items, if one had begun. Those from a view's `shared` row on are gone.
-    pub(super) fn items(&self, pool: &Pool, shared: &[u64]) -> Result<Option<PassItems>> {
+    pub fn items(&self, pool: &ItemPool, shared: &[u64]) -> Result<Option<PassItems>> {
         let mut items = PassItems { is_loaded: true, ..PassItems::new(pool) };
         let mut room = pool.views.len() as u64 * pool.lanes.lane_capacity();
         for &(view, row, count) in self.runs.iter().chain(&self.first_release_runs(pool, shared)?) {
@@ -132,7 +110,7 @@ impl StoredPass {
     }
 
     /// Finds the rows of a pass that was stored as counts, back from each lane's newest item.
-    fn first_release_runs(&self, pool: &Pool, shared: &[u64]) -> Result<Vec<Run>> {
+    fn first_release_runs(&self, pool: &ItemPool, shared: &[u64]) -> Result<Vec<PassRun>> {
         let (lanes, mut runs) = (self.lanes.as_deref().unwrap_or_default(), Vec::new());
         ensure!(lanes.is_empty() || lanes.len() == pool.views.len(), Schema, "{OTHER_SIZE}");
         for ((view, index), &(end, items)) in (0..).zip(&pool.indexes).zip(lanes) {

@@ -2,29 +2,32 @@
 
 use std::collections::VecDeque;
 
-use super::view::View;
+use super::view::LaneView;
 use crate::batch::Number;
 use crate::error::bail;
 use crate::lane::{Copied, Flags, Lanes};
 use crate::values::Values;
 use crate::{DType, Result};
 
-pub(super) struct Staleness {
+pub(crate) struct Staleness {
     leaf: usize,
     dtype: DType,
-    lag: u64,
-    /// What the learner set last, or what a writer has stored since above `highest_stored`.
+    pub lag: u64,
+    /// The policy version: the one that the learner set last, or a later one that a writer stored
+    /// and that was above `highest_stored`.
     pub version: Option<i64>,
     highest_stored: Option<i64>,
     /// The highest version that was left out as stale.
-    highest_stale: Option<i64>,
-    histories: Vec<History>,
+    pub highest_stale: Option<i64>,
+    histories: Vec<LaneVersions>,
 }
 
+/// The versions of one lane's steps.
 #[derive(Clone, Default)]
-struct History {
+struct LaneVersions {
     /// Rising versions, each with its newest row. No later row has a lower one.
     versions: VecDeque<(i64, u64)>,
+    /// The row up to which versions have been read.
     scanned: u64,
     /// The row after the newest stale step.
     fresh_from: u64,
@@ -44,7 +47,7 @@ impl Staleness {
             )
         };
         let dtype = lanes.schema.leaves()[leaf].field.dtype;
-        let histories = vec![History::default(); views];
+        let histories = vec![LaneVersions::default(); views];
         let (version, highest_stored, highest_stale) = (None, None, None);
         Ok(Self { leaf, dtype, lag, version, highest_stored, highest_stale, histories })
     }
@@ -55,26 +58,20 @@ impl Staleness {
     }
 
     /// Sets the version, and says whether that makes stale steps fresh again.
-    pub fn set_version(&mut self, values: &Values, views: &[View], version: i64) -> bool {
-        // Versions that are already stored must not raise it again.
+    pub fn set_version(&mut self, values: &Values, views: &[LaneView], version: i64) -> bool {
+        // Read the stored versions first, so that they cannot raise the new one afterwards.
         (0..views.len()).for_each(|at| self.scan(values, at, &views[at]));
         self.version = Some(version);
         let revives = self.highest_stale >= Some(self.oldest());
         if revives {
-            self.histories.fill(History::default());
+            self.histories.fill(LaneVersions::default());
             self.highest_stale = None;
         }
         revives
     }
 
-    /// Why steps are left out, if any were.
-    pub fn explain(&self) -> Option<String> {
-        let (version, lag) = (self.highest_stale.and(self.version)?, self.lag);
-        Some(format!("steps more than {lag} behind policy version {version} are stale"))
-    }
-
     /// Moves each view's first row past its newest stale step.
-    pub fn apply(&mut self, values: &Values, views: &mut [View]) {
+    pub fn narrow(&mut self, values: &Values, views: &mut [LaneView]) {
         (0..views.len()).for_each(|at| self.scan(values, at, &views[at]));
         let oldest = self.oldest();
         for (history, view) in self.histories.iter_mut().zip(views) {
@@ -90,7 +87,8 @@ impl Staleness {
         }
     }
 
-    fn scan(&mut self, values: &Values, at: usize, view: &View) {
+    /// Reads the versions of the steps that have entered the view at position `at`.
+    fn scan(&mut self, values: &Values, at: usize, view: &LaneView) {
         const CHUNK: u64 = 4096;
         let lanes = &*values.lanes;
         let (history, size) = (&mut self.histories[at], self.dtype.size());

@@ -3,43 +3,39 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::SamplerOptions;
-use super::index::{Change, Index};
+use super::filter::{Exclusion, ItemFilter};
+use super::index::{ItemChange, ItemIndex};
 use super::rule::Rule;
-use super::staleness::Staleness;
-use super::view::{Scope, View};
+use super::view::{LaneView, Pick, Scope};
 use crate::error::{bail, ensure};
-use crate::lane::{Copied, Lanes, Owners};
+use crate::lane::{Copied, HeldRows, Lanes, Owners};
 use crate::segment::prefetch;
 use crate::values::Values;
-use crate::{Error, Order, Result};
+use crate::{Error, Order, Result, SamplerOptions};
 
-/// A chosen item: its anchor, and the position of its lane's view.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Pick {
-    pub view: u32,
-    pub row: u64,
-}
-
-pub(super) struct Pool {
+pub(crate) struct ItemPool {
     pub lanes: Arc<Lanes>,
     pub values: Arc<Values>,
     pub rule: Rule,
-    /// By rising lane.
-    pub views: Vec<View>,
-    /// Empty until an order asks for them.
-    pub indexes: Vec<Index>,
-    pub staleness: Option<Staleness>,
+    /// One for each of the sampler's lanes, in rising order.
+    pub views: Vec<LaneView>,
+    /// One for each view, but empty until the first [`Self::refresh`].
+    pub indexes: Vec<ItemIndex>,
+    pub filter: ItemFilter,
     /// Whether the last choice found too few items.
     pub is_short: bool,
     /// The most steps of a lane that are ever visible.
     room: u64,
     scope: Scope,
+    /// The lanes of `views`, which a shortage shares to count their steps when it is shown.
+    chosen_lanes: Arc<[usize]>,
+    /// The number of the current draw, never 0.
     draw: u32,
+    /// When a draw next looks for dead writers.
     next_probe: Instant,
 }
 
-impl Pool {
+impl ItemPool {
     pub fn new(options: &SamplerOptions, rule: Rule) -> Result<Self> {
         let lanes = options.source.lanes.clone();
         let mut chosen = options.lanes.clone().unwrap_or_else(|| (0..lanes.count()).collect());
@@ -61,12 +57,11 @@ impl Pool {
             "newest and skip_newest leave none of the {most} steps of a lane"
         );
         rule.check_fit(&lanes, room)?;
-        let staleness = options.max_staleness.as_ref();
-        let staleness = staleness.map(|(key, lag)| Staleness::new(&lanes, key, *lag, chosen.len()));
         Ok(Self {
-            views: chosen.into_iter().map(View::new).collect(),
+            views: chosen.iter().copied().map(LaneView::new).collect(),
             indexes: Vec::new(),
-            staleness: staleness.transpose()?,
+            filter: ItemFilter::new(options, chosen.len())?,
+            chosen_lanes: chosen.into(),
             next_probe: Instant::now(),
             draw: 0,
             is_short: false,
@@ -83,10 +78,15 @@ impl Pool {
         self.views.len() as u64 * self.rule.most_items(&self.lanes, self.room)
     }
 
-    /// The slot of an item that is in view.
+    /// How often the filter lets an item that is in view still be drawn.
     #[inline]
-    pub fn slot(&self, pick: Pick) -> u32 {
-        self.views[pick.view as usize].held.slot(pick.row)
+    pub fn draws_left(&self, pick: Pick) -> u32 {
+        self.filter.draws_left(&self.views[pick.view as usize], pick.row)
+    }
+
+    /// The rows that each of the sampler's lanes holds now, whatever the views show.
+    pub fn held_rows(&self) -> Vec<HeldRows> {
+        self.views.iter().map(|view| view.lane(&self.lanes).held()).collect()
     }
 
     /// Sets what staleness counts from, and says whether steps that were left out are fresh again.
@@ -94,13 +94,16 @@ impl Pool {
     pub fn set_policy_version(&mut self, version: i64) -> bool {
         self.next_draw();
         self.views.iter_mut().for_each(|view| view.refresh(&self.lanes, &self.scope, self.draw));
-        self.staleness.as_mut().is_some_and(|it| it.set_version(&self.values, &self.views, version))
+        let staleness = self.filter.staleness.as_mut();
+        staleness.is_some_and(|it| it.set_version(&self.values, &self.views, version))
     }
 
     /// Makes the next refresh find every item anew.
     pub fn forget_items(&mut self) {
-        self.views.iter_mut().for_each(|view| *view = View::new(view.lane as usize));
+        self.views.iter_mut().for_each(|view| *view = LaneView::new(view.lane as usize));
         self.indexes.clear();
+        self.filter.changed.clear();
+        self.filter.revivals += 1;
     }
 
     /// Fails while a lane shows the end of an episode that was asked for and did not fit in it.
@@ -128,9 +131,10 @@ impl Pool {
         self.draw = self.draw.wrapping_add(1).max(1);
     }
 
+    /// Starts a draw, and now and then ends the episodes of dead writers.
     pub fn begin_draw(&mut self) -> Result<()> {
         self.next_draw();
-        if self.rule.minds_cuts() && Instant::now() >= self.next_probe {
+        if self.rule.gains_from_cuts() && Instant::now() >= self.next_probe {
             self.cut_abandoned()?;
         }
         Ok(())
@@ -140,25 +144,25 @@ impl Pool {
     pub fn cut_abandoned(&mut self) -> Result<bool> {
         // It costs a system call for each writer, so draws that succeed do it only now and then.
         self.next_probe = Instant::now() + Duration::from_millis(20 + self.views.len() as u64);
-        let views = if self.rule.minds_cuts() { &self.views[..] } else { &[] };
+        let views = if self.rule.gains_from_cuts() { &self.views[..] } else { &[] };
         let mut owners = Owners::default();
         views.iter().try_fold(false, |any, view| {
             Ok(owners.cut_if_abandoned(view.lane(&self.lanes))? || any)
         })
     }
 
-    /// Whether a view can be refreshed on its own, and reaches as far as its lane's capacity.
+    /// Whether every view shows all of its lane's held rows, and so can be refreshed on its own.
     pub fn has_whole_views(&self) -> bool {
-        self.scope.is_whole() && self.staleness.is_none()
+        self.scope.is_whole() && self.filter.staleness.is_none()
     }
 
-    /// Refreshes only the views of `picks`, among many.
+    /// Refreshes only the views of `picks`, which is cheaper when there are many lanes.
     pub fn refresh_picked(&mut self, picks: &[Pick]) {
         let is_all = self.views.len() == self.lanes.count();
         for &Pick { view, .. } in picks {
             let own = &self.views[view as usize];
             self.lanes.lane(if is_all { view } else { own.lane } as usize).prefetch();
-            // It lies across two cache lines.
+            // A view spans two cache lines, and fetching the next view's start gets the second.
             [own, self.views.get(view as usize + 1).unwrap_or(own)].into_iter().for_each(prefetch);
         }
         for pick in picks {
@@ -168,23 +172,35 @@ impl Pool {
 
     pub fn refresh_views(&mut self) {
         self.views.iter_mut().for_each(|view| view.refresh(&self.lanes, &self.scope, self.draw));
-        if let Some(staleness) = &mut self.staleness {
-            staleness.apply(&self.values, &mut self.views);
-        }
+        self.filter.narrow(&self.values, &mut self.views);
     }
 
-    /// Refreshes views and indexes, and counts the eligible items.
-    pub fn refresh(&mut self, mut report: impl FnMut(Change)) -> u64 {
+    /// Refreshes views and indexes, reports what changed, and counts the items, holes included.
+    pub fn refresh(&mut self, mut report: impl FnMut(ItemChange)) -> u64 {
         self.refresh_views();
-        self.indexes.resize_with(self.views.len(), || Index::new(&self.rule));
-        let indexes = self.indexes.iter_mut().zip(&self.views);
-        indexes.fold(0, |items, (index, view)| {
-            index.refresh(&self.lanes, &self.rule, view, &mut report);
-            items + index.len()
+        self.indexes.resize_with(self.views.len(), || ItemIndex::new(&self.rule));
+        for ((view, index), visible) in (0..).zip(&mut self.indexes).zip(&self.views) {
+            index.refresh(&self.lanes, &self.rule, visible, |entered, row, count| {
+                report(ItemChange { entered, first: Pick { view, row }, count });
+            });
+        }
+        for first in std::mem::take(&mut self.filter.changed) {
+            if !self.indexes[first.view as usize].has_dropped(first.row) {
+                report(ItemChange { entered: true, first, count: 1 });
+            }
+        }
+        self.indexes.iter().map(ItemIndex::len).sum()
+    }
+
+    /// Every item in the indexes, lane after lane, as if it had just entered.
+    pub fn all_items(&self) -> impl Iterator<Item = ItemChange> {
+        (0..).zip(&self.indexes).flat_map(|(view, index)| {
+            let runs = index.runs_from(0).map(move |(row, count)| (Pick { view, row }, count));
+            runs.map(|(first, count)| ItemChange { entered: true, first, count })
         })
     }
 
-    /// Whether no writer has run into a view since it was refreshed.
+    /// Whether no writer has overwritten a row of a view since this draw refreshed it.
     pub fn is_intact(&self) -> bool {
         let copied = Copied::now();
         let current = self.views.iter().filter(|view| view.draw == self.draw && view.rows() > 0);
@@ -192,50 +208,32 @@ impl Pool {
     }
 
     /// The error for `found` items where `wanted` were. `because` is the order's own reason, if any.
+    /// A wait makes one at every try, so nothing is counted or worded until it is shown.
     #[cold]
-    pub fn shortage(&self, wanted: usize, found: u64, because: &str) -> Error {
-        let held: u64 =
-            self.views.iter().map(|view| view.lane(&self.lanes).census().steps_held).sum();
-        let mut reasons = Vec::new();
-        reasons.extend((held > 0 && !because.is_empty()).then(|| because.to_owned()));
-        if held > found {
-            reasons.extend(self.rule.explain(&self.lanes));
-            let Scope { newest, skip_newest, .. } = self.scope;
-            reasons.extend(newest.map(|steps| format!("only a lane's newest {steps} steps count")));
-            reasons.extend(
-                (skip_newest > 0).then(|| format!("a lane's newest {skip_newest} are skipped")),
-            );
-            reasons.extend(self.staleness.as_ref().and_then(Staleness::explain));
-        }
-        let why =
-            if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join("; ")) };
-        Error::NotEnoughData(format!(
-            "{found} items are eligible for a batch of {wanted}, among {held} steps held in {}{why}; \
-             write more, or wait for it by giving a timeout",
-            self.lanes.location()
-        ))
-    }
-}
-
-/// Finds the lane of an item by its number over all lanes.
-pub(super) struct Shares {
-    /// The items up to and including each lane.
-    ends: Vec<u64>,
-}
-
-impl Shares {
-    pub fn new(counts: impl Iterator<Item = u64>) -> Self {
-        let running = counts.scan(0, |total, count| {
-            *total += count;
-            Some(*total)
-        });
-        Self { ends: running.collect() }
-    }
-
-    /// The position of the lane, and the item's number in it.
-    #[inline]
-    pub fn locate(&self, item: u64) -> (usize, u64) {
-        let view = self.ends.partition_point(|&end| end <= item);
-        (view, item - view.checked_sub(1).map_or(0, |before| self.ends[before]))
+    pub fn shortage(&self, wanted: usize, found: u64, because: Option<Exclusion>) -> Error {
+        let (lanes, chosen, rule) = (self.lanes.clone(), self.chosen_lanes.clone(), self.rule);
+        let (Scope { newest, skip_newest, .. }, stale) =
+            (self.scope, self.filter.reason_for_narrowing());
+        Error::shortage(wanted, found, move || {
+            let held: u64 = chosen.iter().map(|&lane| lanes.lane(lane).census().steps_held).sum();
+            let mut reasons = Vec::from_iter(because.filter(|_| held > 0).map(|it| it.to_string()));
+            if held > found {
+                reasons.extend(rule.explain(&lanes));
+                reasons.extend(newest.map(|n| format!("only a lane's newest {n} steps count")));
+                let skipped = (skip_newest > 0).then_some(skip_newest);
+                reasons.extend(skipped.map(|n| format!("a lane's newest {n} are skipped")));
+                reasons.extend(stale.map(|it| it.to_string()));
+            }
+            let why = if reasons.is_empty() {
+                String::new()
+            } else {
+                format!(" ({})", reasons.join("; "))
+            };
+            format!(
+                "{found} items are eligible for a batch of {wanted}, among {held} steps held in \
+                 {}{why}; write more, or wait for it by giving a timeout",
+                lanes.location()
+            )
+        })
     }
 }

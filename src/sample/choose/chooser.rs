@@ -1,0 +1,184 @@
+//! What all orders share: the generator, the position, and the way from a choice to its commit.
+
+use super::Generator;
+use super::epochs::{EpochsChooser, PassProgress};
+use super::fifo::FifoPosition;
+use super::uniform::choose_uniformly;
+use super::weighted::{Supply, WeightedChooser, check_exponent};
+use crate::error::bail;
+use crate::sample::eligible::{ItemPool, Pick};
+use crate::sample::plan::Plan;
+use crate::sample::stored::StoredOrder;
+use crate::{Fifo, Order, Prioritized, Result, Uniform};
+
+enum OrderKind {
+    Uniform { replace: bool },
+    Weighted(Box<WeightedChooser>),
+    Fifo { partial: bool },
+    Epochs(EpochsChooser),
+}
+
+/// How far a sampler has come. Each order keeps to its own part, and a random one has none.
+#[derive(Clone, Default)]
+pub(crate) struct OrderPosition {
+    pub fifo: FifoPosition,
+    pub pass: PassProgress,
+}
+
+/// All that a draw changes in a [`Chooser`]. Putting an earlier copy back undoes the draws since.
+#[derive(Clone)]
+pub(crate) struct Bookmark {
+    pub generator: Generator,
+    pub position: OrderPosition,
+}
+
+pub(crate) struct Chooser {
+    kind: OrderKind,
+    is_prioritized: bool,
+    pub now: Bookmark,
+    /// The items of the last choice, and the position that committing it leads to.
+    pub picks: Vec<Pick>,
+    next: OrderPosition,
+}
+
+impl Chooser {
+    pub fn new(order: Order, generator: Generator, pool: &mut ItemPool) -> Result<Self> {
+        let (mut position, next, picks) = (OrderPosition::default(), Default::default(), vec![]);
+        let weighted = |options| WeightedChooser::new(options, pool).map(Box::new);
+        let kind = match order {
+            // Only a tree can take single items out of a random draw.
+            Order::Uniform(Uniform { replace }) if pool.filter.has_holes() => {
+                OrderKind::Weighted(weighted(Prioritized::new(0.0, 0.0).replace(replace))?)
+            }
+            Order::Uniform(Uniform { replace }) => OrderKind::Uniform { replace },
+            Order::Prioritized(options) => OrderKind::Weighted(weighted(options)?),
+            Order::Fifo(Fifo { partial }) => {
+                position.fifo = FifoPosition::new(pool);
+                OrderKind::Fifo { partial }
+            }
+            Order::Epochs(options) => OrderKind::Epochs(EpochsChooser::new(options)),
+        };
+        let is_prioritized = matches!(order, Order::Prioritized(_));
+        Ok(Self { kind, is_prioritized, now: Bookmark { generator, position }, picks, next })
+    }
+
+    /// Adds `n` picks, or fewer where the order allows it. Gives their pass, which is 0 in an
+    /// order that has none, or nothing if the pass `within` has ended.
+    #[inline]
+    pub fn choose(
+        &mut self,
+        pool: &mut ItemPool,
+        n: usize,
+        within: Option<u64>,
+        plan: &mut Plan,
+    ) -> Result<Option<u64>> {
+        let Self { now: Bookmark { generator, position }, picks, next, .. } = self;
+        match &mut self.kind {
+            OrderKind::Uniform { replace } => {
+                choose_uniformly(pool, generator, *replace, n, picks)?
+            }
+            OrderKind::Weighted(order) => order.choose(pool, generator, n, picks, plan)?,
+            OrderKind::Fifo { partial } => {
+                next.fifo = position.fifo.choose(pool, *partial, n, picks)?
+            }
+            OrderKind::Epochs(order) => {
+                next.pass = position.pass.clone();
+                return order.choose(pool, generator, &mut next.pass, n, within, picks);
+            }
+        }
+        Ok(Some(0))
+    }
+
+    /// Reads what the next position needs of the planned rows, before those are validated.
+    pub fn note_plan(&mut self, pool: &ItemPool, plan: &Plan) {
+        if let OrderKind::Fifo { .. } = self.kind {
+            self.next.fifo.move_past(pool, &self.picks, plan);
+        }
+    }
+
+    /// Moves past the last choice.
+    #[inline]
+    pub fn commit(&mut self, pool: &mut ItemPool) {
+        pool.filter.count_draws(&pool.views, &self.picks);
+        std::mem::swap(&mut self.now.position, &mut self.next);
+    }
+
+    pub fn beta(&self) -> Option<f64> {
+        let OrderKind::Weighted(order) = &self.kind else { return None };
+        self.is_prioritized.then_some(order.options.beta)
+    }
+
+    pub fn set_beta(&mut self, beta: f64) -> Result<()> {
+        check_exponent("beta", beta)?;
+        match &mut self.kind {
+            OrderKind::Weighted(order) if self.is_prioritized => order.options.beta = beta,
+            _ => bail!(Schema, "only a Prioritized sampler has a beta"),
+        }
+        Ok(())
+    }
+
+    #[cfg(feature = "python")]
+    pub fn supply(&mut self, pool: &mut ItemPool) -> Result<Supply> {
+        pool.begin_draw()?;
+        if let OrderKind::Weighted(order) = &mut self.kind {
+            return Ok(order.catch_up(pool));
+        }
+        let mut items = pool.refresh(|_| {});
+        if let OrderKind::Epochs(order) = &mut self.kind {
+            items = order.list(pool)?.len() as u64;
+        }
+        Ok(Supply { items, mass: items as f64, least: None })
+    }
+
+    /// Makes the next draw find every item anew, since some that had left are eligible again.
+    pub fn forget_items(&mut self, pool: &mut ItemPool) {
+        pool.forget_items();
+        if let OrderKind::Weighted(order) = &mut self.kind {
+            order.tree.clear();
+        }
+    }
+
+    /// Frees the lists of a large draw.
+    pub fn trim(&mut self) {
+        self.picks = Vec::new();
+        if let OrderKind::Weighted(order) = &mut self.kind {
+            order.slots = Vec::new();
+        }
+    }
+
+    /// The stored form of this order at `position`.
+    pub fn stored(&self, position: &OrderPosition) -> StoredOrder {
+        match self.kind {
+            OrderKind::Fifo { .. } => StoredOrder::Fifo(position.fifo.stored()),
+            OrderKind::Epochs(_) => StoredOrder::Epochs(position.pass.stored()),
+            _ => self.beta().map_or(StoredOrder::Uniform, |beta| StoredOrder::Prioritized { beta }),
+        }
+    }
+
+    /// Goes to a stored position, which holds for each view's rows below its entry in `shared`.
+    pub fn load(
+        &mut self,
+        pool: &mut ItemPool,
+        stored: &StoredOrder,
+        shared: &[u64],
+    ) -> Result<()> {
+        let (position, is_prioritized) = (&mut self.now.position, self.is_prioritized);
+        match (&self.kind, stored) {
+            (_, &StoredOrder::Prioritized { beta }) if is_prioritized => self.set_beta(beta)?,
+            (OrderKind::Uniform { .. }, StoredOrder::Uniform) => {}
+            // The first release stored `Uniform` with `max_uses` as prioritized, with a beta of 0.
+            (
+                OrderKind::Weighted(_),
+                StoredOrder::Uniform | StoredOrder::Prioritized { beta: 0.0 },
+            ) if !is_prioritized => {}
+            (OrderKind::Fifo { .. }, StoredOrder::Fifo(fifo)) => {
+                position.fifo = FifoPosition::load(pool, fifo, shared)?;
+            }
+            (OrderKind::Epochs(_), StoredOrder::Epochs(pass)) => {
+                position.pass = PassProgress::load(pool, pass, shared)?;
+            }
+            _ => bail!(Schema, "the state is that of a sampler with another order"),
+        }
+        Ok(())
+    }
+}

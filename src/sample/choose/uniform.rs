@@ -1,0 +1,126 @@
+//! Every eligible item alike.
+
+use rand::{Rng, RngExt};
+use smallvec::SmallVec;
+
+use super::Generator;
+use crate::Result;
+use crate::batch::memory;
+use crate::lane::Lanes;
+use crate::sample::eligible::{ItemPool, LaneView, Pick, Rule, TransitionRule};
+use crate::sample::plan::check_memory;
+
+/// With more lanes than this, a draw looks only at those that it hits.
+const FEW_LANES: usize = 64;
+
+pub(crate) fn choose_uniformly(
+    pool: &mut ItemPool,
+    generator: &mut Generator,
+    replace: bool,
+    n: usize,
+    picks: &mut Vec<Pick>,
+) -> Result<()> {
+    memory::reserve(picks, with_spare(n))?;
+    // Nearly every row anchors a transition, so trying random rows is cheaper than an index.
+    if let (Rule::Transitions(rule), true) = (pool.rule, replace) {
+        if pool.views.len() > FEW_LANES && pool.has_whole_views() {
+            let (views, rows) = (pool.views.len(), pool.lanes.lane_capacity());
+            try_rows(pool, &rule, generator, (views, rows), |view| view as u32, n, picks);
+        }
+        if picks.len() < n {
+            pool.refresh_views();
+            let filled = (0..).zip(&pool.views).filter(|(_, view)| view.rows() > 0);
+            let filled: SmallVec<[u32; FEW_LANES]> = filled.map(|(at, _)| at).collect();
+            if let Some(rows @ 1..) = pool.views.iter().map(|view| view.rows()).max() {
+                try_rows(pool, &rule, generator, (filled.len(), rows), |at| filled[at], n, picks);
+            }
+        }
+        if picks.len() == n {
+            return Ok(());
+        }
+    }
+
+    let items = pool.refresh(|_| {});
+    if items < if replace { 1 } else { n as u64 } {
+        return Err(pool.shortage(n, items, None));
+    }
+    // For each view, the rank over all lanes of its first item.
+    let lengths = pool.indexes.iter().map(|index| index.len());
+    let starts = lengths.scan(0, |total, len| Some(std::mem::replace(total, *total + len)));
+    let starts: Vec<u64> = starts.collect();
+    let pick = |item: u64| {
+        let view = starts.partition_point(|&start| start <= item) - 1;
+        Pick { view: view as u32, row: pool.indexes[view].row(item - starts[view]) }
+    };
+    if replace {
+        picks.extend((picks.len()..n).map(|_| pick(generator.random_range(0..items))));
+    } else {
+        // `rand` lists every item, but only if they are at most some hundred times as many.
+        check_memory((items as usize).min(512 * n), 4)?;
+        let ranks = rand::seq::index::sample(generator, items as usize, n);
+        picks.extend(ranks.iter().map(|item| pick(item as u64)));
+    }
+    Ok(())
+}
+
+/// How many rows to try, so that `n` of them are likely to anchor a transition.
+#[inline]
+fn with_spare(n: usize) -> usize {
+    n + n / 32 + 4
+}
+
+/// Rejection sampling: tries random offsets below `rows` in random views, and keeps those that
+/// anchor a transition. Stops at `n` picks, or once under a quarter of a round's tries hit.
+#[inline]
+fn try_rows(
+    pool: &mut ItemPool,
+    rule: &TransitionRule,
+    generator: &mut Generator,
+    (views, rows): (usize, u64),
+    view_at: impl Fn(usize) -> u32,
+    n: usize,
+    picks: &mut Vec<Pick>,
+) {
+    while picks.len() < n {
+        let kept = picks.len();
+        let count = with_spare(n - kept);
+        picks.resize(kept + count, Pick::default());
+        let tried = &mut picks[kept..];
+        for pick in tried.iter_mut() {
+            // One random number serves both: the product's low half keeps over 40 random bits.
+            let across = u128::from(generator.next_u64()) * views as u128;
+            let down = u128::from(across as u64) * u128::from(rows);
+            *pick = Pick { view: view_at((across >> 64) as usize), row: (down >> 64) as u64 };
+        }
+        if views > FEW_LANES {
+            pool.refresh_picked(tried);
+        }
+        let hits = keep_hits(&pool.lanes, &pool.views, rule, tried);
+        picks.truncate((kept + hits).min(n));
+        if 4 * hits < count {
+            return;
+        }
+    }
+}
+
+/// Turns offsets into rows, moves those that anchor a transition to the front, and counts them.
+fn keep_hits(
+    lanes: &Lanes,
+    views: &[LaneView],
+    rule: &TransitionRule,
+    tried: &mut [Pick],
+) -> usize {
+    let (flags, rule) = (lanes.all_flags(), *rule);
+    for pick in tried.iter_mut() {
+        let view = &views[pick.view as usize];
+        pick.row += view.first;
+        flags.prefetch(view.held.slot(pick.row));
+    }
+    let mut hits = 0;
+    for at in 0..tried.len() {
+        let (pick, view) = (tried[at], &views[tried[at].view as usize]);
+        tried[hits] = pick;
+        hits += usize::from(pick.row < view.end && rule.admits(lanes, flags, view, pick.row));
+    }
+    hits
+}

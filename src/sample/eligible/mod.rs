@@ -1,0 +1,23 @@
+//! Which items a sampler may draw.
+//!
+//! This folder owns eligibility. It reads the lanes and their values, and knows nothing of how an
+//! order chooses. An item is known by its *anchor*, the row of its first step after any burn-in.
+//!
+//! A `view` is a lane's held rows as one draw sees them. The `rule` says which of those rows anchor
+//! an item of the unit, and the `index` lists them in runs. The `filter` then passes over items for
+//! reasons that do not depend on the unit: `staleness` and `uses`. The `pool` holds all of these
+//! for the sampler's lanes, and is what an order is given.
+
+mod filter;
+mod index;
+mod pool;
+mod rule;
+mod staleness;
+mod uses;
+mod view;
+
+pub(super) use filter::Exclusion;
+pub(super) use index::ItemChange;
+pub(super) use pool::ItemPool;
+pub(super) use rule::{Rule, SequenceRule, TransitionRule};
+pub(super) use view::{LaneView, Pick};

@@ -1,0 +1,94 @@
+//! The third stage of a draw, and the one gather: from a plan's slots into a batch's columns.
+//!
+//! It reads values only through `Values`, and writes to a `destination`. `fields` copies the
+//! immutable fields, on several `threads` if they are large; this file fills the other columns.
+//! Nothing that it copies may be trusted until `validate` has passed the plan.
+
+mod destination;
+mod fields;
+mod threads;
+
+use bytemuck::NoUninit;
+use smallvec::SmallVec;
+
+use super::output::{ColumnSource, OutputColumn};
+use super::plan::Plan;
+use crate::Result;
+use crate::batch::memory;
+use crate::lane::{Flags, NO_SLOT};
+use crate::values::{Access, Request, Values};
+use fields::copy_fields;
+
+pub(crate) use destination::Destination;
+
+/// For each output that is an n-step return: its position, its leaf, and the rewards to sum.
+pub(super) type GatheredRewards = SmallVec<[(usize, usize, Vec<u8>); 1]>;
+
+/// Fills every output but the n-step returns, whose rewards it gives for `derive` to sum.
+pub(super) fn gather(
+    values: &Values,
+    plan: &Plan,
+    outputs: &[OutputColumn],
+    destination: &mut dyn Destination,
+) -> Result<GatheredRewards> {
+    let lanes = &*values.lanes;
+    destination.prepare(outputs, plan.items, plan.length)?;
+    copy_fields(values, plan, outputs, destination)?;
+    let all_flags = lanes.all_flags();
+    // Mutable fields and rewards are read in one call, so that a step's come from one update.
+    let (mut rewards, mut together) = (GatheredRewards::new(), SmallVec::<[_; 2]>::new());
+    for (at, (output, out)) in outputs.iter().zip(destination.columns()).enumerate() {
+        let (slots, ids) = (output.slots.of(plan), &output.slots.list(plan).ids);
+        let flags = || slots.iter().map(move |&slot| all_flags.at(slot));
+        let places = || slots.iter().map(|&slot| lanes.place_at(slot));
+        match output.source {
+            ColumnSource::Stored(_) if output.immutable_leaf(lanes).is_some() => {}
+            ColumnSource::Stored(leaf) => together.push(Request::new(leaf, slots, out)),
+            ColumnSource::Return(leaf, _) => {
+                let bytes = plan.summed.len().saturating_mul(lanes.schema.leaves()[leaf].width);
+                rewards.push((at, leaf, memory::zeros(bytes)?));
+            }
+            ColumnSource::Discount(gamma) => {
+                let most = plan.reach.iter().copied().max().unwrap_or(0) as usize;
+                let powers = std::iter::successors(Some(1.0), |power| Some(power * gamma));
+                let powers: SmallVec<[f64; 16]> = powers.take(most + 1).collect();
+                let discounts = plan.side.step.iter().zip(&plan.reach).map(|(&last, &reach)| {
+                    f32::from(!all_flags.at(last).intersects(Flags::TERMINATED))
+                        * powers[reach as usize] as f32
+                });
+                put(out, discounts);
+            }
+            ColumnSource::Flag(flag) => put(out, flags().map(|flags| flags.intersects(flag))),
+            ColumnSource::HasNext => put(
+                out,
+                flags().map(|it| it.intersects(Flags::STEP) && !it.intersects(Flags::NO_NEXT)),
+            ),
+            ColumnSource::Id => out.copy_from_slice(bytemuck::cast_slice(ids)),
+            ColumnSource::Lane => {
+                put(out, ids.iter().map(|&id| lanes.ids().locate(id).map_or(0, |it| it.0 as i64)))
+            }
+            ColumnSource::Episode => put(out, places().map(|place| place.episode)),
+            ColumnSource::Step => put(out, places().map(|place| place.step)),
+            ColumnSource::Priority => put(out, slots.iter().map(|&slot| lanes.priority_at(slot))),
+            ColumnSource::Mask => put(out, plan.main.obs.iter().map(|&slot| slot != NO_SLOT)),
+            ColumnSource::IsLast => {
+                put(out, plan.main.obs.iter().zip(ids).map(|(&obs, &id)| obs != NO_SLOT && id < 0))
+            }
+            ColumnSource::Probability => put(out, plan.probability.iter().copied()),
+            ColumnSource::Weight => put(out, plan.weight.iter().copied()),
+        }
+    }
+    together
+        .extend(rewards.iter_mut().map(|(_, leaf, out)| Request::new(*leaf, &plan.summed, out)));
+    values.gather(&mut together, Access::Scattered)?;
+    drop(together);
+    Ok(rewards)
+}
+
+/// Writes `values` into `out`, one after another.
+#[inline]
+pub(super) fn put<T: NoUninit>(out: &mut [u8], values: impl Iterator<Item = T>) {
+    for (cell, value) in out.chunks_exact_mut(size_of::<T>()).zip(values) {
+        cell.copy_from_slice(bytemuck::bytes_of(&value));
+    }
+}

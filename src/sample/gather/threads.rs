@@ -1,0 +1,66 @@
+//! Sharing a large gather among threads, for as long as that is faster.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::host;
+use crate::segment::Generation;
+
+/// Waking a thread pays only with this much to copy, and a few threads use up the memory's speed.
+const THREAD_BYTES: usize = 2 << 20;
+const MOST_THREADS: usize = 4;
+/// When collectors keep every core busy, waiting for a helper costs more than it saves. Each time
+/// in a row that this happens, twice as many gathers are then done alone, up to this many.
+const MOST_ALONE: usize = 128;
+
+static LEFT_ALONE: AtomicUsize = AtomicUsize::new(0);
+static LAST_ALONE: AtomicUsize = AtomicUsize::new(0);
+
+/// This process's helper threads, if it has a second core and may start threads.
+fn helpers() -> Option<&'static ThreadPool> {
+    static HELPERS: Mutex<Option<(Generation, Option<&ThreadPool>)>> = Mutex::new(None);
+    // A fork may have copied the lock while it was held, so nobody waits for it.
+    let mut helpers = HELPERS.try_lock()?;
+    // A forked child has none of its parent's threads. Their pool is leaked, since dropping it
+    // would take locks that those threads may have held.
+    helpers.take_if(|(generation, _)| !generation.is_current());
+    let start = || {
+        let threads = std::thread::available_parallelism().ok()?.get().min(MOST_THREADS) - 1;
+        let builder = ThreadPoolBuilder::new().thread_name(|_| "stepring-gather".into());
+        Some(&*Box::leak(Box::new(
+            (threads > 0).then(|| builder.num_threads(threads).build())?.ok()?,
+        )))
+    };
+    helpers.get_or_insert_with(|| (Generation::now(), start())).1
+}
+
+/// Runs `work` here and on helpers, under this thread's host. Each call takes tiles, of `bytes` in
+/// all, until none is left, and counts those that it took.
+pub(super) fn share_work(bytes: usize, work: impl Fn() -> usize + Sync) {
+    let wanted = (bytes / THREAD_BYTES).min(MOST_THREADS);
+    let stays_alone = || LEFT_ALONE.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1)).is_ok();
+    let Some(helpers) = (wanted > 1 && !stays_alone()).then(helpers).flatten() else {
+        work();
+        return;
+    };
+    let (started, host, helped) = (Instant::now(), host::current(), AtomicUsize::new(0));
+    let (own, own_time) = helpers.in_place_scope(|scope| {
+        for _ in 0..helpers.current_num_threads().min(wanted - 1) {
+            scope.spawn(|_| _ = helped.fetch_add(host::with_host(host.clone(), &work), Relaxed));
+        }
+        let working = Instant::now();
+        (work(), working.elapsed())
+    });
+    let all = own + helped.into_inner();
+    // Sharing lost if this thread alone would have been done sooner, or if it got so few tiles that
+    // a helper must have taken its core.
+    let lost = 4 * wanted * own < all
+        || started.elapsed().mul_f64(own as f64) >= own_time.mul_f64(all as f64);
+    let alone = if lost { (2 * LAST_ALONE.load(Relaxed)).clamp(1, MOST_ALONE) } else { 0 };
+    LAST_ALONE.store(alone, Relaxed);
+    LEFT_ALONE.store(alone, Relaxed);
+}
