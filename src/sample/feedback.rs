@@ -46,6 +46,7 @@ impl PriorityUpdater {
     }
 
     pub fn update_priorities(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<usize> {
+        self.lanes.segment().ensure_live()?;
         let (ids, floats) = (self.targets(ids, values)?, values.floats());
         if floats.len() == ids.len() {
             self.lanes.update_priorities(&ids, floats)

@@ -133,6 +133,7 @@ impl ItemPool {
 
     /// Starts a draw, and now and then ends the episodes of dead writers.
     pub fn begin_draw(&mut self) -> Result<()> {
+        self.lanes.segment().ensure_live()?;
         self.next_draw();
         if self.rule.gains_from_cuts() && Instant::now() >= self.next_probe {
             self.cut_abandoned()?;
