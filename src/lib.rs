@@ -38,7 +38,7 @@ pub use sample::{
     Batches, ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Lease, Mix, Normalize, Order,
     Prioritized, Sampler, SamplerOptions, SamplerState, Sequences, Transitions, Uniform, Unit,
 };
-pub use schema::{DType, Element, Field, Pad, Schema};
+pub use schema::{Codec, DType, Element, Field, Pad, Schema};
 pub use segment::location::{list_buffers, remove};
 pub use segment::{FOREVER, Location};
 pub use write::{Autoreset, Envs, Step, VectorWriter, Writer};

@@ -72,8 +72,10 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        """The size of its file."""
-        return self._followed()._nbytes
+        """The memory, or disk, that it takes now. Compressed and varying values make it grow."""
+        if (native := self._followed()._open) is not None:
+            self._nbytes = native.nbytes()
+        return self._nbytes
 
     @property
     def steps_written(self) -> int:
@@ -270,7 +272,7 @@ class Buffer:
         name = "temporary" if self._name is None else repr(self._name)
         steps = "closed" if self._open is None else f"{len(self):,} steps"
         lanes = "1 lane" if self._lanes == 1 else f"{self._lanes} lanes"
-        size = f"{self._capacity:,} rows in {lanes}, {self._nbytes / 1e6:,.1f} MB"
+        size = f"{self._capacity:,} rows in {lanes}, {self.nbytes / 1e6:,.1f} MB"
         return f"<stepring.Buffer {name}: {steps}, {size}>"
 
 
@@ -306,6 +308,7 @@ def create(
     exist_ok: bool = False,
     restore: Name | None = None,
     mode: int = 0o600,
+    max_bytes: int | None = None,
 ) -> Buffer:
     """Make a buffer of `capacity` rows, split evenly among `lanes`: one for each environment.
 
@@ -314,12 +317,17 @@ def create(
     `restore`, a snapshot or a folder of them, fills a buffer that had to be made before anyone can
     attach; a missing or empty folder is no error. With both, a buffer that exists is refused if it
     is another run's, or older than the snapshot. `mode` is the file's permissions.
+
+    Compressed and varying values take memory as they come. `max_bytes` bounds `nbytes` and reserves
+    that much now; a lane that has used its share drops its oldest steps.
     """
     if not isinstance(schema, Schema):
         raise SchemaError(f"the schema must be a stepring.Schema, not {type(schema).__name__}")
     saved = None if restore is None else os.path.expanduser(restore)
     return Buffer(
-        _core.Buffer.create(name, schema._json, capacity, lanes, bool(exist_ok), mode, saved)
+        _core.Buffer.create(
+            name, schema._json, capacity, lanes, bool(exist_ok), mode, saved, max_bytes
+        )
     )
 
 

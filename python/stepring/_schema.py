@@ -21,7 +21,18 @@ _MAX_DEPTH = 16
 _MAX_FIELDS = 1024
 _STEP_KEYS = ("obs", "action", "reward")
 _IMPLIED_KEYS = ("next_obs", "terminated", "truncated")
+_DEFAULT_TEXT_BYTES = 65_536
+_DEFAULTS: dict[str, Any] = {
+    "stack": 1,
+    "pad": "repeat",
+    "mutable": False,
+    "compression": None,
+    "quality": 90,
+    "join_axis": None,
+    "max_length": None,
+}
 
+Compression: TypeAlias = Literal["lossless", "jpeg"]
 Pad: TypeAlias = Literal["repeat", "zero"]
 Fields: TypeAlias = "Field | Mapping[str, Fields]"
 
@@ -33,42 +44,81 @@ class Field:
     `dtype` is bool, an integer of 8 to 64 bits, a float of 16 to 64, or bytes such as `"S32"`.
     With `stack=k` (observations only), `shape` is one frame, which is stored once; batches have
     the last k, oldest first, padded at an episode's start as `pad` says. `Buffer.update` can
-    rewrite a `mutable` field.
+    rewrite a `mutable` field. With `join_axis`, the frames are joined along that axis of theirs.
+
+    `compression` is `"lossless"`, or for uint8 images `"jpeg"` of a `quality` from 1 to 100.
+    A first axis of None varies in length from 0 to `max_length`. The `dtype` `"str"` is text of up to
+    `max_length` bytes of UTF-8, by default 65,536.
     """
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: np.dtype[Any]
     stack: int
     pad: Pad
     mutable: bool
+    compression: Compression | None
+    quality: int
+    join_axis: int | None
+    max_length: int | None
 
     def __init__(
         self,
-        shape: int | Iterable[int],
+        shape: int | Iterable[int | None],
         dtype: npt.DTypeLike,
         *,
         stack: int = 1,
         pad: Pad = "repeat",
         mutable: bool = False,
+        compression: Compression | None = None,
+        quality: int = 90,
+        join_axis: int | None = None,
+        max_length: int | None = None,
     ) -> None:
         if not isinstance(pad, str):
             raise SchemaError(f'pad must be "repeat" or "zero", not {pad!r}')
-        axes = shape if isinstance(shape, Iterable) else (shape,)
+        axes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+        dtype = _supported_dtype(dtype)
+        if max_length is None and dtype.kind == "U":
+            max_length = _DEFAULT_TEXT_BYTES
+        if max_length is None and any(axis is None for axis in axes):
+            raise SchemaError(f"an axis of the shape {axes} varies, so give a max_length")
         self.__dict__.update(
-            shape=tuple(_count(axis, "each axis of a shape") for axis in axes),
-            dtype=_supported_dtype(dtype),
+            shape=tuple(
+                None if axis is None else _count(axis, "each axis of a shape") for axis in axes
+            ),
+            dtype=dtype,
             stack=_count(stack, "stack"),
             pad=pad,
             mutable=bool(mutable),
+            compression=_codec(compression),
+            quality=_count(quality, "quality"),
+            join_axis=None if join_axis is None else _axis(join_axis, len(axes)),
+            max_length=None if max_length is None else _count(max_length, "max_length"),
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release's pickles lack the newer options.
+        self.__dict__.update(_DEFAULTS | state)
 
     def __repr__(self) -> str:
         options = "".join(
             f", {name}={getattr(self, name)!r}"
-            for name, default in (("stack", 1), ("pad", "repeat"), ("mutable", False))
+            for name, default in _DEFAULTS.items()
             if getattr(self, name) != default
         )
         return f"Field({self.shape}, {_dtype_name(self.dtype)!r}{options})"
+
+
+def _codec(compression: Any) -> Any:
+    if compression is not None and not isinstance(compression, str):
+        raise SchemaError(f'compression must be "lossless", "jpeg" or None, not {compression!r}')
+    return compression
+
+
+def _axis(axis: Any, axes: int) -> int:
+    if not hasattr(axis, "__index__") or not -axes <= operator.index(axis) < axes:
+        raise SchemaError(f"join_axis is {axis!r}, and a frame has {axes} axes: name one of them")
+    return operator.index(axis) % axes
 
 
 def _count(value: Any, what: str) -> int:
@@ -80,7 +130,7 @@ def _count(value: Any, what: str) -> int:
 def _supported_dtype(dtype: Any) -> np.dtype[Any]:
     refusal = SchemaError(
         f"a field cannot have the type {dtype!r}: use bool, (u)int8 to 64, float16 to 64, "
-        'or bytes of a fixed width such as "S32"'
+        '"str", or bytes of a fixed width such as "S32"'
     )
     if dtype is None:
         raise refusal
@@ -88,6 +138,8 @@ def _supported_dtype(dtype: Any) -> np.dtype[Any]:
         found: np.dtype[Any] = np.dtype(dtype)
     except (SyntaxError, TypeError, ValueError):
         raise refusal from None
+    if found.kind == "U" and not found.itemsize:
+        return found
     if not (
         (found.kind in "biuf" and found.itemsize <= 8) or (found.kind == "S" and found.itemsize)
     ):
@@ -140,19 +192,34 @@ class Schema:
         pad: Pad = "repeat",
         reward: Fields | None = None,
         extras: Mapping[str, Fields] | None = None,
+        compression: Compression | Mapping[str, Any] | None = None,
+        join_axis: int | None = None,
     ) -> Schema:
         """Read the spaces of a Gymnasium environment, single or vector.
 
         A Tuple's keys are `"0"`, `"1"`, ... `stack=k` says that the environment returns stacks of
-        k frames along the first axis; a dict says so for some keys of the observation only.
+        k frames along the first axis; a dict says so for some keys of the observation only. With
+        `join_axis`, the frames are joined along that axis, which is divided by k.
+
+        `compression` applies to every image among the observations, or is a dict by key. JPEG is
+        applied only by key, or to three-channel images with sides of 32 or more; the other images
+        are coded losslessly.
         """
         obs = _space_fields(_space_of(env, "observation_space"), "obs")
         return cls(
-            obs if stack is None else _unstack(obs, stack, pad, "obs"),
+            obs if stack is None else _unstack(obs, stack, pad, join_axis, "obs"),
             _space_fields(_space_of(env, "action_space"), "action"),
             _SCALAR_REWARD if reward is None else reward,
             extras,
-        )
+        )._compressed(compression)
+
+    def _compressed(self, compression: Any, key: str | None = None) -> Schema:
+        """This schema with a codec for its images, or with a dict of codecs by key."""
+        if not isinstance(compression, Mapping):
+            return self._from_json(_core.compress_schema(self._json, key, _codec(compression)))
+        for name, inner in compression.items():
+            self = self._compressed(inner, str(name) if key is None else f"{key}/{name}")
+        return self
 
     @classmethod
     def from_example(cls, row: Batch | Mapping[str, Any]) -> Schema:
@@ -318,20 +385,31 @@ def _space_fields(space: Any, path: str) -> Any:
     return Field(space.shape, space.dtype)
 
 
-def _unstack(fields: Any, stack: Any, pad: Pad, path: str) -> Any:
-    """Turn the first axis of the fields that `stack` names into a stack of frames."""
+def _unstack(fields: Any, stack: Any, pad: Pad, join_axis: int | None, path: str) -> Any:
+    """Turn the first axis, or `join_axis`, of the fields that `stack` names into a stack of frames."""
     if isinstance(stack, Mapping):
         for key, depth in stack.items():
             first, _, rest = str(key).partition("/")
             if isinstance(fields, Field) or first not in fields:
                 raise SchemaError(f"stack names {key!r}, but {path!r} has no such key")
             inner = {rest: depth} if rest else depth
-            fields = fields | {first: _unstack(fields[first], inner, pad, f"{path}/{first}")}
+            fields = fields | {
+                first: _unstack(fields[first], inner, pad, join_axis, f"{path}/{first}")
+            }
         return fields
     if not isinstance(fields, Field):
-        return _unstack(fields, dict.fromkeys(fields, stack), pad, path)
+        return _unstack(fields, dict.fromkeys(fields, stack), pad, join_axis, path)
     if _count(stack, "stack") == 1:
         return fields
+    if join_axis is not None:
+        shape, axis = list(fields.shape), _axis(join_axis, len(fields.shape))
+        if not stack or shape[axis] is None or shape[axis] % stack:
+            raise SchemaError(
+                f"{path!r} has shape {fields.shape}, whose axis {join_axis} is not {stack} frames "
+                "joined: name the right axis, or name the stacked keys in a dict"
+            )
+        shape[axis] //= stack
+        return Field(shape, fields.dtype, stack=stack, pad=pad, join_axis=axis)
     if fields.shape[:1] != (stack,):
         raise SchemaError(
             f"{path!r} has shape {fields.shape}, which is not a stack of {stack} along the first "

@@ -37,7 +37,7 @@ impl Number {
             DType::F16 => float::<f16>(bytes),
             DType::F32 => float::<f32>(bytes),
             DType::F64 => float::<f64>(bytes),
-            DType::Bytes(_) => Self::Int(0),
+            DType::Bytes(_) | DType::Str => Self::Int(0),
         }
     }
 
@@ -78,7 +78,7 @@ impl Number {
             DType::F16 => float(self.as_f64(), f16::from_f64(self.as_f64()), out),
             DType::F32 => float(self.as_f64(), self.as_f64() as f32, out),
             DType::F64 => float(self.as_f64(), self.as_f64(), out),
-            DType::Bytes(_) => None,
+            DType::Bytes(_) | DType::Str => None,
         }
     }
 }

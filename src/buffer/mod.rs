@@ -113,9 +113,14 @@ impl Buffer {
         self.lanes.count()
     }
 
-    /// The size of its file.
+    /// The memory, or disk, that it takes now. Only compressed and varying values make it grow.
     pub fn nbytes(&self) -> usize {
-        self.lanes.segment().header.file_bytes as usize
+        self.values.nbytes() as usize
+    }
+
+    /// The bound on [`nbytes`](Self::nbytes) that it was created with.
+    pub fn max_bytes(&self) -> Option<u64> {
+        Some(self.lanes.segment().header.max_bytes).filter(|&bytes| bytes != 0)
     }
 
     /// The steps held: those whose row, and every frame of whose `obs`, is still there.

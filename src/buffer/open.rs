@@ -22,6 +22,7 @@ pub struct CreateOptions {
     pub(crate) lanes: usize,
     pub(crate) exist_ok: bool,
     pub(crate) mode: u32,
+    pub(crate) max_bytes: Option<u64>,
     pub(crate) restore: Option<(PathBuf, Restorer)>,
 }
 
@@ -33,6 +34,7 @@ impl CreateOptions {
             lanes: 1,
             exist_ok: false,
             mode: 0o600,
+            max_bytes: None,
             restore: None,
         }
     }
@@ -44,9 +46,13 @@ impl CreateOptions {
         exist_ok(exist_ok: bool) = exist_ok;
         /// The file's permissions, by default `0o600`. Whoever attaches needs to read and write.
         mode(mode: u32) = mode;
+        /// Bounds [`Buffer::nbytes`], and reserves that much now. A lane whose compressed and varying
+        /// values have used its share drops its oldest steps.
+        max_bytes(bytes: u64) = Some(bytes);
     }
 
-    /// Makes the buffer. Nobody can attach before it is whole, and all its memory is reserved.
+    /// Makes the buffer. Nobody can attach before it is whole, and all its memory is reserved,
+    /// but for that of compressed and varying values without [`max_bytes`](Self::max_bytes).
     pub fn create(&self, location: impl Into<Location>) -> Result<Buffer> {
         let location = location.into();
         Geometry::plan(&self.schema, self.capacity, self.lanes)?;
@@ -64,7 +70,7 @@ impl CreateOptions {
         let mut blueprint =
             Blueprint::new(schema.to_json(), &schema.required_features(), schema.leaves().len());
         geometry.lay_out(schema.has_mutable(), &mut blueprint);
-        values::lay_out(schema, geometry.slots(), &mut blueprint);
+        values::lay_out(schema, &geometry, self.max_bytes, &mut blueprint)?;
         let buffer = Buffer::new(Segment::create(location.clone(), blueprint, self.mode)?)?;
         buffer.lanes.begin().map(|()| buffer)
     }
@@ -76,7 +82,15 @@ impl CreateOptions {
         let (found, wanted) =
             (size(existing.lanes(), existing.capacity()), size(self.lanes, self.capacity));
         let other_size = (found != wanted).then(|| format!("it has {found}, not {wanted}"));
-        match existing.schema().difference(&self.schema).or(other_size) {
+        let other_bound = (existing.max_bytes() != self.max_bytes).then(|| {
+            let show = |bound: Option<u64>| bound.map_or("not set".into(), |it| it.to_string());
+            format!(
+                "its max_bytes is {}, and here {}",
+                show(existing.max_bytes()),
+                show(self.max_bytes)
+            )
+        });
+        match existing.schema().difference(&self.schema).or(other_size).or(other_bound) {
             Some(difference) => Err(differs(existing, difference)),
             None => Ok(()),
         }

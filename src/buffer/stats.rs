@@ -1,10 +1,13 @@
 //! What a buffer holds and who writes it.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::Buffer;
 use crate::Result;
 use crate::lane::{Finished, Lane, Owners};
+use crate::schema::Leaf;
 
 /// A buffer's totals. Each lane's are of one moment.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -12,8 +15,13 @@ use crate::lane::{Finished, Lane, Owners};
 pub struct Stats {
     /// Rows over all lanes.
     pub capacity: usize,
-    /// The size of its file.
+    /// The memory, or disk, that it takes now.
     pub nbytes: usize,
+    /// The bound on that, if it has one.
+    pub max_bytes: Option<u64>,
+    /// For each compressed or varying field, the bytes that a value could take over those that one
+    /// takes, from a sample of the steps held.
+    pub ratios: BTreeMap<String, f64>,
     /// Steps held.
     pub steps: u64,
     /// Steps ever written.
@@ -74,6 +82,13 @@ fn of_lane(
 }
 
 impl Buffer {
+    fn ratio(&self, leaf: usize) -> Option<(String, f64)> {
+        let Leaf { key, field, .. } = &self.schema().leaves()[leaf];
+        let raw = field.entry_bytes() * field.max_length.unwrap_or(1);
+        let mean = self.values.mean_heap_bytes(leaf, 0..self.lanes())?;
+        Some((key.to_string(), raw as f64 / mean.max(1.0)))
+    }
+
     /// Counts, recent returns and writers.
     pub fn stats(&self) -> Result<Stats> {
         self.lanes.segment().ensure_live()?;
@@ -84,6 +99,8 @@ impl Buffer {
         Ok(Stats {
             capacity: self.capacity(),
             nbytes: self.nbytes(),
+            max_bytes: self.max_bytes(),
+            ratios: self.values.heap_leaves().filter_map(|leaf| self.ratio(leaf)).collect(),
             steps: lanes.iter().map(|lane| lane.steps).sum(),
             steps_written: lanes.iter().map(|lane| lane.steps_written).sum(),
             episodes: lanes.iter().map(|lane| lane.episodes).sum(),

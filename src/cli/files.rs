@@ -85,8 +85,6 @@ pub(super) fn export(args: &ExportArgs, console: &Console) -> Result<()> {
 pub(super) fn inspect(input: &FileArgs, console: &Console) -> Result<()> {
     let info = input.options().inspect(&input.file)?;
     let steps = info.steps.iter().sum::<usize>() as u64;
-    let fields: serde_json::Map<_, _> =
-        info.schema.fields().map(|(key, field)| (key.into(), json!(field))).collect();
     let value = json!({
         "format": info.format,
         "steps": steps,
@@ -94,7 +92,7 @@ pub(super) fn inspect(input: &FileArgs, console: &Console) -> Result<()> {
         "lanes": info.steps.len(),
         "lane_steps": info.steps,
         "has_episodes": info.schema.has_episodes(),
-        "fields": fields,
+        "fields": info.schema.fields_by_key(),
         "left_out": info.left_out,
     });
     console.report(&value, || {

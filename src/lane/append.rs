@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::protocol::{Pin, Room};
+use super::protocol::{OldRows, Pin, Room};
 use super::{Finished, Lane, Lanes};
 use crate::error::{bail, ensure};
 use crate::segment::{Locks, Token, Wait, kill_point, thread_mark};
@@ -127,6 +127,46 @@ impl Appender {
         if self.withheld.is_none() {
             lane.head.cut_at.store(self.committed, Relaxed);
         }
+    }
+
+    /// The rows below this one have been given up, and no pin holds them.
+    pub fn free_below(&self, lanes: &Lanes) -> u64 {
+        self.limit.saturating_sub(lanes.geometry.ring.slots)
+    }
+
+    /// Stops holding the steps that need a row below `row`, as if the lane were smaller. False, and
+    /// nothing changes, if the next step will need such a row, or if rows are being withheld.
+    pub fn drop_rows_below(&self, lanes: &Lanes, row: u64) -> bool {
+        let may =
+            self.withheld.is_none() && row.saturating_add(lanes.depth().max(1)) <= self.committed;
+        if may {
+            lanes.lane(self.lane).counters().raise_floor(row + lanes.depth());
+        }
+        may
+    }
+
+    /// Gives up the rows below `row`, which no held step needs, ahead of their slots' turn. Gives the
+    /// row below which all are free. Without `wait`, a pin may keep that lower than `row`.
+    pub fn give_up(
+        &mut self,
+        lanes: &Lanes,
+        locks: &Locks,
+        row: u64,
+        wait: Option<&mut Wait>,
+    ) -> Result<u64> {
+        let (lane, needed) = (lanes.lane(self.lane), if wait.is_some() { row } else { 0 });
+        let mut no_wait = Wait::new(Duration::ZERO);
+        let wait = wait.unwrap_or(&mut no_wait);
+        let free_below = lane.counters().reclaim(
+            OldRows { lane: self.lane, known_free: self.free_below(lanes), needed, wanted: row },
+            || lanes.segment.sync_word(&lane.head.reclaimed),
+            || lanes.pinning_slots().map(|slot| (slot, lanes.pin_words(slot))),
+            |slot, pin| self.wait_for_reader(lanes, locks, slot, pin, wait),
+        )?;
+        if row <= free_below {
+            self.stalled_since = None;
+        }
+        Ok(free_below)
     }
 
     #[cold]

@@ -44,7 +44,8 @@ impl Geometry {
              the capacity to {} or more",
             least * lanes
         );
-        let row_bytes: usize = schema.leaves().iter().map(|leaf| leaf.width).sum();
+        let row_bytes: usize =
+            schema.leaves().iter().map(|leaf| leaf.width.max(leaf.field.most_heap_bytes())).sum();
         let spare = (lane_capacity / 128).max((64 * SMALL_ROW / row_bytes.max(1)).clamp(8, 64));
         let mut lane_slots = lane_capacity + spare.max(2 * least);
         if lanes > 1 && row_bytes <= SMALL_ROW && lane_slots >= 1024 {
@@ -116,6 +117,10 @@ impl Geometry {
             priority_stride: stride as u64,
             ..blueprint.header
         };
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.lanes
     }
 
     /// Over all lanes.

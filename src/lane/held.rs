@@ -142,7 +142,7 @@ impl<'a> Lane<'a> {
 
     #[inline]
     fn racy_held(self) -> HeldRows {
-        let (Range { start, end }, slots) =
+        let ((Range { start, end }, floor), slots) =
             (self.counters().held(self.ring()), self.ring().slots as u32);
         let mut held = HeldRows {
             start,
@@ -157,7 +157,7 @@ impl<'a> Lane<'a> {
         let is_head = |&row: &u64| self.lanes.flags_at(held.slot(row)).intersects(Flags::HEAD);
         let head = (start..held.first.min(end).saturating_sub(1)).find(is_head);
         let first = head.map_or(held.first, |head| head + 1);
-        held.first = first.max(self.head.floor.load(Relaxed)).min(end);
+        held.first = first.max(floor).min(end);
         held
     }
 
@@ -232,8 +232,37 @@ impl<'a> Lane<'a> {
         let Census { held, steps_written, .. } = self.census();
         self.head.cleared_steps.fetch_max(steps_written, Relaxed);
         kill_point("clear.counted");
-        self.head.floor.fetch_max(held.end, Relaxed);
-        kill_point("clear.raised");
+        self.counters().raise_floor(held.end);
+    }
+
+    /// For its writer: no step that is held or yet to come needs a row below this one. The newest
+    /// row always stays, since it tells the lane's counts.
+    pub fn unneeded_below(self) -> u64 {
+        let held = self.held();
+        held.first
+            .saturating_sub(self.lanes.depth())
+            .max(held.start)
+            .min(held.end.saturating_sub(1))
+    }
+
+    /// For its writer: the committed rows that have not been given up.
+    pub fn unreclaimed(self) -> Range<u64> {
+        let end = self.held().end;
+        self.head.reclaimed.load(Relaxed).clamp(end.saturating_sub(self.ring().slots), end)..end
+    }
+
+    /// The bytes at the start of its heap that have memory.
+    #[inline]
+    pub fn heap_bytes(self) -> u64 {
+        let header = &self.lanes.segment.header;
+        let backed =
+            if header.max_bytes == 0 { self.head.heap_bytes.load(Relaxed) } else { u64::MAX };
+        backed.min(header.lane_heap_bytes) & !7
+    }
+
+    /// For its writer, before it commits a row that uses them.
+    pub fn set_heap_bytes(self, bytes: u64) {
+        self.head.heap_bytes.store(bytes, Relaxed);
     }
 
     /// The slots of up to a ring's worth of rows: those up to the ring's end, and those after it.

@@ -207,7 +207,7 @@ impl Pins {
             let position = u64::from(slot) % ring.slots;
             let row = pin.row + (position + ring.slots - pin.row % ring.slots) % ring.slots;
             position + count as u64 <= ring.slots
-                && row + count as u64 <= lanes.lane(lane).counters().held(ring).end
+                && row + count as u64 <= lanes.lane(lane).counters().held(ring).0.end
         })
     }
 }

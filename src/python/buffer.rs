@@ -23,6 +23,7 @@ pub(super) struct PyBuffer(pub crate::Buffer);
 #[pymethods]
 impl PyBuffer {
     #[staticmethod]
+    #[expect(clippy::too_many_arguments, reason = "they are those of `stepring.create`")]
     fn create(
         name: &Object<'_>,
         schema: &str,
@@ -31,12 +32,14 @@ impl PyBuffer {
         exist_ok: bool,
         mode: u32,
         #[pyo3(from_py_with = argument)] restore: Option<std::path::PathBuf>,
+        max_bytes: Option<&Object<'_>>,
     ) -> Result<Self> {
         let options = crate::Buffer::options(
             &Schema::from_json(schema.as_bytes())?,
             count(capacity, "capacity")?,
         );
-        let options = options.lanes(count(lanes, "lanes")?).exist_ok(exist_ok).mode(mode);
+        let mut options = options.lanes(count(lanes, "lanes")?).exist_ok(exist_ok).mode(mode);
+        options.max_bytes = max_bytes.map(|it| count::<u64>(it, "max_bytes")).transpose()?;
         let location = location(name)?;
         match restore {
             Some(path) => long_work(name.py(), || options.restore(path).create(location)),
@@ -76,6 +79,10 @@ impl PyBuffer {
             Location::File(path) => Some(path.into()),
         };
         (name, self.0.schema().to_json(), self.0.capacity(), self.0.lanes(), self.0.nbytes())
+    }
+
+    fn nbytes(&self) -> usize {
+        self.0.nbytes()
     }
 
     fn len(&self) -> usize {

@@ -45,6 +45,19 @@ fn check_schema(json: &str) -> Result<String> {
     Ok(Schema::from_json(json.as_bytes())?.to_json())
 }
 
+/// Compresses a schema's images, or the fields that `key` names.
+#[pyfunction]
+fn compress_schema(json: &str, key: Option<&str>, compression: Option<&str>) -> Result<String> {
+    let (schema, compression) =
+        (Schema::from_json(json.as_bytes())?, compression.map(str::parse).transpose()?);
+    Ok(match (key, compression) {
+        (Some(key), _) => schema.with_compression(key, compression)?,
+        (None, Some(compression)) => schema.with_images_compressed(compression)?,
+        (None, None) => schema,
+    }
+    .to_json())
+}
+
 #[pyfunction]
 fn remove(name: &Bound<'_, PyAny>) -> Result<()> {
     crate::remove(convert::location(name)?)
@@ -74,6 +87,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<writer::PyWriter>()?;
     module.add_function(wrap_pyfunction!(callbacks::set_callbacks, module)?)?;
     module.add_function(wrap_pyfunction!(check_schema, module)?)?;
+    module.add_function(wrap_pyfunction!(compress_schema, module)?)?;
     module.add_function(wrap_pyfunction!(formats::append, module)?)?;
     module.add_function(wrap_pyfunction!(formats::export, module)?)?;
     module.add_function(wrap_pyfunction!(formats::load, module)?)?;

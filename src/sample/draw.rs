@@ -117,7 +117,12 @@ impl Sampler {
                 chosen => chosen?,
             };
             self.plan_rows(pins, payment)?;
-            Ok(self.gather_and_derive(&outputs, destination, is_pinned)?.then_some(pass))
+            match self.gather_and_derive(&outputs, destination, is_pinned) {
+                Err(error) if !is_pinned && self.plan.explains(&error, &self.pool.lanes) => {
+                    Ok(None)
+                }
+                is_whole => Ok(is_whole?.then_some(pass)),
+            }
         })
     }
 

@@ -35,7 +35,7 @@ pub(crate) fn read(
     plan.keep_pinned(&mut pins);
     plan.main.reserve(views.iter().map(|view| view.rows() as usize).sum())?;
     for view in &views {
-        values.read_ahead(view.lane(lanes), view.held.start..view.end);
+        values.read_all_ahead(view.lane(lanes), view.held.start..view.end);
         plan.push_held(lanes, view, view.first..view.end);
     }
     copy(values, &mut plan, outputs)
@@ -76,8 +76,10 @@ pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[OutputColumn]) -> Res
             return Err(Error::Gone(id));
         }
         pins.iter_mut().for_each(|pins| plan.keep_pinned(pins));
-        let batch = copy(values, &mut plan, outputs)?;
-        Ok((pins.is_some() || plan.was_intact(lanes)).then_some(batch))
+        match copy(values, &mut plan, outputs) {
+            Err(error) if pins.is_none() && plan.explains(&error, lanes) => Ok(None),
+            batch => Ok(Some(batch?).filter(|_| pins.is_some() || plan.was_intact(lanes))),
+        }
     })
 }
 

@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use super::plan::Plan;
-use crate::Result;
 use crate::lane::{Copied, Lanes, Pins};
+use crate::{Error, Result};
 
 /// Runs `attempt` until it gives something. After a few tries it gets pins, and must then succeed.
 #[inline]
@@ -29,6 +29,12 @@ impl Plan {
     /// Whether every row copied so far was whole.
     pub fn was_intact(&self, lanes: &Lanes) -> bool {
         lanes.were_intact(&self.oldest, Copied::now())
+    }
+
+    /// Whether a gather's error may come from a row that was being overwritten: its bytes in the
+    /// heap may not decode, and its lengths may ask for any amount of memory.
+    pub fn explains(&self, error: &Error, lanes: &Lanes) -> bool {
+        matches!(error, Error::Format(_) | Error::NoSpace(_)) && !self.was_intact(lanes)
     }
 
     /// Narrows `pins`, which were taken before the views were refreshed, to the planned rows.

@@ -29,6 +29,8 @@ macro_rules! dtypes {
             $(#[doc = concat!("`", $name, "`")] $variant,)+
             /// So many bytes, padded with zeros: `S32`.
             Bytes(u32),
+            /// Text of varying length, as bytes of UTF-8: `str`.
+            Str,
         }
 
         impl DType {
@@ -37,6 +39,7 @@ macro_rules! dtypes {
                 match self {
                     $(Self::$variant => size_of::<$type>(),)+
                     Self::Bytes(width) => width as usize,
+                    Self::Str => 1,
                 }
             }
         }
@@ -46,6 +49,7 @@ macro_rules! dtypes {
                 match self {
                     $(Self::$variant => f.write_str($name),)+
                     Self::Bytes(width) => write!(f, "S{width}"),
+                    Self::Str => f.write_str("str"),
                 }
             }
         }
@@ -56,11 +60,12 @@ macro_rules! dtypes {
             fn from_str(name: &str) -> Result<Self> {
                 match (name, name.strip_prefix('S').map(str::parse)) {
                     $(($name, _) => Ok(Self::$variant),)+
+                    ("str", _) => Ok(Self::Str),
                     (_, Some(Ok(width @ 1..))) => Ok(Self::Bytes(width)),
                     _ => bail!(
                         Schema,
                         "the dtype {name:?} is not supported; use bool, (u)int8 to 64, \
-                         float16 to 64, or bytes of a fixed width such as \"S32\""
+                         float16 to 64, \"str\", or bytes of a fixed width such as \"S32\""
                     ),
                 }
             }
@@ -97,7 +102,7 @@ impl DType {
     }
 
     pub(crate) const fn is_number(self) -> bool {
-        !matches!(self, Self::Bytes(_))
+        !matches!(self, Self::Bytes(_) | Self::Str)
     }
 }
 

@@ -3,16 +3,24 @@
 //! A segment and a snapshot each list the features that they use. So a release that lacks one
 //! refuses them by its name, and can still read all that does without it.
 
-use super::Schema;
+use super::{Codec, Field, Schema};
 use crate::{Error, Result};
 
+type IsUsedBy = fn(&Field) -> bool;
+
 /// The features that this release has.
-const KNOWN: [&str; 0] = [];
+const KNOWN: &[(&str, IsUsedBy)] = &[
+    ("lossless", |field| field.compression == Some(Codec::Lossless)),
+    ("jpeg", |field| matches!(field.compression, Some(Codec::Jpeg { .. }))),
+    ("varying", Field::varies),
+    ("join_axis", |field| field.join_axis.is_some()),
+];
 
 impl Schema {
     /// The features that rows of this schema use.
     pub(crate) fn required_features(&self) -> Vec<&'static str> {
-        Vec::new()
+        let used = KNOWN.iter().filter(|(_, is_used_by)| self.fields().any(|it| is_used_by(it.1)));
+        used.map(|&(name, _)| name).collect()
     }
 }
 
@@ -21,7 +29,7 @@ pub(crate) fn check_features<'a>(
     what: impl std::fmt::Display,
     required: impl IntoIterator<Item = &'a str>,
 ) -> Result<()> {
-    match required.into_iter().find(|feature| !KNOWN.contains(feature)) {
+    match required.into_iter().find(|feature| KNOWN.iter().all(|(known, _)| known != feature)) {
         Some(feature) => Err(Error::Newer {
             what: what.to_string(),
             needs: format!("the feature {feature:.60?}"),

@@ -12,6 +12,8 @@ pub(crate) const AXES: usize = 16;
 pub(crate) const STACK: usize = 256;
 /// Bytes in one field's value, all frames of a stack together.
 pub(crate) const VALUE_BYTES: usize = 1 << 30;
+/// Bytes of a text, unless its field says otherwise.
+pub(crate) const DEFAULT_TEXT_BYTES: usize = 1 << 16;
 /// Bytes in a schema's JSON.
 pub(crate) const SCHEMA_BYTES: usize = 32 << 20;
 /// Lanes in a buffer.

@@ -1,22 +1,24 @@
 //! What a row holds: fields, their types, and the limits on both.
 
+mod compress;
 mod dtype;
 mod features;
 mod field;
 pub(crate) mod limits;
+mod picture;
+mod stored;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 pub use dtype::{DType, Element};
 pub(crate) use features::check_features;
-pub use field::{Field, Pad};
+pub use field::{Codec, Field, Pad};
+pub(crate) use picture::Picture;
 
+use crate::Result;
 use crate::error::{bail, ensure};
-use crate::{Error, Result};
 
 /// Top-level keys that batches add, and so no schema may use.
 pub(crate) const BATCH_KEYS: [&str; 13] = [
@@ -53,7 +55,7 @@ pub(crate) struct Leaf {
     pub key: Arc<str>,
     pub role: Role,
     pub field: Field,
-    /// Bytes of one value or frame.
+    /// Bytes of one value or frame; 0 if they vary.
     pub width: usize,
 }
 
@@ -88,19 +90,6 @@ struct Parts {
     observations: usize,
     stack: usize,
     has_mutable: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    episodic: bool,
-    fields: Vec<StoredField>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct StoredField {
-    key: String,
-    #[serde(flatten)]
-    field: Field,
 }
 
 impl Schema {
@@ -199,25 +188,9 @@ impl Schema {
         self.0.has_mutable
     }
 
-    /// The form kept in segments and files. Equal schemas give equal text.
-    pub(crate) fn to_json(&self) -> String {
-        let stored =
-            |(key, field): (&str, &Field)| StoredField { key: key.into(), field: field.clone() };
-        let fields = self.fields().map(stored).collect();
-        serde_json::to_string(&Stored { episodic: self.has_episodes(), fields })
-            .expect("strings and numbers always serialise")
-    }
-
-    pub(crate) fn from_json(json: &[u8]) -> Result<Self> {
-        ensure!(
-            json.len() <= limits::SCHEMA_BYTES,
-            Schema,
-            "the schema is past the limit of 32 MiB"
-        );
-        let stored: Stored = serde_json::from_slice(json).map_err(|error| {
-            Error::Schema(format!("the schema is invalid: {}", error.to_string().escape_debug()))
-        })?;
-        Self::build(stored.episodic, stored.fields.into_iter().map(|it| (it.key, it.field)))
+    /// The most bytes that one row takes of the heap; 0 if no field lies there.
+    pub(crate) fn heap_bytes_of_a_row(&self) -> usize {
+        self.leaves().iter().map(|leaf| leaf.field.most_heap_bytes().next_multiple_of(8)).sum()
     }
 
     /// The first way in which `other` differs, in words.
@@ -240,13 +213,25 @@ impl fmt::Debug for Schema {
 
 /// A field in a few words, such as `uint8[84, 84] in stacks of 4`.
 pub(crate) fn describe(field: &Field) -> String {
-    let mut words = format!("{}{:?}", field.dtype, field.shape);
+    let (dtype, shape) = (field.dtype, &field.shape);
+    let mut words = match field.max_length {
+        Some(most) if dtype == DType::Str => format!("text of up to {most} bytes"),
+        Some(most) if shape.is_empty() => format!("up to {most} of {dtype}"),
+        Some(most) => format!("up to {most} of {dtype}{shape:?}"),
+        None => format!("{dtype}{shape:?}"),
+    };
     if field.stack > 1 {
         let zeros = if field.pad == Pad::Zero { " padded with zeros" } else { "" };
         words += &format!(" in stacks of {}{zeros}", field.stack);
     }
-    if field.mutable {
-        words += " (mutable)";
+    if let Some(axis) = field.join_axis {
+        words += &format!(" joined along axis {axis}");
+    }
+    match field.compression {
+        Some(Codec::Lossless) => words += " (lossless)",
+        Some(Codec::Jpeg { quality }) => words += &format!(" (JPEG of quality {quality})"),
+        None if field.mutable => words += " (mutable)",
+        None => {}
     }
     words
 }
@@ -294,13 +279,18 @@ fn leaf(episodic: bool, key: &str, mut field: Field) -> Result<Leaf> {
         field.dtype
     );
     ensure!(
+        role != Role::Reward || !field.is_in_heap(),
+        Schema,
+        "{key:?} is a reward, so it cannot be compressed or vary in length; make it an extra"
+    );
+    ensure!(
         role != Role::Reward || field.width() > 0,
         Schema,
         "{key:?} is a reward of shape {:?}, which holds nothing; leave it out",
         field.shape
     );
     if field.stack == 1 {
-        field.pad = Pad::default();
+        (field.pad, field.join_axis) = (Pad::default(), None);
     }
     Ok(Leaf { key: key.into(), role, width: field.width(), field })
 }

@@ -45,10 +45,27 @@ pub(crate) struct Header {
     pub place_stride: u64,
     pub priority_stride: u64,
     pub feature_bytes: u64,
+    /// Where the lanes' heaps begin, and the most bytes that each may take. Both are 0 without one.
+    pub heap: u64,
+    pub lane_heap_bytes: u64,
+    /// The bytes before the heaps, without the padding.
+    pub fixed_bytes: u64,
+    /// The bound that the buffer was created with, or 0.
+    pub max_bytes: u64,
     pub checksum: u64,
 }
 
 impl Header {
+    /// Whether the heaps get their memory only as they need it.
+    pub fn has_sparse_heap(&self) -> bool {
+        self.lane_heap_bytes != 0 && self.max_bytes == 0
+    }
+
+    /// The bytes from the start of the file that have had memory since its creation.
+    pub(super) fn reserved_bytes(&self) -> u64 {
+        if self.has_sparse_heap() { self.fixed_bytes.min(self.file_bytes) } else { self.file_bytes }
+    }
+
     /// The CRC-32 of this header as the current version has it, and of `description`: the bytes
     /// from the schema up to the heads.
     pub(super) fn sum(&self, description: &[u8]) -> u64 {
@@ -161,7 +178,9 @@ pub(crate) struct Head {
     pub reclaimed: AtomicU64,
     /// Rows below this one are on the disk. Beside `reclaimed`, so that both land together.
     pub flushed: AtomicU64,
-    _pad_reclaimed: [AtomicU64; 6],
+    /// The bytes at the start of the lane's heap that have memory, if that is sparse.
+    pub heap_bytes: AtomicU64,
+    _pad_reclaimed: [AtomicU64; 5],
     /// For display only.
     pub writer_pid: AtomicU64,
     /// The steps written and the episodes begun, for as long as the lane has no row to tell them.
@@ -231,11 +250,13 @@ mod tests {
     fn the_documented_offsets_are_those_of_the_code() {
         documented!("Header", Header: magic version file_bytes identity lanes lane_capacity
             lane_slots schema_bytes ledger_entries log_entries field_offsets heads ledgers readers
-            flags places priorities versions place_stride priority_stride feature_bytes checksum);
+            flags places priorities versions place_stride priority_stride feature_bytes heap
+            lane_heap_bytes fixed_bytes max_bytes checksum);
         documented!("Control", Control: max_priority rate_ratio rate_tolerance rate_thread boot
             updates_flushed wrapped trailer created_at kept update_period synced_period ended
             pinning logging rate_balance drawn);
-        documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed writer_pid
+        documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed heap_bytes
+            writer_pid
             earlier_steps earlier_episodes owner);
         documented!("Ledger entry", LedgerEntry: end number length total_reward);
         documented!("Reader slot", ReaderHead: state thread pid begun done);

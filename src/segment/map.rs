@@ -3,15 +3,15 @@
 use std::fs::File;
 use std::ops::{Deref, Range};
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
-use std::sync::{Arc, Weak};
 use std::{io, ptr};
 
 use rustix::mm::{Advice, MapFlags, MsyncFlags, ProtFlags};
 
 use super::layout::{Control, Head, LedgerEntry, PlaceWords, ReaderHead};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// In Linux since 6.1. Older kernels refuse it, and keep their small pages.
 const MADV_COLLAPSE: libc::c_int = 25;
 
@@ -95,18 +95,52 @@ impl Map {
 
     fn advise(&self, bytes: Range<usize>, advice: Advice) {
         let (start, len) = self.pages(bytes);
-        // SAFETY: the range is mapped, and neither kind of advice changes its contents. If the
+        // SAFETY: the range is mapped, and none of the advice that is given here changes its contents. If the
         // kernel declines, reads are merely slower.
         let _ = unsafe { rustix::mm::madvise(start, len, advice) };
     }
 
-    /// Moves the map onto huge pages in the background, for as long as it stays mapped.
-    pub fn collapse_in_background(self: &Arc<Self>) {
-        let (map, pages) = (Arc::downgrade(self), self.len / HUGE_PAGE);
+    /// A dump would give memory to every hole from `offset` on.
+    pub fn leave_out_of_core_dumps(&self, offset: usize) {
+        if offset < self.len {
+            self.advise(offset..self.len, Advice::LinuxDontDump);
+        }
+    }
+
+    /// Moves onto huge pages whatever these bytes, which have just been backed, have completed.
+    pub fn collapse_completed(&self, bytes: Range<u64>) {
+        let end = (bytes.end as usize).min(self.len);
+        (bytes.start as usize / HUGE_PAGE..end / HUGE_PAGE).all(|page| self.collapse(page));
+    }
+
+    /// False if there is no memory for huge pages.
+    fn collapse(&self, page: usize) -> bool {
+        // A page that a writer is touching is busy for a moment.
+        for _ in 0..3 {
+            // SAFETY: the range is mapped, and the advice changes none of its contents.
+            if unsafe { libc::madvise(self.at(page * HUGE_PAGE).cast(), HUGE_PAGE, MADV_COLLAPSE) }
+                == 0
+            {
+                break;
+            }
+            match io::Error::last_os_error().raw_os_error() {
+                Some(libc::ENOMEM) => return false,
+                Some(libc::EAGAIN) => std::thread::yield_now(),
+                _ => break,
+            }
+        }
+        true
+    }
+
+    /// Moves the first `bytes` onto huge pages in the background, for as long as they stay mapped.
+    pub fn collapse_in_background(self: &Arc<Self>, bytes: usize) {
+        let (map, pages) = (Arc::downgrade(self), bytes.min(self.len) / HUGE_PAGE);
         if pages >= 2 {
             // Without the thread, small pages serve as well, if more slowly.
             let thread = std::thread::Builder::new().name("stepring-pages".into());
-            let _ = thread.spawn(move || collapse(&map, pages));
+            let _ = thread.spawn(move || {
+                (0..pages).all(|page| map.upgrade().is_some_and(|it| it.collapse(page)))
+            });
         }
     }
 }
@@ -168,24 +202,4 @@ impl Drop for Map {
 fn page_bytes() -> usize {
     // SAFETY: the call only reads a setting of the system.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-fn collapse(map: &Weak<Map>, pages: usize) {
-    for page in 0..pages {
-        let Some(map) = map.upgrade() else { return };
-        // A page that a writer is touching is busy for a moment.
-        for _ in 0..3 {
-            // SAFETY: the range is mapped, and the advice changes none of its contents.
-            if unsafe { libc::madvise(map.at(page * HUGE_PAGE).cast(), HUGE_PAGE, MADV_COLLAPSE) }
-                == 0
-            {
-                break;
-            }
-            match io::Error::last_os_error().raw_os_error() {
-                Some(libc::ENOMEM) => return,
-                Some(libc::EAGAIN) => std::thread::yield_now(),
-                _ => break,
-            }
-        }
-    }
 }

@@ -10,6 +10,7 @@ mod column;
 mod copy;
 mod draft;
 mod ending;
+mod heap;
 mod kill_point;
 pub(crate) mod layout;
 pub(crate) mod location;
@@ -28,12 +29,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use column::SharedColumn;
 pub(crate) use copy::prefetch;
+pub(crate) use heap::SharedBytes;
 pub(crate) use kill_point::kill_point;
 pub(crate) use layout::Blueprint;
 use layout::{Control, Header};
 pub use location::Location;
 pub(crate) use lock::{Generation, Job, Locks, Token, WORKER_IDS, thread_mark};
-pub(crate) use map::Region;
+pub(crate) use map::{HUGE_PAGE, Region};
 use map::{Map, Shared};
 pub use wait::FOREVER;
 pub(crate) use wait::Wait;
@@ -57,6 +59,8 @@ pub(crate) struct Segment {
     map: Arc<Map>,
     control: Region<Control>,
     warmed: AtomicBool,
+    /// The bytes that the heap may take before the memory that is left is looked at again.
+    checked_room: AtomicU64,
 }
 
 impl Segment {
@@ -125,7 +129,7 @@ impl Segment {
     /// Starts, once, the move onto huge pages. That also maps them before the hot path needs them.
     pub fn warm(&self) {
         if !self.warmed.swap(true, Relaxed) && !self.is_durable() {
-            self.map.collapse_in_background();
+            self.map.collapse_in_background(self.header.reserved_bytes() as usize);
         }
     }
 

@@ -45,7 +45,8 @@ impl Segment {
         let folder = path.as_deref().map(|path| path.parent().unwrap_or(path));
         let (file, hidden) = draft::create(folder, mode)?;
         kill_point("create.empty");
-        os::reserve(&file, bytes, folder)?;
+        os::reserve(&file, blueprint.header.reserved_bytes(), folder)?;
+        file.set_len(bytes).map_err(|error| too_long(&location, &blueprint.header, error))?;
         let (description, header) = (blueprint.description(), &mut blueprint.header);
         header.identity = os::random();
         header.checksum = header.sum(&description);
@@ -179,7 +180,8 @@ impl Segment {
     fn read(location: Location, path: Option<PathBuf>, file: File) -> Result<Self> {
         let (header, description) = describe(&file, &location)?;
         let map = Map::new(&file, header.file_bytes as usize)
-            .map_err(|error| Error::io(format!("cannot map {location}"), error))?;
+            .map_err(|error| too_long(&location, &header, error))?;
+        map.leave_out_of_core_dumps(header.reserved_bytes() as usize);
         let map = Arc::new(map);
         let segment = Self {
             control: Region::new(&map, CONTROL_OFFSET, 1).ok_or_else(|| damaged(&location))?,
@@ -193,9 +195,22 @@ impl Segment {
             is_published: true.into(),
             map,
             warmed: false.into(),
+            checked_room: 0.into(),
         };
         segment.check_trailer().map(|_| segment)
     }
+}
+
+/// The error for a file that cannot be given its length, or be mapped at that length.
+fn too_long(location: &Location, header: &Header, error: std::io::Error) -> Error {
+    if !header.has_sparse_heap() {
+        return Error::io(format!("cannot map {location}"), error);
+    }
+    Error::NoSpace(format!(
+        "cannot map the {} MB that the values of {location} could grow to: {error}; create it with \
+         max_bytes, or raise `ulimit -v` and `ulimit -f`",
+        header.file_bytes / 1_000_000
+    ))
 }
 
 pub(super) fn damaged(location: &Location) -> Error {
@@ -219,7 +234,8 @@ fn describe(file: &File, location: &Location) -> Result<(Header, Vec<u8>)> {
         let needs = format!("format version {}", header.version);
         return Err(Error::Newer { what: location.to_string(), needs });
     } else if header.version == 1 {
-        header = Header { place_stride: 24, priority_stride: 8, feature_bytes: 0, ..header };
+        bytemuck::bytes_of_mut(&mut header)[offset_of!(Header, place_stride)..].fill(0);
+        (header.place_stride, header.priority_stride) = (24, 8);
     }
     ensure!(
         header.file_bytes <= len,

@@ -1,6 +1,7 @@
 //! The calls that are particular to Linux, apart from mapping and locking.
 
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -54,53 +55,67 @@ pub(super) fn is_on_network(file: &File) -> bool {
     rustix::fs::fstatfs(file).is_ok_and(|system| KINDS.contains(&(system.f_type as u32)))
 }
 
-/// Gives `file` its size with every block backed, so that no later write can meet SIGBUS.
+/// Backs the first `bytes` of a new file, so that no later write to them can meet SIGBUS.
 pub(super) fn reserve(file: &File, bytes: u64, folder: Option<&Path>) -> Result<()> {
-    const PIECE: u64 = 64 << 20;
-    let megabytes = |bytes: u64| bytes.div_ceil(1_000_000);
-    let context = || format!("cannot reserve {} MB for the buffer", megabytes(bytes));
-    if let Some(folder) = folder {
-        let system = rustix::fs::fstatvfs(file).map_err(|error| Error::io(context(), error))?;
-        let free = system.f_bavail.saturating_mul(system.f_frsize);
+    let megabytes = bytes.div_ceil(1_000_000);
+    if let Some((folder, free)) = folder.zip(file_system_room(file)) {
         ensure!(
-            bytes <= free || system.f_blocks == 0,
+            bytes <= free,
             NoSpace,
-            "the buffer needs {} MB, and {folder:?} has {} MB free; lower the capacity, free space \
-             there (`stepring gc`, or Docker's --shm-size), set STEPRING_DIR, or use no name",
-            megabytes(bytes),
+            "the buffer needs {megabytes} MB, and {folder:?} has {} MB free; lower the capacity, free \
+             space there (`stepring gc`, or Docker's --shm-size), set STEPRING_DIR, or use no name",
             free / 1_000_000
         );
     }
-    // `fallocate` does not fail when the machine or the cgroup runs out of memory. The kernel kills
-    // a process instead, so both limits are checked first.
-    if is_in_memory(file) {
-        for (room, what) in [(free_memory(), "the machine"), (cgroup_room(), "this cgroup")] {
-            let room = room.unwrap_or(u64::MAX);
-            ensure!(
-                bytes <= room,
-                NoSpace,
-                "the buffer needs {} MB, and {what} has {} MB of memory left; lower the capacity, \
-                 raise the limit, or keep the buffer in a file by giving a path",
-                megabytes(bytes),
-                room / 1_000_000
-            );
-        }
+    if let Some((room, what)) = is_in_memory(file).then(memory_room).flatten() {
+        ensure!(
+            bytes <= room,
+            NoSpace,
+            "the buffer needs {megabytes} MB, and {what} has {} MB of memory left; lower the \
+             capacity, raise the limit, or keep the buffer in a file by giving a path",
+            room / 1_000_000
+        );
     }
-    let mut done = 0;
-    while done < bytes {
-        let piece = PIECE.min(bytes - done);
-        match rustix::fs::fallocate(file, FallocateFlags::empty(), done, piece) {
-            Ok(()) => done += piece,
+    let context = format!("cannot reserve {megabytes} MB for the buffer");
+    allocate(file, 0..bytes, |error| Error::io(&context, error))
+}
+
+/// The bytes that are free where `file` lies. None if its file system has no limit.
+pub(super) fn file_system_room(file: &File) -> Option<u64> {
+    let system = rustix::fs::fstatvfs(file).ok().filter(|system| system.f_blocks > 0)?;
+    Some(system.f_bavail.saturating_mul(system.f_frsize))
+}
+
+/// The memory that is left, and whose limit that is. `fallocate` looks at neither limit: past them,
+/// the kernel kills a process instead.
+pub(super) fn memory_room() -> Option<(u64, &'static str)> {
+    let rooms = [(free_memory(), "the machine"), (cgroup_room(), "this cgroup")];
+    rooms.into_iter().filter_map(|(room, what)| Some((room?, what))).min()
+}
+
+/// Backs these bytes of `file`, which hold nothing yet.
+pub(super) fn allocate(
+    file: &File,
+    mut bytes: Range<u64>,
+    failure: impl Fn(std::io::Error) -> Error,
+) -> Result<()> {
+    const PIECE: u64 = 64 << 20;
+    while !bytes.is_empty() {
+        let piece = PIECE.min(bytes.end - bytes.start);
+        match rustix::fs::fallocate(file, FallocateFlags::empty(), bytes.start, piece) {
+            Ok(()) => bytes.start += piece,
             Err(Errno::INTR) => {}
             // NFS before 4.2 and some FUSE file systems back a block only once it is written.
             Err(Errno::OPNOTSUPP) => {
                 let zeros = vec![0; piece.min(1 << 20) as usize];
-                file.write_all_at(&zeros, done).map_err(|error| Error::io(context(), error))?;
-                done += zeros.len() as u64;
+                file.write_all_at(&zeros, bytes.start).map_err(&failure)?;
+                bytes.start += zeros.len() as u64;
             }
-            Err(error) => return Err(Error::io(context(), error)),
+            Err(error) => return Err(failure(error.into())),
         }
-        host::check()?;
+        if !bytes.is_empty() {
+            host::check()?;
+        }
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::{Kind, Values};
 use crate::batch::memory;
+use crate::error::bail;
 use crate::lane::{Flags, Lanes, NO_SLOT};
 use crate::{Field, Pad, Result};
 
@@ -33,16 +34,25 @@ pub(crate) enum Access {
     AsStored,
 }
 
+impl Access {
+    pub(super) fn gives_stacks(self, field: &Field) -> bool {
+        field.stack > 1 && matches!(self, Self::Scattered | Self::Runs)
+    }
+}
+
 impl Values {
     /// Fills every request. All that they show of one row's mutable fields comes from one update.
+    ///
+    /// A leaf that varies in length is read by [`Self::records`] instead. An error about a compressed
+    /// leaf counts only if the rows then prove to have been whole.
     #[inline]
     pub fn gather(&self, requests: &mut [Request<'_>], access: Access) -> Result<()> {
-        let (mut has_records, mut mutable) = (false, SmallVec::<[_; 4]>::new());
+        let (mut has_records, mut others) = (false, SmallVec::<[_; 4]>::new());
         for request in requests {
             let (stored, field) =
                 (&self.fields[request.leaf], &self.lanes.schema.leaves()[request.leaf].field);
-            if stored.kind == Kind::Mutable {
-                mutable.push(request);
+            if stored.kind != Kind::Plain {
+                others.push(request);
                 continue;
             }
             let (column, Request { slots, out, rows_after, .. }) = (&stored.column, request);
@@ -55,7 +65,7 @@ impl Values {
                     rest + rows_after.unwrap_or(0) * column.stride()
                 }
             };
-            if field.stack > 1 && matches!(access, Access::Scattered | Access::Runs) {
+            if access.gives_stacks(field) {
                 column.gather(&runs(&frames(&self.lanes, field, slots)?)?, reach, out);
             } else if access != Access::Scattered && column.stride() == column.width() {
                 column.gather(&runs(slots)?, reach, out);
@@ -63,7 +73,27 @@ impl Values {
                 column.gather(slots, reach, out);
             }
         }
-        if mutable.is_empty() { Ok(()) } else { self.gather_mutable(&mut mutable) }
+        if others.is_empty() { Ok(()) } else { self.gather_others(&mut others, access) }
+    }
+
+    /// Fills the requests for mutable leaves together, and those for each compressed leaf together.
+    fn gather_others(&self, requests: &mut [&mut Request<'_>], access: Access) -> Result<()> {
+        let group = |request: &&mut Request<'_>| {
+            self.fields[request.leaf].kind.is_in_heap().then_some(request.leaf)
+        };
+        requests.sort_unstable_by_key(group);
+        for requests in requests.chunk_by_mut(|a, b| group(a) == group(b)) {
+            match self.fields[requests[0].leaf].kind {
+                Kind::Mutable => self.gather_mutable(requests)?,
+                Kind::Coded => self.gather_coded(requests, access)?,
+                _ => bail!(
+                    Schema,
+                    "{:?} varies in length, and this needs values of one shape",
+                    self.lanes.schema.leaves()[requests[0].leaf].key
+                ),
+            }
+        }
+        Ok(())
     }
 
     /// [`Self::gather`] for one leaf, at scattered slots.

@@ -6,7 +6,9 @@
 //! they were not, or [views](Values::view) rows that it has pinned. The kind of a field is looked
 //! at once for each call, never for each row.
 
+pub(crate) mod codec;
 mod gather;
+mod heap;
 mod mutable;
 mod packing;
 mod view;
@@ -15,18 +17,25 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use gather::{Access, Request};
+#[cfg(feature = "hdf5")]
+pub(crate) use heap::HeapRestorer;
+pub(crate) use heap::{Extent, HeapRecord, HeapWriter};
 pub(crate) use packing::lay_out;
 pub(crate) use view::InPlace;
 
 use crate::Result;
 use crate::lane::{Lane, Lanes};
-use crate::segment::SharedColumn;
+use crate::segment::{SharedBytes, SharedColumn};
 
 /// The values of all fields of a buffer.
 pub(crate) struct Values {
     pub lanes: Arc<Lanes>,
     /// One for each leaf of the schema.
     fields: Box<[StoredField]>,
+    /// None if no field lies there.
+    heap: Option<SharedBytes>,
+    /// The leaves that vary in length.
+    varying: Box<[usize]>,
 }
 
 struct StoredField {
@@ -42,19 +51,28 @@ enum Kind {
     Plain,
     /// Two copies for each slot, side by side. The row's version says which is current.
     Mutable,
+    /// A record for each slot, of a compressed frame in the heap.
+    Coded,
+    /// A record for each slot, of a value in the heap whose length varies.
+    Varying,
 }
 
 impl Values {
     /// Finds the columns by the segment's own table.
     pub fn new(lanes: Arc<Lanes>) -> Result<Arc<Self>> {
         let fields = packing::read(&lanes)?;
+        let heap = packing::read_heap(&lanes)?;
         if lanes.segment().is_durable() {
             fields.iter().for_each(|field| field.column.bytes.expect_random_reads());
+            heap.iter().for_each(|heap| heap.0.expect_random_reads());
         }
-        Ok(Arc::new(Self { lanes, fields }))
+        let varying =
+            (0..fields.len()).filter(|&leaf| fields[leaf].kind == Kind::Varying).collect();
+        Ok(Arc::new(Self { lanes, fields, heap, varying }))
     }
 
-    /// Stores a value in a new row: of a stack its newest frame, and zeros for an empty one.
+    /// Stores a value in a new row: of a stack its newest frame, and zeros for an empty one. A
+    /// field that lies in the heap needs a [`HeapWriter`].
     #[inline(always)]
     pub fn put(&self, leaf: usize, slot: u32, value: &[u8]) {
         let field = &self.fields[leaf];
@@ -74,6 +92,16 @@ impl Values {
             for slots in lane.slots(rows.clone()) {
                 field.column.bytes.read_ahead(offset(slots.start)..offset(slots.end));
             }
+        }
+    }
+
+    /// Like [`Self::read_ahead`], with the rows' bytes in the heap, for a reader that has pinned them.
+    pub fn read_all_ahead(&self, lane: Lane<'_>, rows: Range<u64>) {
+        self.read_ahead(lane, rows.clone());
+        for leaf in self.heap_leaves().filter(|_| self.lanes.segment().is_durable()) {
+            lane.slots(rows.clone())
+                .into_iter()
+                .for_each(|slots| self.read_heap_ahead(leaf, slots));
         }
     }
 }

@@ -49,4 +49,20 @@ impl Values {
         let bytes = unsafe { column.frozen(first, rows) };
         Ok(Some(InPlace { bytes, stride: column.stride() }))
     }
+
+    /// The bytes of a value that varies in length, without a copy. None unless `pins` keep its row.
+    pub fn view_varying<'a>(
+        &'a self,
+        pins: &'a Pins,
+        leaf: usize,
+        slot: u32,
+    ) -> Result<Option<&'a [u8]>> {
+        if self.fields[leaf].kind != Kind::Varying || !pins.keep_unchanged(&self.lanes, slot, 1) {
+            return Ok(None);
+        }
+        let value = self.records(leaf, &[slot])?[0].value;
+        // SAFETY: the row is committed, and pinned for as long as `pins` is borrowed. No writer
+        // reuses the bytes of a pinned row.
+        Ok(Some(unsafe { self.heap().frozen(value.offset, value.len()) }))
+    }
 }

@@ -112,13 +112,14 @@ fn add(
         if !writer.is_at(values, obs)
             || call.labels(row).is_some_and(|it| !writer.may_continue(&it))
         {
-            writer.reserve(values, locks, lead_rows(lanes, obs), &mut wait)?;
+            let given = |leaf| call.obs_bytes(leaf, row);
+            writer.reserve(values, locks, lead_rows(lanes, obs), given, &mut wait)?;
             writer.begin(values, obs);
         }
         if !call.flags(row).intersects(Flags::NO_NEXT) {
             writer.check_stacks(values, |leaf| call.stored(leaf, row))?;
         }
-        writer.reserve(values, locks, 1, &mut wait)?;
+        writer.reserve(values, locks, 1, |leaf| call.stored(leaf, row).len(), &mut wait)?;
     }
     lanes.admit(pairs.len(), locks, &mut wait)?;
 

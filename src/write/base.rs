@@ -119,7 +119,13 @@ impl BaseWriter {
         let mut wait = Wait::new(*timeout);
         for &(env, row) in envs.pairs {
             let rows = lead_rows(lanes, |leaf| call.obs(leaf, row));
-            writers[env].reserve(values, locks, rows, &mut wait)?;
+            writers[env].reserve(
+                values,
+                locks,
+                rows,
+                |leaf| call.obs_bytes(leaf, row),
+                &mut wait,
+            )?;
         }
 
         // Fill. These rows are committed with the episode's first step.

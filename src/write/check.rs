@@ -272,6 +272,11 @@ impl<'p, 'a> CallValues<'p, 'a> {
         self.stored(self.fields.obs + leaf, row)
     }
 
+    /// The bytes of a leaf in a row that only starts an episode: 0 unless it is an observation.
+    pub(super) fn obs_bytes(&self, leaf: usize, row: usize) -> usize {
+        if leaf < self.fields.schema.observations().len() { self.obs(leaf, row).len() } else { 0 }
+    }
+
     #[inline(always)]
     pub(super) fn flags(&self, row: usize) -> Flags {
         let flag = |at: usize| {

@@ -118,7 +118,8 @@ impl ClaimedLanes {
         lanes.segment().ensure_live()?;
         taken.sort_unstable();
         lanes.segment().warm();
-        let writers = taken.iter().map(|&lane| LaneWriter::resume(lanes, lane)).collect();
+        let writers =
+            taken.iter().map(|&lane| LaneWriter::resume(values, lane)).collect::<Result<_>>()?;
         let held = Arc::new(ClaimRecord {
             buffer: lanes.segment().header.identity,
             generation: Generation::now(),

@@ -7,7 +7,7 @@ use crate::error::ensure;
 use crate::lane::{Appender, Finished, Flags, Lanes, Place};
 use crate::schema::{Leaf, Role};
 use crate::segment::{Locks, Wait};
-use crate::values::Values;
+use crate::values::{HeapWriter, Values};
 use crate::{DType, Pad, Result};
 
 /// One observation among a call's values: given a leaf's position, it returns the frame or stack.
@@ -37,11 +37,13 @@ pub(super) struct LaneWriter {
     finished: u64,
     /// The labels of the last row that was added, if it had any.
     labels: Option<Box<RowLabels>>,
+    /// None if no field lies in the heap.
+    heap: Option<Box<HeapWriter>>,
 }
 
 impl LaneWriter {
-    pub fn resume(lanes: &Lanes, lane: usize) -> Self {
-        let lane = lanes.lane(lane);
+    pub fn resume(values: &Values, lane: usize) -> Result<Self> {
+        let (lanes, lane) = (&*values.lanes, values.lanes.lane(lane));
         let (appender, census) = (Appender::resume(lane), lane.census());
         let count = census.steps_written;
         let (state, place) = if lanes.schema.has_episodes() {
@@ -50,28 +52,41 @@ impl LaneWriter {
             (EpisodeState::Open, Place { step: count, lead: 0, episode: 0, count })
         };
         let finished = lane.finished(census.held.end).last().map_or(0, |it| it.number);
-        Self { appender, state, place, total_reward: 0.0, finished, labels: None }
+        let heap = HeapWriter::resume(values, lane)?;
+        Ok(Self { appender, state, place, total_reward: 0.0, finished, labels: None, heap })
     }
 
-    /// Makes room for `rows` more rows, waiting for readers that still use the oldest.
+    /// Makes room for `rows` more rows, waiting for readers that still use the oldest. `given`
+    /// says how many bytes a leaf that varies in length has in all of them.
     #[inline]
     pub fn reserve(
         &mut self,
         values: &Values,
         locks: &Locks,
         rows: u64,
+        given: impl Fn(usize) -> usize,
         wait: &mut Wait,
     ) -> Result<()> {
         if let Some(freed) = self.appender.reserve(&values.lanes, locks, rows, wait)? {
             values.read_ahead(values.lanes.lane(self.appender.lane), freed);
         }
-        Ok(())
+        let Some(heap) = &mut self.heap else { return Ok(()) };
+        heap.reserve(values, &mut self.appender, locks, heap.bytes_for(values, rows, given), wait)
+    }
+
+    #[inline(always)]
+    fn put(&mut self, values: &Values, leaf: usize, slot: u32, value: &[u8]) {
+        match &mut self.heap {
+            None => values.put(leaf, slot, value),
+            Some(heap) => heap.put(values, leaf, slot, value),
+        }
     }
 
     /// Ends the open episode without a flag, and keeps its steps. A table has no episode to end.
     pub fn cut(&mut self, lanes: &Lanes) {
         if lanes.schema.has_episodes() {
             self.appender.cut(lanes.lane(self.appender.lane));
+            self.heap.iter_mut().for_each(|heap| heap.rewind());
             self.close_episode(EpisodeState::Idle);
         }
     }
@@ -100,7 +115,8 @@ impl LaneWriter {
                 // Only another key's deeper stack can need rows before this key's oldest frame.
                 let padding = frames.get(..leaf.width).filter(|_| leaf.field.pad == Pad::Repeat);
                 let frame = frames.rchunks_exact(leaf.width.max(1)).nth(back).or(padding);
-                values.put(at, slot, frame.unwrap_or_default());
+                let frame = if leaf.field.varies() { (back == 0).then_some(frames) } else { frame };
+                self.put(values, at, slot, frame.unwrap_or_default());
             }
             self.place.lead += 1;
             lanes.describe(slot, row, Flags::HEAD.when(self.place.lead == 1), self.place, 0.0);
@@ -127,7 +143,7 @@ impl LaneWriter {
                 Role::Obs => next_obs(position),
                 _ => call.stored(position, at),
             };
-            values.put(position, slot, value);
+            self.put(values, position, slot, value);
             if leaf.role == Role::Reward {
                 self.total_reward += reward_sum(leaf, value);
             }
@@ -149,6 +165,7 @@ impl LaneWriter {
                 },
             );
         }
+        self.heap.iter_mut().for_each(|heap| heap.commit(row + 1));
         self.appender.commit(lanes);
         if flags.intersects(Flags::ENDED | Flags::NO_NEXT) {
             self.close_episode(if flags.intersects(Flags::ENDED) {
@@ -197,11 +214,17 @@ impl LaneWriter {
         let lanes = &*values.lanes;
         let (leaf, lane) = (&lanes.schema.leaves()[at], lanes.lane(self.appender.lane));
         let rows = self.place.lead + self.place.step;
+        let recent = |back: u64| self.heap.as_ref()?.recent(at, back as usize - 1);
+        if leaf.field.varies() {
+            return recent(1) == Some(frames);
+        }
         (1..).zip(frames.rchunks_exact(leaf.width.max(1))).all(|(back, frame)| {
             if back > rows && leaf.field.pad == Pad::Zero {
                 return is_zero(frame);
             }
-            values.equals(at, lane.slot(self.appender.next_row() - back.min(rows)), frame)
+            let back = back.min(rows);
+            let stored = || values.equals(at, lane.slot(self.appender.next_row() - back), frame);
+            recent(back).map_or_else(stored, |given| given == frame)
         })
     }
 }
@@ -215,7 +238,7 @@ pub(super) fn check_older_frames<'a>(
     for (at, leaf) in lanes.schema.observations().iter().enumerate() {
         let older = &next_obs(at)[..next_obs(at).len() - leaf.width];
         ensure!(
-            older.is_empty() || follows(at, older),
+            older.is_empty() || leaf.field.varies() || follows(at, older),
             Schema,
             "the older frames of {:?} are not those of the stack before it; stacks must move on by \
              one frame along their first axis, oldest first, or else be stored with stack=1",

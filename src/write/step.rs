@@ -49,6 +49,7 @@ impl BaseWriter {
         match error {
             Error::Schema(cause) => Error::Schema(format!("{cause}. {remedy}")),
             Error::Timeout(cause) => Error::Timeout(format!("{cause}. {remedy}")),
+            Error::NoSpace(cause) => Error::NoSpace(format!("{cause}. {remedy}")),
             other => other,
         }
     }
@@ -110,7 +111,12 @@ impl BaseWriter {
                 ),
             };
             steps += usize::from(writer.state == EpisodeState::Open);
-            writer.reserve(values, locks, rows, &mut wait)?;
+            let last =
+                finals.last().filter(|_| writer.state == EpisodeState::Open && restarts(row));
+            let given = |leaf| {
+                call.stored(leaf, row).len() + last.map_or(0, |last| last.obs_bytes(leaf, 0))
+            };
+            writer.reserve(values, locks, rows, given, &mut wait)?;
         }
         lanes.admit(steps, locks, &mut wait)?;
 

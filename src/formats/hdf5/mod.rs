@@ -83,7 +83,7 @@ fn datatype(dtype: DType) -> DatatypeMessage {
     const NULL_PADDED: u8 = 1;
     match dtype {
         DType::Bool => Type::bool_type(),
-        DType::U8 => Type::u8_type(),
+        DType::U8 | DType::Str => Type::u8_type(),
         DType::U16 => Type::u16_type(),
         DType::U32 => Type::u32_type(),
         DType::U64 => Type::u64_type(),

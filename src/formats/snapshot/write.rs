@@ -50,7 +50,7 @@ pub(crate) fn write(
             let (saved, from) = (&manifest.lanes[lane.index], next[lane.index]);
             // A lane whose writer is close gets a small piece, so that the next lane is freed soon.
             let to = saved.end.min(from + slack.clamp(least as u64, most as u64));
-            values.read_ahead(lane, from..saved.end.min(to + most as u64));
+            values.read_all_ahead(lane, from..saved.end.min(to + most as u64));
             PinnedRows::new(lane, saved, from..to).copy_all(values, &columns, &mut staging)?;
             let own = &mut checksums[lane.index * columns.len()..];
             for (at, (spec, checksum)) in columns.iter().zip(own).enumerate() {

@@ -28,6 +28,16 @@ pub(crate) struct Room {
     pub needed: u64,
 }
 
+/// The old rows that a writer gives up. Each number is the row below which they lie.
+#[derive(Clone, Copy)]
+pub(crate) struct OldRows {
+    pub lane: usize,
+    pub known_free: u64,
+    /// A pin on one of these is waited for.
+    pub needed: u64,
+    pub wanted: u64,
+}
+
 /// Row numbers that only grow.
 #[derive(Clone, Copy)]
 pub(crate) struct Counters<'a> {
@@ -35,7 +45,7 @@ pub(crate) struct Counters<'a> {
     pub committed: &'a AtomicU64,
     /// Rows below this one may have been overwritten.
     pub reclaimed: &'a AtomicU64,
-    /// Steps below this row were cleared.
+    /// Steps below this row were cleared, or dropped to make room in the heap.
     pub floor: &'a AtomicU64,
     /// The newest episode is cut if this equals `committed`.
     pub cut_at: &'a AtomicU64,
@@ -63,37 +73,62 @@ impl Counters<'_> {
         room: Room,
         sync: impl FnOnce() -> Result<(), E>,
         pinning: impl FnOnce() -> Readers,
-        mut wait: impl FnMut(usize, Pin) -> Result<(), E>,
+        wait: impl FnMut(usize, Pin) -> Result<(), E>,
     ) -> Result<u64, E> {
         // Going half the spare further than needed makes this rare, and never reaches a held row.
         let wanted = (room.needed + (ring.slots - ring.capacity) / 2).saturating_sub(ring.slots);
-        let oldest_held = room.committed.saturating_sub(ring.capacity);
-        let reclaimed = wanted.min(oldest_held).max(self.reclaimed.load(Relaxed));
+        let rows = OldRows {
+            lane: room.lane,
+            known_free: room.had.saturating_sub(ring.slots),
+            needed: room.needed.saturating_sub(ring.slots),
+            wanted: wanted.min(room.committed.saturating_sub(ring.capacity)),
+        };
+        Ok(self.reclaim(rows, sync, pinning, wait)? + ring.slots)
+    }
+
+    /// Gives up rows that no held step needs, and gives the row below which slots and bytes of the
+    /// heap may be reused. The functions are those of [`Self::make_room`].
+    pub fn reclaim<'p, E, Readers: Iterator<Item = (usize, PinWords<'p>)>>(
+        self,
+        rows: OldRows,
+        sync: impl FnOnce() -> Result<(), E>,
+        pinning: impl FnOnce() -> Readers,
+        mut wait: impl FnMut(usize, Pin) -> Result<(), E>,
+    ) -> Result<u64, E> {
+        let reclaimed = rows.wanted.max(self.reclaimed.load(Relaxed));
         self.reclaimed.store(reclaimed, Release);
         kill_point("reclaim.announced");
         // Either we see a reader's pin and a flusher's mark, or they see our counters. And whoever
         // sees a byte that we write after this also sees `reclaimed`.
         fence(SeqCst);
         // Before a flushed row is overwritten, the disk must know that it is gone.
-        if room.had.saturating_sub(ring.slots) < reclaimed.min(self.flushed.load(Relaxed)) {
+        if rows.known_free < reclaimed.min(self.flushed.load(Relaxed)) {
             sync()?;
         }
-        let (overwritten, mut free_below) = (room.needed.saturating_sub(ring.slots), reclaimed);
+        let mut free_below = reclaimed;
         for (reader, pins) in pinning() {
-            let pinned = pins.outwait(room.lane, overwritten, |pin| wait(reader, pin))?;
+            let pinned = pins.outwait(rows.lane, rows.needed, |pin| wait(reader, pin))?;
             free_below = pinned.map_or(free_below, |row| row.min(free_below));
         }
         kill_point("reclaim.cleared");
-        Ok(free_below + ring.slots)
+        Ok(free_below)
     }
 
-    /// The rows that are held, those that serve only as frames or were cleared included.
+    /// Stops holding the steps below a committed row. That changes the revision, which `reclaimed`
+    /// does not, so it must come before their rows are [reclaimed](Self::reclaim).
+    pub fn raise_floor(self, row: u64) {
+        self.floor.fetch_max(row, Release);
+        kill_point("floor.raised");
+    }
+
+    /// The rows that are held, those that serve only as frames or were cleared included, and the floor.
     #[inline]
-    pub fn held(self, ring: Ring) -> Range<u64> {
-        // In this order, `committed` is no older than `reclaimed`.
+    pub fn held(self, ring: Ring) -> (Range<u64>, u64) {
+        // In this order, `committed` is no older than the others.
+        let floor = self.floor.load(Acquire);
         let reclaimed = self.reclaimed.load(Acquire);
         let end = self.committed.load(Acquire).min(ring.row_limit);
-        end.saturating_sub(ring.capacity).max(reclaimed).min(end)..end
+        (end.saturating_sub(ring.capacity).max(reclaimed).min(end)..end, floor)
     }
 
     /// Changes whenever the steps that are held do, and costs one cache line.

@@ -8,7 +8,7 @@ mod counters;
 mod pins;
 
 pub(crate) use cells::{Log, Owner, PriorityCell, Stamped, Version};
-pub(crate) use counters::{Copied, Counters, Ring, Room};
+pub(crate) use counters::{Copied, Counters, OldRows, Ring, Room};
 pub(crate) use pins::{Pin, PinWords};
 
 use super::sync;

@@ -37,7 +37,8 @@ impl Staleness {
     pub fn new(lanes: &Lanes, key: &str, lag: u64, views: usize) -> Result<Self> {
         let fits = |&leaf: &usize| {
             let field = &lanes.schema.leaves()[leaf].field;
-            let is_integer = field.dtype.is_number() && !field.dtype.is_float();
+            let is_integer =
+                field.dtype.is_number() && !field.dtype.is_float() && !field.is_in_heap();
             is_integer && field.shape.is_empty() && !field.mutable
         };
         let Some(leaf) = lanes.schema.position(key).filter(fits) else {

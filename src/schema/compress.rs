@@ -1,0 +1,55 @@
+//! Choosing which of a schema's fields are compressed.
+
+use super::{Codec, DType, Leaf, Picture, Role, Schema, is_under};
+use crate::Result;
+use crate::error::ensure;
+
+/// JPEG would ruin a grid or a mask, so an image gets it unasked only if both sides have this length.
+const SHORTEST_PHOTO_SIDE: usize = 32;
+
+impl Schema {
+    /// The same schema with every image among the observations compressed: those of `uint8` with two
+    /// axes or more. JPEG is applied only to three-channel images with sides of 32 or more, and the
+    /// others are coded losslessly. In a table, the keys under `obs` and `next_obs` count.
+    pub fn with_images_compressed(&self, compression: Codec) -> Result<Self> {
+        let is_image = |Leaf { key, role, field, width }: &Leaf| {
+            (*role == Role::Obs || is_under(key, "obs") || is_under(key, "next_obs"))
+                && (field.dtype, field.mutable) == (DType::U8, false)
+                && field.shape.len() >= 2
+                && *width > 0
+        };
+        let is_photo =
+            |it: Picture| it.channels == 3 && it.height.min(it.width) >= SHORTEST_PHOTO_SIDE;
+        ensure!(
+            self.leaves().iter().any(is_image),
+            Schema,
+            "no observation is an image of uint8 with two axes or more, so nothing would be \
+             compressed; name the fields by key, or leave compression out"
+        );
+        self.with_each(|leaf| match Picture::of(&leaf.field.shape) {
+            _ if !is_image(leaf) => leaf.field.compression,
+            Some(picture) if is_photo(picture) => Some(compression),
+            _ => Some(Codec::Lossless),
+        })
+    }
+
+    /// The same schema with this compression, or none, for a field or for every field of a group.
+    /// A key among the observations may leave out its `obs/`.
+    pub fn with_compression(&self, key: &str, compression: Option<Codec>) -> Result<Self> {
+        let names_any =
+            |group: &String| self.leaves().iter().any(|leaf| is_under(&leaf.key, group));
+        let group = [key.to_owned(), format!("obs/{key}")].into_iter().find(names_any);
+        let keys = || self.fields().take(24).map(|(key, _)| key).collect::<Vec<_>>();
+        ensure!(group.is_some(), Schema, "compression names {key:.300?}; use one of {:?}", keys());
+        self.with_each(|leaf| match &group {
+            Some(group) if is_under(&leaf.key, group) => compression,
+            _ => leaf.field.compression,
+        })
+    }
+
+    fn with_each(&self, compression: impl Fn(&Leaf) -> Option<Codec>) -> Result<Self> {
+        let field =
+            |leaf: &Leaf| super::Field { compression: compression(leaf), ..leaf.field.clone() };
+        Self::build(self.has_episodes(), self.leaves().iter().map(|leaf| (&leaf.key, field(leaf))))
+    }
+}

@@ -1,0 +1,252 @@
+//! Coding a lane's values, and finding room for them in its heap.
+
+use std::collections::VecDeque;
+
+use super::space::{HeapBlock, Space};
+use super::{ALIGNMENT, Extent, HeapRecord};
+use crate::batch::memory;
+use crate::lane::{Appender, Lane};
+use crate::schema::{Leaf, Picture, Role};
+use crate::segment::{Locks, Wait, kill_point};
+use crate::values::Values;
+use crate::values::codec::{Coding, jpeg, lossless};
+use crate::{Codec, Error, Result};
+
+/// The most frames that one keyframe serves.
+const LONGEST_GROUP: usize = 256;
+
+/// What a lane's writer keeps for the fields that lie in the heap.
+pub(crate) struct HeapWriter {
+    lane: usize,
+    space: Space,
+    /// The bytes of the rows below this one may be reused.
+    free_below: u64,
+    /// The most that the compressed fields of one row take.
+    coded_row_bytes: u64,
+    /// For each leaf; none for one that lies in a column.
+    fields: Box<[Option<FieldWriter>]>,
+}
+
+struct FieldWriter {
+    encoder: FieldEncoder,
+    /// The newest of a lossless field.
+    keyframe: Option<Extent>,
+    /// An observation's last stack as it was given, newest first. The heap may have it only as JPEG.
+    recent: VecDeque<Vec<u8>>,
+}
+
+enum FieldEncoder {
+    None,
+    Lossless(lossless::Encoder),
+    Jpeg(jpeg::Encoder),
+}
+
+impl FieldWriter {
+    fn new(Leaf { field, role, width, .. }: &Leaf) -> Result<Self> {
+        let encoder = match (field.compression, Picture::of(&field.shape)) {
+            (Some(Codec::Jpeg { quality }), Some(picture)) => {
+                FieldEncoder::Jpeg(jpeg::Encoder::new(picture, quality))
+            }
+            (Some(_), _) => FieldEncoder::Lossless(
+                lossless::Encoder::new(*width, LONGEST_GROUP)
+                    .map_err(|_| memory::no_memory::<u8>(*width))?,
+            ),
+            (None, _) => FieldEncoder::None,
+        };
+        let frames = if *role == Role::Obs { field.stack } else { 0 };
+        let recent = (0..frames).map(|_| memory::with_capacity(*width)).collect::<Result<_>>()?;
+        Ok(Self { encoder, keyframe: None, recent })
+    }
+}
+
+impl HeapWriter {
+    /// Goes on where the lane's last writer stopped. None if no field lies in the heap.
+    pub fn resume(values: &Values, lane: Lane<'_>) -> Result<Option<Box<Self>>> {
+        if values.heap.is_none() {
+            return Ok(None);
+        }
+        let leaves = values.lanes.schema.leaves();
+        let fields =
+            leaves.iter().map(|leaf| leaf.field.is_in_heap().then(|| FieldWriter::new(leaf)));
+        let coded = leaves.iter().filter(|leaf| leaf.field.compression.is_some());
+        Ok(Some(Box::new(Self {
+            lane: lane.index,
+            space: space_in_use(values, lane)?,
+            free_below: 0,
+            coded_row_bytes: coded
+                .map(|leaf| (leaf.width as u64).next_multiple_of(ALIGNMENT))
+                .sum(),
+            fields: fields.map(Option::transpose).collect::<Result<_>>()?,
+        })))
+    }
+
+    /// The most bytes that so many rows take. `given` says how many a leaf has in all of them.
+    #[inline]
+    pub fn bytes_for(&self, values: &Values, rows: u64, given: impl Fn(usize) -> usize) -> u64 {
+        let varying = values.varying.iter().map(|&leaf| given(leaf) as u64 + rows * ALIGNMENT);
+        (rows * self.coded_row_bytes + varying.sum::<u64>()).next_multiple_of(ALIGNMENT)
+    }
+
+    /// Makes room for so many bytes, in place of any that was reserved before.
+    #[inline]
+    pub fn reserve(
+        &mut self,
+        values: &Values,
+        appender: &mut Appender,
+        locks: &Locks,
+        bytes: u64,
+        wait: &mut Wait,
+    ) -> Result<()> {
+        if bytes <= self.space.room() {
+            return Ok(());
+        }
+        self.make_room(values, appender, locks, bytes, wait).map_err(|error| values.no_room(error))
+    }
+
+    /// Reuses the bytes of rows that are gone. Failing that, it takes more memory or, under
+    /// `max_bytes`, drops the oldest steps. Only then does it wait for a reader.
+    #[cold]
+    fn make_room(
+        &mut self,
+        values: &Values,
+        appender: &mut Appender,
+        locks: &Locks,
+        bytes: u64,
+        wait: &mut Wait,
+    ) -> Result<()> {
+        let (lanes, lane) = (&*values.lanes, values.lanes.lane(self.lane));
+        let is_bounded = lanes.segment().header.max_bytes != 0;
+        loop {
+            self.free_below = self.free_below.max(appender.free_below(lanes));
+            self.space.free_below(self.free_below);
+            if self.space.find_room(bytes) {
+                break;
+            }
+            let oldest = self.space.row_that_frees(1).unwrap_or(u64::MAX);
+            let is_gone = oldest <= lane.unneeded_below();
+            if is_gone {
+                self.free_below = appender.give_up(lanes, locks, oldest, None)?;
+                if oldest <= self.free_below {
+                    continue;
+                }
+            }
+            let refusal = match is_bounded {
+                true => {
+                    Error::NoSpace(format!("lane {} has used its share of max_bytes", self.lane))
+                }
+                false => match values.grow_heap(lane, bytes) {
+                    Ok(grown) => {
+                        self.space.grow(grown);
+                        continue;
+                    }
+                    Err(error @ Error::NoSpace(_)) => error,
+                    Err(error) => return Err(error),
+                },
+            };
+            if !(is_gone || is_bounded && appender.drop_rows_below(lanes, oldest)) {
+                return Err(refusal);
+            }
+            self.free_below = appender.give_up(lanes, locks, oldest, Some(wait))?;
+        }
+        // Like the spare rows, some bytes leave the window before they are needed. A reader of the
+        // oldest steps then has time to finish.
+        let lacking = (2 * self.space.block_bytes()).saturating_sub(self.space.free_bytes());
+        if let Some(row) = self.space.row_that_frees(lacking).filter(|_| is_bounded && lacking > 0)
+        {
+            appender.drop_rows_below(lanes, row);
+        }
+        Ok(())
+    }
+
+    /// Like [`Values::put`], for a field of any kind. Its bytes have been reserved.
+    #[inline]
+    pub fn put(&mut self, values: &Values, leaf: usize, slot: u32, value: &[u8]) {
+        let Some(field) = &mut self.fields[leaf] else { return values.put(leaf, slot, value) };
+        let width = values.lanes.schema.leaves()[leaf].width;
+        let value = if width == 0 { value } else { &value[value.len().saturating_sub(width)..] };
+        if let Some(mut copy) = field.recent.pop_back() {
+            value.clone_into(&mut copy);
+            copy.resize(value.len().max(width), 0);
+            field.recent.push_front(copy);
+        }
+        let has_keyframes = matches!(field.encoder, FieldEncoder::Lossless(_));
+        let (coding, bytes) = match &mut field.encoder {
+            _ if value.is_empty() => (Coding::Zeros, value),
+            FieldEncoder::None => (Coding::Raw, value),
+            FieldEncoder::Lossless(encoder) => encoder.encode(value),
+            FieldEncoder::Jpeg(encoder) => {
+                encoder.encode(value).map_or((Coding::Raw, value), |jpeg| (Coding::Jpeg, jpeg))
+            }
+        };
+        let extent =
+            Extent { offset: self.space.take(bytes.len()), len: bytes.len() as u32, coding };
+        values.heap().write(extent.offset, bytes);
+        kill_point("heap.bytes");
+        if has_keyframes && coding.is_keyframe() {
+            field.keyframe = Some(extent);
+        }
+        let keyframe = field.keyframe.filter(|_| coding.needs_keyframe()).unwrap_or_default();
+        values.set_record(leaf, self.lane, slot, HeapRecord { value: extent, keyframe });
+    }
+
+    /// Notes that the rows below `end_row` are about to be committed.
+    #[inline]
+    pub fn commit(&mut self, end_row: u64) {
+        self.space.commit(end_row);
+        for keyframe in self.fields.iter().flatten().filter_map(|field| field.keyframe) {
+            self.space.keep(keyframe.offset, end_row);
+        }
+    }
+
+    /// Forgets the rows that were not committed, and so any keyframe among them.
+    pub fn rewind(&mut self) {
+        if self.space.rewind() {
+            for field in self.fields.iter_mut().flatten() {
+                if let FieldEncoder::Lossless(encoder) = &mut field.encoder {
+                    encoder.restart();
+                    field.keyframe = None;
+                }
+            }
+        }
+    }
+
+    /// What was given for an observation so many rows before the newest. None for one in a column.
+    #[inline]
+    pub fn recent(&self, leaf: usize, rows_back: usize) -> Option<&[u8]> {
+        self.fields[leaf].as_ref()?.recent.get(rows_back).map(Vec::as_slice)
+    }
+}
+
+/// Works out from a lane's records which bytes of its heap are in use.
+fn space_in_use(values: &Values, lane: Lane<'_>) -> Result<Space> {
+    const ROWS_AT_ONCE: u64 = 4096;
+    let (rows, start) = (lane.unreclaimed(), values.heap_start(lane.index));
+    let (backed, mut used) = (start..start + lane.heap_bytes(), Vec::<HeapBlock>::new());
+    let most = lane.heap_bytes() / 256;
+    for first in rows.clone().step_by(ROWS_AT_ONCE as usize) {
+        let slots = lane.slots(first..rows.end.min(first + ROWS_AT_ONCE));
+        let slots: Vec<_> = slots.into_iter().flatten().collect();
+        let records = values.heap_leaves().map(|leaf| values.records(leaf, &slots));
+        let records = records.collect::<Result<Vec<_>>>()?;
+        memory::reserve(&mut used, 2 * records.len() * slots.len())?;
+        for (at, end_row) in (0..slots.len()).zip(first + 1..) {
+            let extents =
+                records.iter().flat_map(|of_leaf| [of_leaf[at].keyframe, of_leaf[at].value]);
+            for bytes in extents.map(Extent::bytes).filter(|bytes| !bytes.is_empty()) {
+                // Most values follow the one before, and most keyframes lie in a block just seen.
+                let joins = |block: &&mut HeapBlock| {
+                    (block.bytes.start..block.bytes.end.min(block.bytes.start + most) + 1)
+                        .contains(&bytes.start)
+                        || (block.bytes.start <= bytes.start && bytes.end <= block.bytes.end)
+                };
+                match used.iter_mut().rev().take(4).find(joins) {
+                    Some(block) => {
+                        (block.bytes.end, block.end_row) = (block.bytes.end.max(bytes.end), end_row)
+                    }
+                    None => used.push(HeapBlock { bytes, end_row }),
+                }
+            }
+        }
+    }
+    Ok(Space::resume(backed, rows.start, used))
+}
