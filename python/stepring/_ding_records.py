@@ -1,4 +1,4 @@
-"""How DI-engine's records correspond to a buffer's rows. The schema alone decides.
+"""How DI-engine's records correspond to a buffer's rows, which follows from the schema alone.
 
 The first record's arrays lie under `data` (or `tree`, for a treetensor) and `meta`. A value of
 another key, shape or dtype gets a column under `later`. Where a key's values are not all of the
@@ -8,6 +8,7 @@ usual kind, a column under `kinds` says for each row what the value is and which
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from typing import Any
 from urllib.parse import quote, unquote
@@ -15,7 +16,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from . import Batch, Error, Field, Schema, SchemaError
-from ._ding_values import CONTAINERS, LEAVES, Kind, Part, is_mapping, take_apart
+from ._ding_values import CONTAINERS, LEAVES, Kind, Part, is_mapping, take_apart, tree_members
 from ._paths import flattened, nested
 
 _DATA, _TREE, _META, _LATER, _KINDS = "data", "tree", "meta", "later", "kinds"
@@ -29,11 +30,7 @@ _MAX_COLUMNS = 8
 def parts_of(data: Any, meta: Any) -> list[Part]:
     if type(data) in (list, tuple) and data and all(map(is_mapping, data)):
         raise SchemaError("a whole episode cannot be a record: push single transitions")
-    return take_apart(data, _DATA) + meta_parts(meta)
-
-
-def meta_parts(meta: Any) -> list[Part]:
-    return take_apart(meta, _META)
+    return take_apart(data, _DATA) + take_apart(meta, _META)
 
 
 def first_schema(parts: list[Part]) -> Schema:
@@ -115,22 +112,19 @@ class Layout:
     def has(self, path: str) -> bool:
         return bool(self._columns.get(path))
 
-    def _place(self, path: str, array: Any) -> int | None:
-        """The number of the first of the path's columns that holds `array` exactly."""
-        fields = (self._fields[column] for column in self._columns.get(path, ()))
-        return next((at for at, field in enumerate(fields) if _holds(field, array)), None)
+    def _place(self, path: str, array: Any) -> int:
+        """The number of the path's first column that holds `array` exactly, or of a new one."""
+        fields = [self._fields[column] for column in self._columns[path]]
+        return next((at for at, field in enumerate(fields) if _holds(field, array)), len(fields))
 
     def _codes(self, parts: list[Part]) -> dict[str, int]:
-        """The entries of `kinds` that are not 0."""
-        roots = {path.partition("/")[0] for path, _, _ in parts}
+        """For each path whose value is not of the usual kind, its entry in `kinds`."""
+        roots = tuple(path for path, _, _ in parts if "/" not in path)
         codes: dict[str, int] = {
-            path: Kind.ABSENT for path in self._usual if path.partition("/")[0] in roots
+            path: Kind.ABSENT for path in self._usual if path.startswith(roots)
         }
         for path, kind, array in parts:
-            place = 0 if array is None else self._place(path, array)
-            codes[path] = kind + _PER_COLUMN * (
-                len(self._columns[path]) if place is None else place
-            )
+            codes[path] = kind + _PER_COLUMN * (0 if array is None else self._place(path, array))
         return {path: code for path, code in codes.items() if code != self._usual.get(path)}
 
     def new_fields(self, parts: list[Part]) -> dict[str, Field]:
@@ -138,8 +132,10 @@ class Layout:
         unusual = self._codes(parts).keys() - self._kinds.keys()
         fields = {_column_for(_KINDS, path): Field((), "uint8", mutable=True) for path in unusual}
         for path, _, array in parts:
-            if array is not None and self._place(path, array) is None:
-                if (count := len(self._columns[path])) == _MAX_COLUMNS:
+            if array is not None and (count := self._place(path, array)) == len(
+                self._columns[path]
+            ):
+                if count == _MAX_COLUMNS:
                     raise SchemaError(
                         f"{path!r} has come in {count} shapes and types, and now as {array.dtype} "
                         f"of shape {array.shape}: pad it to one shape"
@@ -151,35 +147,29 @@ class Layout:
         """The row for a record, or for its meta alone. None if that needs `new_fields`."""
         if self._foreign:
             return self._foreign_row(parts)
-        form = tuple(
-            (path, kind) if array is None else (path, kind, array.dtype, array.shape)
-            for path, kind, array in parts
-        )
-        if form not in self._plans:
+        form = tuple([(path, kind, it is None or (it.dtype, it.shape)) for path, kind, it in parts])
+        if (plan := self._plans.get(form)) is None:
             if self.new_fields(parts):
                 return None
-            self._plans[form] = self._plan(parts)
-        columns, others = self._plans[form]
-        arrays = (array for _, _, array in parts if array is not None)
-        return nested(others | dict(zip(columns, arrays, strict=True)))
+            plan = self._plans[form] = self._plan(parts)
+        columns, others = plan
+        arrays = [array for _, _, array in parts if array is not None]
+        return others | dict(zip(columns, arrays, strict=True))
 
     def _plan(self, parts: list[Part]) -> tuple[list[str], dict[str, Any]]:
         """The columns that the arrays of such a record go to, and the values of all others."""
         codes, has_data = self._codes(parts), _is_data(parts[0][0])
-        columns = [
-            self._columns[path][codes.get(path, 0) // _PER_COLUMN]
-            for path, _, array in parts
-            if array is not None
-        ]
-        others: dict[str, Any] = {
-            column: np.zeros(self._fields[column].shape, self._fields[column].dtype)
-            for path, held in self._columns.items()
-            for column in held
-            if column not in columns and (has_data or not _is_data(path))
-        }
-        for path, column in self._kinds.items():
+        places = [(path, array) for path, _, array in parts if array is not None]
+        columns = [self._columns[path][self._place(path, array)] for path, array in places]
+        others: dict[str, Any] = {}
+        for path in self._columns.keys() | self._kinds.keys():
             if has_data or not _is_data(path):
-                others[column] = int(codes.get(path, 0))
+                for column in set(self._columns[path]).difference(columns):
+                    others[column] = np.zeros(
+                        self._fields[column].shape, self._fields[column].dtype
+                    )
+                if path in self._kinds:
+                    others[self._kinds[path]] = int(codes.get(path, 0))
         return columns, others
 
     def _foreign_row(self, parts: list[Part]) -> dict[str, Any]:
@@ -187,37 +177,35 @@ class Layout:
         if self._episodic:
             if _is_data(parts[0][0]):
                 row = {"terminated": row.pop("done", None), "truncated": False} | row
-            # Where there are episodes, they stand for the collector's own bookkeeping.
+            # The buffer knows each step's episode, so the collector's counters need no column.
             for key in {*_BOOKKEEPING, "meta/env"} - self._fields.keys():
                 row.pop(key, None)
-        return nested(row)
+        return row
 
-    def values(self, batch: Batch, path: str) -> list[Any]:
-        """Each row's value at `path`, such as "data" or "meta", and `Kind.ABSENT` for none."""
-        usual, count = self._usual.get(path, Kind.ABSENT), len(batch.id)
-        codes = batch[self._kinds[path]].tolist() if path in self._kinds else [0] * count
-        members = {
-            inner.rpartition("/")[2]: self.values(batch, inner)
-            for inner in self._members.get(path, ())
-        }
-        values: list[Any] = [Kind.ABSENT] * count
-        for code in set(codes):
-            place, kind = divmod(code or usual, _PER_COLUMN)
-            rows = [row for row, other in enumerate(codes) if other == code]
-            if kind in LEAVES:
-                column = self._column(batch, self._columns[path][place])
-                made = LEAVES[Kind(kind)](column if len(rows) == count else column[rows])
-            elif kind in CONTAINERS:
-                make = CONTAINERS[Kind(kind)]
-                made = [
-                    make({k: its[row] for k, its in members.items() if its[row] is not Kind.ABSENT})
-                    for row in rows
-                ]
-            else:
-                made = [None if kind == Kind.NONE else Kind.ABSENT] * len(rows)
-            for row, value in zip(rows, made, strict=True):
-                values[row] = value
-        return values
+    def values(self, batch: Batch, path: str, rows: Any = slice(None)) -> list[Any]:
+        """The value at `path`, such as "data" or "meta", in each of `rows`, or `Kind.ABSENT`."""
+        codes = batch[self._kinds[path]][rows].tolist() if path in self._kinds else [0]
+        if len(found := set(codes)) == 1:
+            return self._decode(batch, path, rows, codes[0])
+        rows = np.arange(len(batch.id))[rows]
+        parts = {it: iter(self._decode(batch, path, rows[np.equal(codes, it)], it)) for it in found}
+        return [next(parts[code]) for code in codes]
+
+    def _decode(self, batch: Batch, path: str, rows: Any, code: int) -> list[Any]:
+        """The values in rows of one kind. It works by columns, to run no Python code for a row."""
+        place, kind = divmod(code or self._usual.get(path, Kind.ABSENT), _PER_COLUMN)
+        if kind in LEAVES:
+            return LEAVES[kind](self._column(batch, self._columns[path][place])[rows])
+        count, members = len(batch.id[rows]), self._members.get(path, ())
+        if kind not in CONTAINERS:
+            return [None if kind == Kind.NONE else Kind.ABSENT] * count
+        keys = itertools.repeat([member.rpartition("/")[2] for member in members])
+        columns = [self.values(batch, member, rows) for member in members]
+        values = zip(*(map(tree_members, columns) if kind == Kind.TREE else columns), strict=True)
+        dicts: Any = map(dict, map(zip, keys, values if members else [()] * count))
+        if not self._kinds.keys().isdisjoint(members):
+            dicts = ({key: it for key, it in row.items() if it is not Kind.ABSENT} for row in dicts)
+        return list(map(CONTAINERS[kind], dicts))
 
     @property
     def batch_keys(self) -> list[str]:
@@ -243,16 +231,19 @@ class Layout:
             "(for 'env', give data_pusher group_by_env=True)"
         )
 
-    def labels(self, batch: Batch, groupby: str) -> list[Any]:
-        """Arrays in which the rows of one group are equal."""
-        if (path := f"{_META}/{groupby}") not in self._kinds:
-            return [batch[column] for column in self.group_columns(groupby)]
-        numbers: dict[Any, int] = {}
-        labels = (
-            () if value is Kind.ABSENT else tuple(np.ravel(value).tolist())
-            for value in self.values(batch, path)
-        )
-        return [np.array([numbers.setdefault(label, len(numbers)) for label in labels], int)]
+    def labels(self, batch: Batch, groupby: str) -> Any:
+        """An integer for each row, which is the same for the rows of one group."""
+        if (path := f"{_META}/{groupby}") in self._kinds:
+            numbers: dict[Any, int] = {}
+            labels = (
+                () if value is Kind.ABSENT else tuple(np.ravel(value).tolist())
+                for value in self.values(batch, path)
+            )
+            return [numbers.setdefault(label, len(numbers)) for label in labels]
+        if "episode" in (columns := self.group_columns(groupby)):
+            return batch.episode * (int(batch.lane.max(initial=0)) + 1) + batch.lane
+        column = batch[columns[0]].ravel()
+        return column if column.dtype.kind == "i" else np.unique(column, return_inverse=True)[1]
 
 
 @functools.lru_cache(maxsize=64)

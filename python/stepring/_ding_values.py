@@ -47,28 +47,30 @@ def _in_order(members: dict[str, Any]) -> list[Any]:
     return [members[str(place)] for place in range(len(members))]
 
 
-def _as_tree(members: dict[str, Any]) -> Any:
+def tree_members(column: list[Any]) -> list[Any]:
+    """Values as a treetensor's storage takes them: a subtree as its own storage."""
+    if ttorch.Tensor not in set(map(type, column)):
+        return column
+    return [it._detach() if type(it) is ttorch.Tensor else it for it in column]
+
+
+CONTAINERS: dict[int, Callable[[dict[str, Any]], Any]] = {
+    Kind.DICT: dict,
     # Given a dict, the constructor would take a millisecond to convert what are tensors already.
-    inner = {k: it._detach() if type(it) is ttorch.Tensor else it for k, it in members.items()}
-    return ttorch.Tensor(trees.create_storage(inner))
-
-
-CONTAINERS: dict[Kind, Callable[[dict[str, Any]], Any]] = {
-    Kind.DICT: lambda members: members,
-    Kind.TREE: _as_tree,
+    Kind.TREE: lambda members: ttorch.Tensor(trees.create_storage(members)),
     Kind.LIST: _in_order,
     Kind.TUPLE: lambda members: tuple(_in_order(members)),
     Kind.ORDERED_DICT: OrderedDict,
     Kind.EASY_DICT: easydict.EasyDict,
 }
 # These split a column into its rows' values.
-LEAVES: dict[Kind, Callable[[Any], Any]] = {
+LEAVES: dict[int, Callable[[Any], list[Any]]] = {
     Kind.TENSOR: lambda column: _arrays.to_tensor(column).unbind(),
     Kind.BFLOAT16: lambda column: _arrays.to_tensor(column).bfloat16().unbind(),
-    Kind.ARRAY: lambda column: [column[row, ...] for row in range(len(column))],
+    Kind.ARRAY: lambda column: list(column if column.ndim > 1 else map(np.asarray, column)),
     Kind.SCALAR: list,
     Kind.NUMBER: np.ndarray.tolist,
-    Kind.TEXT: lambda column: [text.decode() for text in column.tolist()],
+    Kind.TEXT: lambda column: list(map(bytes.decode, column.tolist())),
 }
 _KIND_OF_CONTAINER = {
     ttorch.Tensor: Kind.TREE,
@@ -80,10 +82,11 @@ _KIND_OF_CONTAINER = {
 
 
 def is_mapping(value: Any) -> bool:
-    return isinstance(value, Mapping | ttorch.Tensor)
+    return isinstance(value, (dict, ttorch.Tensor, Mapping))
 
 
 def take_apart(value: Any, path: str) -> list[Part]:
+    """A part for `value`, followed by those of all that it contains."""
     if isinstance(value, torch.Tensor):
         kind = Kind.BFLOAT16 if value.dtype is torch.bfloat16 else Kind.TENSOR
         return [(path, kind, _arrays.to_numpy(value))]
@@ -92,11 +95,9 @@ def take_apart(value: Any, path: str) -> list[Part]:
     if isinstance(value, str) and not value.endswith("\0"):
         return [(path, Kind.TEXT, np.asarray(value.encode()))]
     if isinstance(value, np.ndarray | np.generic):
-        kind = Kind.ARRAY if isinstance(value, np.ndarray) else Kind.SCALAR
-        return [_numbers(path, kind, value)]
-    if isinstance(value, int | float) or (
-        type(value) is list and {*map(type, value)} in ({bool}, {int}, {float})
-    ):
+        return [_numbers(path, Kind.ARRAY if isinstance(value, np.ndarray) else Kind.SCALAR, value)]
+    is_vector = type(value) is list and {*map(type, value)} in ({bool}, {int}, {float})
+    if is_vector or isinstance(value, int | float):
         return [_numbers(path, Kind.NUMBER, value)]
     if is_mapping(value):
         members = value.items()

@@ -15,9 +15,8 @@ import stepring as sr
 
 from . import _arrays, _core
 from ._adapters import Name, lane_bits
-from ._ding_groups import draw_windows
-from ._ding_records import Layout, first_schema, layout_of, meta_parts, parts_of, paths_of
-from ._ding_values import Part, is_mapping
+from ._ding_records import Layout, first_schema, layout_of, parts_of, paths_of
+from ._ding_values import Part, is_mapping, take_apart
 from ._extras import require
 from ._handles import HandleInChildren
 from ._step_store import StepStore, refuse
@@ -42,7 +41,7 @@ _DELETING_MIDDLEWARE = {
 
 
 class _Priorities(middleware.PriorityExperienceReplay):  # type: ignore[misc]
-    """Takes that middleware's place, where the fetcher looks, and leaves the work to the buffer.
+    """Stands in for the priority middleware, which the fetcher looks for, and does no sampling.
 
     It shares the original's attributes, so a user sees and sets the annealed exponent there.
     """
@@ -66,11 +65,11 @@ class _Priorities(middleware.PriorityExperienceReplay):  # type: ignore[misc]
 
 
 class _Group(list[Any]):
-    """Records that answer to their first one's `index` and `meta`, for the fetcher's priorities."""
+    """A group's records, with the `index` and `meta` of the first, which the fetcher updates."""
 
-    def __init__(self, records: list[Any]) -> None:
+    def __init__(self, records: Iterator[Any]) -> None:
         super().__init__(records)
-        vars(self).update(index=records[0].index, meta=records[0].meta)
+        vars(self).update(index=self[0].index, meta=self[0].meta)
 
 
 class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
@@ -144,7 +143,7 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         unroll_len: int | None = None,
     ) -> list[Any]:
         """Draw `size` records or, with `groupby`, lists of them. By priority, always replacing."""
-        # The fetcher takes a ValueError to mean "not yet", and would hide a mistake for ever.
+        # DI-engine's fetcher retries after any ValueError, so a mistake must raise another class.
         if not (size or indices) or (size and indices and size != len(indices)):
             raise sr.Error("give a size or indices, and with both let them agree")
         if (indices and groupby) or (unroll_len and not groupby):
@@ -175,20 +174,16 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
             return False
         priority = None if meta is None else self._priority_in(meta)
         stored = self._stored(meta or {})
-        if (
-            meta is not None
-            and (stored or priority is None)
-            and (row := self._row(meta_parts(stored)))
-        ):
+        replaces_meta = meta is not None and (stored or priority is None)
+        if replaces_meta and (row := self._row(take_apart(stored, "meta"))):
             self._steps.get().update(self._steps.ids_of(int(index)), row)
-        step = self._steps.ids_of(int(index))
         if priority is not None:
+            step = self._steps.ids_of(int(index))
             return bool(self._steps.get().update_priorities(step, abs(priority) + _EPSILON))
         try:
-            self._steps.read([int(index)])
+            return bool(self._steps.read([int(index)]))
         except KeyError:
             return False
-        return True
 
     def delete(self, index: Any) -> None:
         """Refuse: rows leave a ring only by age, or all at once."""
@@ -253,18 +248,18 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         return row
 
     def _stored(self, meta: dict[str, Any]) -> dict[str, Any]:
-        if self._priorities is None and not (meta.keys() & _COMPUTED and self._is_fixed()):
-            return meta
-        return {key: value for key, value in meta.items() if key not in _COMPUTED}
+        """The meta without the keys that the buffer's own priorities stand for."""
+        if meta.keys() & _COMPUTED and (self._priorities or self._cannot_store_priority()):
+            return {key: value for key, value in meta.items() if key not in _COMPUTED}
+        return meta
 
-    def _is_fixed(self) -> bool:
-        """A process that feeds a prioritized learner's buffer need not have the middleware."""
-        buffer = self._steps.find()
-        return (
-            buffer is not None
-            and not self._layout.has("meta/priority")
-            and not self._steps.can_add_fields()
-        )
+    def _cannot_store_priority(self) -> bool:
+        """Whether the buffer has no column for a meta's priority, and cannot get one.
+
+        That is so for a process that feeds a prioritized learner without having the middleware.
+        """
+        exists = self._steps.find() is not None
+        return exists and not (self._layout.has("meta/priority") or self._steps.can_add_fields())
 
     def _priority_in(self, meta: dict[str, Any]) -> float | None:
         """Without the middleware the key is the user's own, and counts only if it is a number."""
@@ -284,28 +279,27 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         sampler = self._steps.sampler(self._priorities.order, keys)
         sampler.beta = self._priorities.IS_weight_power_factor
         batch = sampler.sample(size)
-        return self._records(batch, batch.weight)
+        return self._records(batch, batch.weight.tolist())
 
     def _sample_listed(
         self, size: int, replace: bool, span: slice | None, groupby: str | None, length: int | None
     ) -> list[Any]:
-        """Choose among ids, for groups and ranges: neither need follow the lanes."""
+        """Draw from a list of all records, since groups and ranges need not follow the lanes."""
         keys = self._layout.group_columns(groupby) if groupby else []
         held = self._steps.listing(*keys)[span or slice(None)]
-        labels = self._layout.labels(held, groupby) if groupby else [np.arange(len(held))]
+        labels = self._layout.labels(held, groupby) if groupby else np.arange(len(held))
         beta = 0.0 if self._priorities is None else self._priorities.IS_weight_power_factor
-        mass = None if self._priorities is None else held.priority**self._priorities.alpha
-        windows, odds = draw_windows(self._random, labels, size, replace, length, self.sliced, mass)
+        masses = None if self._priorities is None else held.priority**self._priorities.alpha
+        unit = (length or None, length if length and self.sliced else 1)
+        seed = self._random.bit_generator.random_raw()
+        groups = _core.draw_from_groups(labels, masses, unit, (size, bool(replace), seed))
         try:
-            batch = self._steps.get().get(held.id[np.concatenate(windows)])
+            batch = self._steps.get().get(held.id[[row for rows, _ in groups for row in rows]])
         except KeyError:
             raise sr.NotEnoughData("another process overwrote the chosen records: retry") from None
-        lengths = [len(window) for window in windows]
-        records = self._records(batch, np.repeat(odds**-beta, lengths))
-        if not groupby:
-            return records
+        records = self._records(batch, [odds**-beta for rows, odds in groups for _ in rows])
         rest = iter(records)
-        return [_Group(list(itertools.islice(rest, length))) for length in lengths]
+        return [_Group(itertools.islice(rest, len(it))) for it, _ in groups] if groupby else records
 
     def _records(self, batch: sr.Batch, weights: Any = None) -> list[Any]:
         datas, metas = self._layout.values(batch, "data"), self._layout.values(batch, "meta")
@@ -314,9 +308,7 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
                 meta.update(added)
             if weights is not None and self._priorities.IS_weight:
                 tensors = _arrays.to_tensor(np.asarray(weights, np.float32)[:, None]).unbind()
-                for data, meta, weight, tensor in zip(
-                    datas, metas, weights.tolist(), tensors, strict=True
-                ):
+                for data, meta, weight, tensor in zip(datas, metas, weights, tensors, strict=True):
                     meta["priority_IS"] = weight
                     if is_mapping(data):
                         data["priority_IS"] = tensor
@@ -325,7 +317,5 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
 
     def _priority_meta(self, batch: sr.Batch) -> list[dict[str, Any]]:
         places = (batch.id >> lane_bits(self._steps.get().lanes)) % self.size
-        return [
-            {"priority": priority, "priority_idx": place}
-            for priority, place in zip(batch.priority.tolist(), places.tolist(), strict=True)
-        ]
+        pairs = zip(batch.priority.tolist(), places.tolist(), strict=True)
+        return [{"priority": priority, "priority_idx": place} for priority, place in pairs]

@@ -8,6 +8,7 @@
 //! out, `batch` gives each column to NumPy without a copy, and `convert` makes errors exceptions.
 //! A class named `PyThing` wraps the crate's `Thing`, and Python knows it as `Thing`.
 
+mod adapters;
 mod arguments;
 mod array;
 mod batch;
@@ -73,6 +74,10 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<writer::PyVectorWriter>()?;
     module.add_class::<writer::PyWriter>()?;
     module.add_function(wrap_pyfunction!(callbacks::set_callbacks, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::checked_priorities, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::draw_from_groups, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::merge_shard_draws, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::pidfd_open, module)?)?;
     module.add_function(wrap_pyfunction!(check_schema, module)?)?;
     module.add_function(wrap_pyfunction!(formats::append, module)?)?;
     module.add_function(wrap_pyfunction!(formats::export, module)?)?;

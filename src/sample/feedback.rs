@@ -20,9 +20,9 @@ pub(crate) struct PriorityUpdater {
 
 #[derive(Clone, Copy)]
 pub(crate) struct BurnIn {
-    steps: usize,
+    pub steps: usize,
     /// The positions of a whole item, which has these at its start.
-    item_length: Option<usize>,
+    pub item_length: Option<usize>,
 }
 
 /// Ids of any shape and any numeric type, flat.
@@ -47,69 +47,71 @@ impl PriorityUpdater {
 
     pub fn update_priorities(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<usize> {
         self.lanes.segment().ensure_live()?;
-        let (ids, floats) = (self.targets(ids, values)?, values.floats());
+        let (ids, floats) = (priority_ids(self.burn_in, ids, values)?, values.floats());
         if floats.len() == ids.len() {
             self.lanes.update_priorities(&ids, floats)
         } else {
             self.lanes.update_priorities(&ids, std::iter::repeat_n(floats.sum(), ids.len()))
         }
     }
+}
 
-    /// Fails where [`Self::update_priorities`] would refuse the values, and sets nothing.
-    pub fn check(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<()> {
-        let (ids, floats) = (self.targets(ids, values)?, memory::collect(values.floats())?);
-        let set = ids.iter().zip(floats.iter().copied().cycle()).filter(|&(&id, _)| id != -1);
-        set.into_iter().try_for_each(|(_, value)| stored_priority(value).map(drop))
-    }
+/// The ids that `values` would set, without padding, and the value for each. It fails as an update
+/// would, so a caller that splits an update can check all of it first.
+pub(crate) fn checked_priorities(
+    burn_in: Option<BurnIn>,
+    ids: &Value<'_>,
+    values: &Value<'_>,
+) -> Result<(Vec<i64>, Vec<f64>)> {
+    let (ids, floats) = (priority_ids(burn_in, ids, values)?, memory::collect(values.floats())?);
+    let set = ids.iter().zip(floats.iter().copied().cycle()).filter(|&(&id, _)| id != -1);
+    set.map(|(&id, value)| stored_priority(value).map(|_| (id, value))).collect()
+}
 
-    /// An id for each of `values`, or any number of them for a scalar.
-    fn targets<'a>(&self, ids: &'a Value<'_>, values: &Value<'_>) -> Result<Cow<'a, [i64]>> {
-        ensure!(
-            values.dtype.is_number(),
-            Schema,
-            "priorities must be numbers, not {}",
-            values.dtype
-        );
-        let flat = flat_ids(ids)?;
-        let fits = |shape: &[usize]| same_when_squeezed(shape, &values.shape);
-        match (self.burn_in, &ids.shape[..]) {
-            (Some(BurnIn { steps: burn_in, item_length }), &[items, length])
-                if burn_in < length =>
-            {
-                let whole = item_length.filter(|_| burn_in > 0).unwrap_or(length);
-                ensure!(
-                    length == whole,
-                    Schema,
-                    "ids of shape [{items}, {length}] do not show where the burn-in ends; give \
+/// An id for each of `values`, or any number of them for a scalar.
+fn priority_ids<'a>(
+    burn_in: Option<BurnIn>,
+    ids: &'a Value<'_>,
+    values: &Value<'_>,
+) -> Result<Cow<'a, [i64]>> {
+    ensure!(values.dtype.is_number(), Schema, "priorities must be numbers, not {}", values.dtype);
+    let flat = flat_ids(ids)?;
+    let fits = |shape: &[usize]| same_when_squeezed(shape, &values.shape);
+    match (burn_in, &ids.shape[..]) {
+        (Some(BurnIn { steps: burn_in, item_length }), &[items, length]) if burn_in < length => {
+            let whole = item_length.filter(|_| burn_in > 0).unwrap_or(length);
+            ensure!(
+                length == whole,
+                Schema,
+                "ids of shape [{items}, {length}] do not show where the burn-in ends; give \
                      the batch's whole ids, of shape [{items}, {whole}], with [{items}] or \
                      [{items}, {}] priorities",
-                    whole - burn_in
-                );
-                let learnt = flat.chunks_exact(length).map(|ids| &ids[burn_in..]);
-                let ids: Vec<i64> = if fits(&[items]) {
-                    memory::collect(learnt.map(|ids| ids[0]))?
-                } else if fits(&[items, length - burn_in]) {
-                    memory::collect(learnt.flatten().copied())?
-                } else if fits(&[items, length]) {
-                    let masked = flat.iter().enumerate();
-                    memory::collect(
-                        masked.map(|(at, &id)| if at % length < burn_in { -1 } else { id }),
-                    )?
-                } else {
-                    bail!(
-                        Schema,
-                        "priorities of shape {:?} do not fit; give [{items}] or [{items}, {length}]",
-                        values.shape
-                    )
-                };
-                Ok(ids.into())
-            }
-            (_, shape) if fits(shape) || values.shape.is_empty() => Ok(flat),
-            (_, shape) => bail!(
-                Schema,
-                "priorities of shape {:?} do not fit ids of shape {shape:?}; give one for each",
-                values.shape
-            ),
+                whole - burn_in
+            );
+            let learnt = flat.chunks_exact(length).map(|ids| &ids[burn_in..]);
+            let ids: Vec<i64> = if fits(&[items]) {
+                memory::collect(learnt.map(|ids| ids[0]))?
+            } else if fits(&[items, length - burn_in]) {
+                memory::collect(learnt.flatten().copied())?
+            } else if fits(&[items, length]) {
+                let masked = flat.iter().enumerate();
+                memory::collect(
+                    masked.map(|(at, &id)| if at % length < burn_in { -1 } else { id }),
+                )?
+            } else {
+                bail!(
+                    Schema,
+                    "priorities of shape {:?} do not fit; give [{items}] or [{items}, {length}]",
+                    values.shape
+                )
+            };
+            Ok(ids.into())
         }
+        (_, shape) if fits(shape) || values.shape.is_empty() => Ok(flat),
+        (_, shape) => bail!(
+            Schema,
+            "priorities of shape {:?} do not fit ids of shape {shape:?}; give one for each",
+            values.shape
+        ),
     }
 }

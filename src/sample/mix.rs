@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::feedback::{PriorityUpdater, flat_ids};
+use super::feedback::{PriorityUpdater, checked_priorities, flat_ids};
 use super::mix_draw::{MixDraw, MixShares};
 use super::plan::check_memory;
 use super::waiting::wait_for_data;
@@ -103,6 +103,8 @@ pub(crate) fn route(
     };
     let own: Vec<_> = (0..feedbacks.len() as i64).map(ids_of).collect::<Result<_>>()?;
     let routes = || feedbacks.iter().zip(&own);
-    routes().try_for_each(|(feedback, ids)| feedback.check(&ids.into(), values))?;
+    routes().try_for_each(|(feedback, ids)| {
+        checked_priorities(feedback.burn_in, &ids.into(), values).map(drop)
+    })?;
     routes().map(|(feedback, ids)| feedback.update_priorities(&ids.into(), values)).sum()
 }

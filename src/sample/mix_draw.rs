@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::commit::deliver_oldest;
 use super::feedback::PriorityUpdater;
+use super::join::join_rows;
 use super::output::ColumnSource;
 use super::plan::{check_memory, check_size};
 use crate::batch::{Shape, memory};
 use crate::error::ensure;
-use crate::{Batch, Column, DType, Error, Order, Result, Sampler, Unit};
+use crate::{Batch, Column, DType, Error, Order, Record, Result, Sampler, Unit};
 
 /// How a mix shares out a batch, and the columns that it gives. The samplers are kept apart, since
 /// in Python they have other users too.
@@ -158,29 +159,18 @@ impl MixShares {
     /// Spreads each source's items evenly over the batch, so that any slice of it is a mix too.
     fn interleave(&self, parts: &[Vec<Batch>]) -> Result<Batch> {
         let count = parts.iter().flatten().map(Batch::len).sum();
-        let mut items = memory::with_capacity(count)?;
+        let (mut items, mut records) = (memory::with_capacity(count)?, Vec::new());
         for (source, parts) in parts.iter().enumerate() {
             let count = parts.iter().map(Batch::len).sum::<usize>() as f64;
-            let rows = parts.iter().flat_map(|part| (0..part.len()).map(move |row| (part, row)));
+            let numbered = parts.iter().zip(records.len()..);
+            let rows = numbered.flat_map(|(part, at)| (0..part.len()).map(move |row| (at, row)));
             items.extend(
                 rows.zip(0..).map(|(row, at)| ((f64::from(at) + 0.5) / count, source, row)),
             );
+            records.extend(parts.iter().map(Record::from));
         }
         items.sort_unstable_by(|a: &(f64, usize, _), b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        let mut batch = Batch::new();
-        for (at, (key, dtype)) in self.columns.iter().enumerate() {
-            // The parts' shapes differ only for episodes, which are padded to the longest.
-            let shapes = parts.iter().flatten().map(|part| part.columns[at].1.row_shape());
-            let shape = [&[items.len()], shapes.max().unwrap_or_default()].concat();
-            let mut column = Column::unfilled(*dtype, &shape)?;
-            for (to, &(.., (part, row))) in items.iter().enumerate() {
-                let row = part.columns[at].1.row(row);
-                let (steps, padding) = column.row_mut(to).split_at_mut(row.len());
-                steps.copy_from_slice(row);
-                padding.fill(if &**key == "id" { u8::MAX } else { 0 });
-            }
-            batch.insert(key, column)?;
-        }
+        let mut batch = join_rows(&records, &memory::collect(items.iter().map(|it| it.2))?, None)?;
         let sources = memory::collect(items.iter().map(|item| item.1 as i64))?;
         batch.insert("source", Column::new(&sources)?)?;
         Ok(batch)

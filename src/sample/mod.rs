@@ -15,6 +15,8 @@
 //! A `lease` leaves pinned rows in place of copying them, and `read` has no choice and no commit.
 //! `prefetch` and `mix_draw` hold drawn batches back until they are delivered. `state` saves and
 //! loads a sampler in the forms of `stored`, and `feedback` takes priorities back to the buffer.
+//! `shards` merges the draws of a cluster's nodes, with `join`, which also interleaves a mix.
+//! `groups` draws rows that share a label, for DI-engine.
 
 mod choose;
 mod commit;
@@ -23,7 +25,10 @@ mod draw;
 mod eligible;
 mod feedback;
 mod gather;
+#[cfg(feature = "python")]
+mod groups;
 mod hindsight;
+mod join;
 mod lease;
 mod mix;
 mod mix_draw;
@@ -34,6 +39,8 @@ mod plan;
 mod prefetch;
 mod read;
 mod sampler;
+#[cfg(feature = "python")]
+mod shards;
 mod state;
 mod stored;
 mod unit;
@@ -54,7 +61,8 @@ pub(crate) use unit::setters;
 pub use unit::{ClosingRows, Episodes, Sequences, Transitions, Unit};
 #[cfg(feature = "python")]
 pub(crate) use {
-    choose::Supply, gather::Destination, hindsight::GoalFunction, lease::Leased, mix::route,
+    choose::Supply, feedback::BurnIn, feedback::checked_priorities, gather::Destination,
+    groups::draw_from_groups, hindsight::GoalFunction, lease::Leased, mix::route,
     mix_draw::MixDraw, mix_draw::MixShares, prefetch::Prefetchable, prefetch::Ticket,
-    waiting::wait_for_data,
+    shards::ShardDraws, waiting::wait_for_data,
 };

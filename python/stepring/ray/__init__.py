@@ -1,4 +1,16 @@
-"""A buffer that spans a Ray cluster: one segment on each node, sampled as one."""
+"""A buffer that spans a Ray cluster: a shard on each node, sampled as one.
+
+This package owns where the shards are and how calls reach them. A shard is an ordinary buffer,
+and merging the shards' draws is the core's work.
+
+- Collectors write to their own node's shard, and never meet Ray.
+- A draw goes from `_sampler` through `_draws`, which asks for rows, and `_client`, which makes the
+  calls and passes over silent shards, to each `_shard`. Priorities go the same way, routed by the
+  shard's number in each id (`_ids`).
+- `_directory` is the actor that has the buffer's name. It starts the shards and says where they
+  are, and `_buffer` is the user's handle on it.
+- `_snapshot` saves and finds snapshots, and `_janitor` removes a segment when its node stops.
+"""
 
 from .._extras import require
 

@@ -14,21 +14,19 @@ import numpy as np
 import numpy.typing as npt
 from ray.exceptions import RayError
 
-from .. import _buffer, _core
+from .. import Batch, Schema, _buffer, _core
 from .._arrays import to_numpy
-from .._batch import Batch, _leaves
+from .._batch import _leaves
+from .._buffer import _ALIKE, _STEPS
 from .._errors import AlreadyExists, Error, Gone, NoSpace, NotFound, SchemaError, Timeout
-from .._options import Order, Transitions, Uniform, Unit
-from .._schema import Schema
-from . import _calls, _directory, _ids, _merge, _snapshot
-from ._directory import Roster, SavedShard
-from ._link import Link, ready_roster
+from .._options import Order, Unit
+from . import _calls, _directory, _ids, _snapshot
+from ._client import Client, connect
+from ._directory import SavedShard
 from ._sampler import Sampler
-from ._shard import Spec
-from ._snapshot import Snapshot
+from ._shard import BufferSpec
 
-_STEPS, _ALIKE = Transitions(), Uniform()
-# Leaves room, in a segment's name, for the token and the number.
+# A segment's file name is this name, the buffer's token and the shard's number, in 255 bytes.
 _NAME_BYTES = 200
 
 
@@ -39,19 +37,19 @@ class Buffer:
     block on the handle that made it, or the end of the cluster.
     """
 
-    def __init__(self, spec: Spec, link: Link | None = None, *, is_owner: bool = False) -> None:
-        self._spec, self._linked, self._is_owner = spec, link, is_owner
+    def __init__(self, spec: BufferSpec, client: Client | None, is_owner: bool = False) -> None:
+        self._spec, self._known_client, self._is_owner = spec, client, is_owner
         self._local: _buffer.Buffer | None = None
         self._sampler: Sampler | None = None
 
     @property
-    def _link(self) -> Link:
-        if self._linked is None:
-            link = attach(self.name)._link
-            if link.spec.token != self._spec.token:
+    def _client(self) -> Client:
+        if self._known_client is None:
+            client = attach(self.name)._client
+            if client.spec.token != self._spec.token:
                 raise NotFound(f"buffer {self.name!r} was removed and made anew: attach again")
-            self._linked = link
-        return self._linked
+            self._known_client = client
+        return self._known_client
 
     @property
     def name(self) -> str:
@@ -76,10 +74,10 @@ class Buffer:
     @property
     def steps_written(self) -> int:
         """All steps ever written to the shards that are left."""
-        return sum(written for _, written in self._link.call_all("counts").values())
+        return sum(written for _, written in self._client.call_all("counts").values())
 
     def __len__(self) -> int:
-        return sum(held for held, _ in self._link.call_all("counts").values())
+        return sum(held for held, _ in self._client.call_all("counts").values())
 
     def wait_for(self, steps: int, timeout: float | None = None) -> None:
         """Wait until `steps_written` is at least `steps`."""
@@ -89,10 +87,10 @@ class Buffer:
 
     def stats(self) -> dict[str, Any]:
         """The totals, and in `shards` each one's `stats` with its `number`, `node` and `path`."""
-        answers = self._link.call_all("stats")
+        answers = self._client.call_all("stats")
         shards = [
-            {"number": number, "node": member.node, "path": member.path, **answers[number]}
-            for number, member in self._link.roster().members.items()
+            {"number": number, "node": shard.node, "path": shard.path, **answers[number]}
+            for number, shard in self._client.shard_map().shards.items()
             if number in answers
         ]
         counts = ("capacity", "nbytes", "steps", "steps_written", "episodes")
@@ -106,21 +104,21 @@ class Buffer:
         """This node's shard, as an ordinary buffer. On a new node, have it made, and wait."""
         wait = _calls.Wait(timeout)
         while self._local is None:
-            link = self._link
-            roster = link.roster(fresh=True)
-            for member in roster.members.values():
-                if member.node == link.node:
-                    self._local = _buffer.attach(member.path)
+            client = self._client
+            shard_map = client.shard_map(fresh=True)
+            for shard in shard_map.shards.values():
+                if shard.node == client.node:
+                    self._local = _buffer.attach(shard.path)
                     return self._local
-            if link.node not in _directory.eligible_nodes(self._spec.resource):
+            if client.node not in _directory.eligible_nodes(self._spec.resource):
                 need = f" with the resource {self._spec.resource!r}" if self._spec.resource else ""
                 raise NotFound(
                     f"buffer {self.name!r} has no shard here: run this on a node{need}, "
                     "in a task or an actor"
                 )
-            link.directory.request_shard.remote(link.node)
-            if link.node in roster.refusals:
-                raise roster.refusals[link.node]
+            client.directory.request_shard.remote(client.node)
+            if client.node in shard_map.refusals:
+                raise shard_map.refusals[client.node]
             wait.pause(NotFound(f"buffer {self.name!r} has no shard on this node yet"))
         return self._local
 
@@ -159,7 +157,7 @@ class Buffer:
             "max_staleness": max_staleness,
             "version_key": version_key,
         }
-        return Sampler(self._link, unit, order, seed, options)
+        return Sampler(self._client, unit, order, seed, options)
 
     def sample(
         self, n: int, *, out: Batch | Mapping[str, Any] | None = None, timeout: float | None = 0
@@ -174,23 +172,23 @@ class Buffer:
         return Batch.cat(self._call_every_shard("read").values())
 
     def _call_every_shard(self, method: str) -> dict[int, Any]:
-        members = self._link.roster(fresh=True).members
-        return self._link.call_without_fail(method, dict.fromkeys(members, ()))
+        shards = self._client.shard_map(fresh=True).shards
+        return self._client.call_without_fail(method, dict.fromkeys(shards, ()))
 
     def get(self, ids: Any) -> Batch:
         """The steps with these ids, of any shape, and zeros for -1. KeyError if one is gone."""
         ids = _ids.checked(ids)
-        parts = _ids.by_shard(ids.ravel())
-        if not parts:
-            # Any shard can say what the columns are.
-            nothing = np.empty(0, np.int64)
-            parts = dict.fromkeys(list(self._link.members())[:1], (nothing, nothing))
-        answers = self._link.call("get", {shard: (local,) for shard, (_, local) in parts.items()})
-        if not answers or parts.keys() - answers.keys():
-            lost = sorted(parts.keys() - answers.keys())
+        parts, padding = _ids.by_shard(ids.ravel()), np.flatnonzero(ids < 0)
+        # Any shard gives zeros for -1, so one of them gets the padding after its own ids.
+        for number in list(parts or self._client.shards())[:1]:
+            places, local = parts.get(number, (padding[:0], padding[:0]))
+            parts[number] = np.r_[places, padding], np.r_[local, np.full_like(padding, -1)]
+        answers = self._client.call("get", {number: part[1:] for number, part in parts.items()})
+        if (lost := sorted(parts.keys() - answers.keys())) or not answers:
             raise Gone(f"these ids are of shards that are gone, or do not answer: {lost}")
-        rows = _merge.scatter([(parts[shard][0], it) for shard, it in answers.items()], ids.size)
-        return Batch({key: it.reshape(ids.shape + it.shape[1:]) for key, it in rows.items()})
+        order = np.argsort(np.concatenate([parts[number][0] for number in answers]))
+        rows = _leaves(Batch.cat(answers.values()))
+        return Batch({key: column[order.reshape(ids.shape), ...] for key, column in rows.items()})
 
     def update(self, ids: Any, values: Batch | Mapping[str, Any]) -> npt.NDArray[np.bool_]:
         """Rewrite mutable fields in the shards that hold the steps. Returns which ids were held."""
@@ -205,13 +203,14 @@ class Buffer:
         flat, parts = Batch(columns), _ids.by_shard(ids.ravel())
         arguments = {shard: (local, flat[places]) for shard, (places, local) in parts.items()}
         held = np.zeros(ids.size, bool)
-        for shard, answer in self._link.call_without_fail("update", arguments).items():
+        for shard, answer in self._client.call_without_fail("update", arguments).items():
             held[parts[shard][0]] = answer
         return held.reshape(ids.shape)
 
     def update_priorities(self, ids: Any, values: Any) -> int:
         """Store |value| + 1e-6 for each id that is held, and return how many those were."""
-        return self._link.update_priorities(_ids.with_priorities(ids, values, None))
+        update = _core.checked_priorities(_ids.checked(ids), values, None)
+        return self._client.update_priorities(update.id, update.priority)
 
     def clear(self) -> None:
         """Drop every step held, on all nodes; or none, with Timeout, if a shard does not answer."""
@@ -229,17 +228,17 @@ class Buffer:
         All nodes must share that folder. An earlier snapshot of this run is replaced atomically,
         and another run's is refused. The options are those of one machine's `save`.
         """
-        members = list(self._link.roster(fresh=True).members.values())
-        if not members:
+        shards = list(self._client.shard_map(fresh=True).shards.values())
+        if not shards:
             raise Error(f"buffer {self.name!r} has no shard left, so nothing was saved")
         options = {"compression": compression, "max_stall": max_stall}
-        _snapshot.save(self._spec, members, Path(path).expanduser().absolute(), options)
+        _snapshot.save(self._spec, shards, Path(path).expanduser().absolute(), options)
 
     def remove(self) -> None:
         """End the actors, and remove the segments on all nodes."""
         # This raises if the name has passed to another buffer.
-        self._link.roster(fresh=True)
-        self._local = self._sampler = self._linked = None
+        self._client.shard_map(fresh=True)
+        self._local = self._sampler = self._known_client = None
         remove(self.name)
 
     def __enter__(self) -> Buffer:
@@ -251,7 +250,7 @@ class Buffer:
                 self.remove()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Buffer, (self._spec,)
+        return Buffer, (self._spec, None)
 
     def __repr__(self) -> str:
         size = f"{self.capacity:,} rows in {self.lanes} lanes on each node"
@@ -290,27 +289,24 @@ def create(
     token = secrets.token_hex(4)
     lineage = (snapshot and snapshot.lineage) or secrets.token_hex(8)
     origin = snapshot.identity if snapshot else None
-    spec = Spec(name, schema, rounded, int(lanes), resource, patience, token, lineage, origin)
+    spec = BufferSpec(name, schema, rounded, int(lanes), resource, patience, token, lineage, origin)
     saved = snapshot.shards if snapshot else []
     if _calls.find_actor(name) is None:
-        _check_room(_directory.share_out(saved, len(nodes)), rounded)
+        _check_room(_directory.assign_to_nodes(saved, len(nodes)), rounded)
 
     directory = _directory.start(spec, saved)
     try:
-        roster = ready_roster(name, directory)
-        if roster.failure:
-            raise roster.failure
+        client = connect(name, directory)
     except BaseException:
         # After Ctrl-C too, so that the name is free for the next try.
         with contextlib.suppress(NotFound, RayError):
-            roster = _calls.result(directory.roster.remote(None), patience)
-            if roster.failure or roster.spec.token == token:
+            shard_map = _calls.result(directory.shard_map.remote(None), patience)
+            if shard_map.failure or shard_map.spec.token == token:
                 remove(name)
         raise
-    is_new = roster.spec.token == token
-    if not is_new:
-        _check_existing(roster, spec, exist_ok, snapshot)
-    return Buffer(roster.spec, Link(directory, roster), is_owner=is_new)
+    if not (is_new := client.spec.token == token):
+        _check_existing(client.spec, spec, exist_ok, snapshot)
+    return Buffer(client.spec, client, is_owner=is_new)
 
 
 def attach(name: str, *, timeout: float | None = 0) -> Buffer:
@@ -319,16 +315,14 @@ def attach(name: str, *, timeout: float | None = 0) -> Buffer:
     wait = _calls.Wait(timeout)
     while (directory := _calls.find_actor(name)) is None:
         wait.pause(_directory.unknown(name))
-    roster = ready_roster(name, directory)
-    if roster.failure:
-        raise roster.failure
-    return Buffer(roster.spec, Link(directory, roster))
+    client = connect(name, directory)
+    return Buffer(client.spec, client)
 
 
 def remove(name: str) -> None:
     """End a buffer's actors, and remove its segments on all nodes."""
     _check_name(name)
-    _directory.dissolve(name)
+    _directory.remove(name)
 
 
 def _check_name(name: Any) -> None:
@@ -341,24 +335,17 @@ def _check_name(name: Any) -> None:
     _calls.require_cluster()
 
 
-def _check_existing(
-    roster: Roster, wanted: Spec, exist_ok: bool, snapshot: Snapshot | None
-) -> None:
+def _check_existing(found: BufferSpec, wanted: BufferSpec, exist_ok: bool, snapshot: Any) -> None:
     taken = f"buffer {wanted.name!r} exists already in this cluster"
     if not exist_ok:
         raise AlreadyExists(f"{taken}; attach to it, set exist_ok, or remove it first")
     for key in ("schema", "capacity", "lanes", "resource"):
-        found, given = getattr(roster.spec, key), getattr(wanted, key)
-        if found != given:
+        if (has := getattr(found, key)) != (given := getattr(wanted, key)):
             raise AlreadyExists(
-                f"{taken}, and differs in its {key}: it has {found!r}, not {given!r}; "
+                f"{taken}, and differs in its {key}: it has {has!r}, not {given!r}; "
                 "remove it, or use another name"
             )
-    if (
-        snapshot
-        and snapshot.identity != roster.spec.origin
-        and snapshot.saved_by != roster.spec.token
-    ):
+    if snapshot and snapshot.identity != found.origin and snapshot.saved_by != found.token:
         raise AlreadyExists(
             f"{taken}, but neither saved the snapshot in `restore` nor came from it; "
             "remove the buffer to resume from the snapshot, or leave `restore` out"
@@ -366,7 +353,7 @@ def _check_existing(
 
 
 def _check_room(loads: list[list[SavedShard]], capacity: int) -> None:
-    """A node refuses its shards too if they need more rows than steps, but only after loading."""
+    """Refuse before anything is loaded. A node also refuses later, if the steps need more rows."""
     if (most := max(sum(shard.steps for shard in load) for load in loads)) > capacity:
         raise NoSpace(
             f"the snapshot's shards go whole to {len(loads)} nodes, one of which would get {most} "

@@ -13,14 +13,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .._errors import Error, NotFound, SchemaError, Timeout
 
-# The actors' own namespace makes a name mean the same to every job.
+# Each job has a namespace of its own, so ours is needed for every job to find a buffer's actors.
 NAMESPACE = "stepring"
 
 _WARN_AFTER_SECONDS = 10
 
 
 def require_cluster() -> None:
-    """Left to itself, Ray would start a new cluster of one node."""
+    """Without this check, the first call would have Ray start a new cluster of one node."""
     if not ray.is_initialized():
         raise NotFound(
             "this process is not connected to a Ray cluster: start one, "

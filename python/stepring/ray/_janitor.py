@@ -1,79 +1,48 @@
 """Removes a segment once Ray has stopped on its node, in whatever way.
 
-The shard's actor cannot do that: its death must leave the segment to a successor, and looks the
-same from inside as a shutdown. So this file runs as a small process that outlives both.
+The shard's actor cannot do that: if it alone dies, its successor needs the segment, and it cannot
+tell that from a shutdown. So this file runs as a small process that outlives the actor and Ray.
 """
-
-from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
-_PERIOD_SECONDS = 0.25
-_HURRIED_SECONDS = 0.005
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
-# Slurm can be told to send these to a job's processes before its time is up.
-_STOP_SIGNALS |= {signal.SIGUSR1, signal.SIGUSR2}
+# Ray's end wakes the process at once. This only bounds how long it outlives a removed segment.
+_LINGER_SECONDS = 5
 
 
-def start(segment: str) -> None:
-    if raylet := _raylet():
-        # It forks and returns, which puts it beyond Ray's sweep of a dead worker's children.
-        subprocess.run(
-            [sys.executable, "-I", "-S", __file__, str(raylet), segment],
-            check=True,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-
-def _describe(stat: int) -> tuple[bytes, bytes, int]:
-    """The name, state and parent in an open /proc/PID/stat."""
-    before, _, after = os.pread(stat, 4096, 0).rpartition(b")")
-    state, parent = after.split()[:2]
-    return before.partition(b"(")[2], state, int(parent)
-
-
-def _raylet() -> int | None:
-    """A wrapper such as `uv run` may stand between a worker and its raylet."""
+def find_raylet() -> int:
+    """The pid of Ray's daemon, or 0. A wrapper such as `uv run` may be the worker's own parent."""
     pid = os.getppid()
     with contextlib.suppress(OSError):
-        while pid:
-            with open(f"/proc/{pid}/stat", "rb") as stat:
-                name, _, parent = _describe(stat.fileno())
-            if name == b"raylet":
-                return pid
-            pid = parent
-    return None
+        while pid and Path(f"/proc/{pid}/comm").read_bytes() != b"raylet\n":
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        return pid
+    return 0
 
 
-def _is_running(stat: int) -> bool:
-    try:
-        return _describe(stat)[1] not in b"ZX"
-    except ProcessLookupError:
-        return False
+def start(raylet_pidfd: int, segment: str) -> None:
+    """Hand the descriptor over to a new process that watches it."""
+    command = [sys.executable, "-I", "-S", __file__, segment]
+    with open(raylet_pidfd, "rb") as pidfd:
+        subprocess.run(command, check=True, cwd="/", stdin=pidfd, start_new_session=True)
 
 
-def _watch(raylet: str, segment: str) -> None:
-    # Unlike the number, the descriptor never comes to mean another process.
-    stat = os.open(f"/proc/{raylet}/stat", os.O_RDONLY)
+def _watch(segment: str) -> None:
     # Slurm and systemd signal all of a job's processes at once, and this one must be the last.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    if os.fork():
-        return
-    period = _PERIOD_SECONDS
-    with contextlib.suppress(FileNotFoundError):
-        while _is_running(stat):
-            os.stat(segment)
-            if signal.sigtimedwait(_STOP_SIGNALS, period):
-                # SIGKILL may follow as soon as the job's main process has ended.
-                period = _HURRIED_SECONDS
-        os.unlink(segment)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    # Ray kills a dead worker's children, and the fork makes this process no child of the worker.
+    if os.fork() == 0:
+        with contextlib.suppress(FileNotFoundError):
+            while not select.select([sys.stdin], [], [], _LINGER_SECONDS)[0]:
+                os.stat(segment)
+            os.unlink(segment)
 
 
 if __name__ == "__main__":
-    _watch(*sys.argv[1:])
+    _watch(sys.argv[1])

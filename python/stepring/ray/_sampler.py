@@ -11,25 +11,34 @@ import operator
 import secrets
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._batch import Batch, _leaves
+from .. import Batch, NotEnoughData, NotFound, SchemaError, _core
+from .._batch import _leaves
 from .._batches import iterate
-from .._errors import NotEnoughData, NotFound, SchemaError
 from .._options import Episodes, Order, Prioritized, Sequences, Uniform, Unit
 from . import _calls, _ids
-from ._drawer import Channel, Drawer
-from ._link import Link
-from ._shard import Recipe
+from ._client import Client
+from ._draws import DrawStream, SamplerCalls
+from ._shard import SamplerSpec
 
 # A call costs the same for one batch as for dozens, until it carries about this much.
 _BLOCK_BYTES = 8 << 20
-# With two, one's rows are on their way while the other's are drawn or merged.
+# With two threads, the rows of one cross the network while those of the other are merged.
 _THREADS = 2
-_UPDATES_HELD = 256
+_UPDATES_QUEUED = 256
 _LARGEST_BATCH = 1 << 27
+
+
+class _StoredState(NamedTuple):
+    """What `state_dict` gives, since release 0.1. `generator` is the state of NumPy's PCG64."""
+
+    generator: Mapping[str, Any]
+    shares: list[list[float]]
+    beta: Any
+    policy_version: int | None
 
 
 class Sampler:
@@ -38,20 +47,11 @@ class Sampler:
     Distribution, `probability` and `weight` are those of one buffer that holds every shard's rows.
     """
 
-    # A misspelt assignment then raises.
-    __slots__ = (
-        "__weakref__",
-        "_beta",
-        "_channel",
-        "_drawer",
-        "_link",
-        "_order",
-        "_prefetching",
-        "_unit",
-    )
+    # Setting any other attribute would have no effect, so it is an error.
+    __slots__ = ("__weakref__", "_beta", "_calls", "_order", "_prefetching", "_stream")
 
     def __init__(
-        self, link: Link, unit: Unit, order: Order, seed: int | None, options: dict[str, Any]
+        self, client: Client, unit: Unit, order: Order, seed: int | None, options: dict[str, Any]
     ) -> None:
         if not isinstance(order, Uniform | Prioritized):
             raise SchemaError(
@@ -62,19 +62,19 @@ class Sampler:
             random = np.random.default_rng(seed)
         except (TypeError, ValueError):
             raise SchemaError(f"the seed is {seed!r}: give an integer, 0 or more") from None
-        self._link, self._unit, self._order = link, unit, order
+        self._order = order
         self._beta: float | None = None
         if isinstance(order, Prioritized):
             self.beta = order.beta
             order = dataclasses.replace(order, beta=0)
-        # A policy version only rises, so a sampler that has one cannot be shared.
+        # A policy version belongs to one learner, so a shard must not share such a sampler.
         owner = None if options["max_staleness"] is None else secrets.token_hex(8)
-        recipe = Recipe(repr((unit, order, options, owner)), unit, order, options)
-        self._channel = Channel(link, recipe)
-        self._drawer = Drawer(self._channel, random, {})
+        spec = SamplerSpec(repr((unit, order, options, owner)), unit, order, options)
+        self._calls = SamplerCalls(client, spec)
+        self._stream = DrawStream(self._calls, random, {})
         self._prefetching: set[threading.Event] = set()
-        # The shards check the unit and the options.
-        self._channel.ask(dict.fromkeys(link.members(fresh=True), 0), np.random.default_rng())
+        # A draw of nothing has the shards check the unit and the options now.
+        self._calls.draw(dict.fromkeys(client.shards(fresh=True), 0), np.random.default_rng())
 
     def sample(
         self, n: int, *, out: Batch | Mapping[str, Any] | None = None, timeout: float | None = 0
@@ -84,7 +84,7 @@ class Sampler:
         `out` is an earlier batch, or arrays of your own, to fill. `timeout` bounds the wait for
         data.
         """
-        batch = self._draw(self._drawer, _count("n", n), 1, timeout, threading.Event())
+        batch = self._draw(self._stream, _count("n", n), 1, timeout, threading.Event())
         assert batch is not None
         return batch if out is None else _copied(batch, out)
 
@@ -101,49 +101,49 @@ class Sampler:
         _calls.Wait(timeout)
         closed = threading.Event()
         # Batches that exclude repeats, or differ in shape, cannot be cut from one draw.
-        is_divisible = n > 0 and self._order.replace and not self._channel.is_ragged
+        is_divisible = n > 0 and self._order.replace and not self._calls.is_ragged
         most = max(prefetch // (_THREADS + 1), 1) if is_divisible else 1
 
-        def blocks(drawer: Drawer) -> Iterator[Batch]:
+        def blocks(stream: DrawStream) -> Iterator[Batch]:
             count = 1
-            while (block := self._draw(drawer, n, count, timeout, closed)) is not None:
+            while (block := self._draw(stream, n, count, timeout, closed)) is not None:
                 size = sum(column.nbytes for column in _leaves(block).values()) / count
                 yield block
-                # Growing slowly, it takes few batches from a buffer that has hardly begun.
+                # The count starts low, so that few batches come from a buffer that is nearly empty.
                 count = max(min(2 * count, most, int(_BLOCK_BYTES / max(size, 1))), 1)
 
-        drawers = [self._drawer.spawn() for _ in range(min(prefetch, _THREADS))] or [self._drawer]
-        streams = [
-            iterate(functools.partial(next, blocks(drawer), None), min(prefetch, 1), device)
-            for drawer in drawers
+        streams = [self._stream.spawn() for _ in range(min(prefetch, _THREADS))] or [self._stream]
+        iterators = [
+            iterate(functools.partial(next, blocks(stream), None), min(prefetch, 1), device)
+            for stream in streams
         ]
-        return self._cut(streams, n, closed, holds_updates=prefetch > 0)
+        return self._cut(iterators, n, closed, queues_updates=prefetch > 0)
 
     def _cut(
-        self, streams: list[Any], n: int, closed: threading.Event, *, holds_updates: bool
+        self, iterators: list[Any], n: int, closed: threading.Event, *, queues_updates: bool
     ) -> Iterator[Batch]:
-        if holds_updates:
+        if queues_updates:
             self._prefetching.add(closed)
         try:
-            for block in map(next, itertools.cycle(streams)):
+            for block in map(next, itertools.cycle(iterators)):
                 for start in range(0, len(block), n) if n else [0]:
                     yield block._map(operator.itemgetter(slice(start, start + n)))
         finally:
             closed.set()
             self._prefetching.discard(closed)
-            for stream in streams:
-                stream.close()
+            for iterator in iterators:
+                iterator.close()
             # An iterator may be closed after its buffer, or Ray, is gone.
             with contextlib.suppress(NotFound):
-                self._channel.send_held()
+                self._calls.send_queued()
 
     def _draw(
-        self, drawer: Drawer, n: int, count: int, timeout: float | None, closed: threading.Event
+        self, stream: DrawStream, n: int, count: int, timeout: float | None, closed: threading.Event
     ) -> Batch | None:
         wait = _calls.Wait(timeout)
         while not closed.is_set():
             try:
-                return Batch(drawer.draw(n, count, self._beta))
+                return stream.draw(n, count, self._beta)
             except NotEnoughData as shortage:
                 wait.pause(shortage)
         return None
@@ -162,21 +162,16 @@ class Sampler:
         [n, T] values that of every step after the burn-in. While `batches` prefetches, this
         returns at once, with the number that it will send.
         """
-        unit, shape = self._unit, tuple(np.shape(ids))
-        burn_in = 0 if isinstance(unit, Episodes) else None
+        unit = self._calls.spec.unit
+        burn_in: Any = (0, None) if isinstance(unit, Episodes) else None
         if isinstance(unit, Sequences):
-            burn_in, positions = unit.burn_in, unit.burn_in + unit.length
-            if len(shape) == 2 and 0 < burn_in < shape[1] != positions:
-                raise SchemaError(
-                    f"ids of shape {list(shape)} may or may not begin with the burn-in: give the "
-                    f"batch's whole `id`, with its {positions} positions"
-                )
-        priorities = _ids.with_priorities(ids, values, burn_in)
-        if self._prefetching and len(self._channel.held) < _UPDATES_HELD:
-            self._channel.held.append(priorities)
-            return len(priorities[0])
-        self._channel.send_held()
-        return self._link.update_priorities(priorities)
+            burn_in = (unit.burn_in, unit.burn_in + unit.length)
+        update = _core.checked_priorities(_ids.checked(ids), values, burn_in)
+        if self._prefetching and len(self._calls.queued) < _UPDATES_QUEUED:
+            self._calls.queued.append((update.id, update.priority))
+            return len(update.id)
+        self._calls.send_queued()
+        return self._calls.client.update_priorities(update.id, update.priority)
 
     @property
     def beta(self) -> float | None:
@@ -194,46 +189,43 @@ class Sampler:
     @property
     def policy_version(self) -> int | None:
         """What `max_staleness` counts from: what was last set, or a higher one written since."""
-        return self._channel.policy.version
+        return self._calls.policy.version
 
     @policy_version.setter
     def policy_version(self, version: int) -> None:
-        if self._channel.recipe.options["max_staleness"] is None:
+        if self._calls.spec.options["max_staleness"] is None:
             raise SchemaError("only a sampler with max_staleness has a policy version")
-        self._channel.assign_version(operator.index(version))
+        self._calls.assign_version(operator.index(version))
 
     def state_dict(self) -> dict[str, Any]:
         """The generator and what else decides the next draw, as plain data."""
-        with self._drawer.lock:
-            return {
-                "generator": self._drawer.random.bit_generator.state,
-                "shares": [list(share) for share in self._drawer.shares.items()],
-                "beta": self._beta,
-                "policy_version": self.policy_version,
-            }
+        with self._stream.lock:
+            generator, shares = self._stream.random.bit_generator.state, self._stream.shares
+        pairs = [[number, share] for number, share in shares.items()]
+        return _StoredState(generator, pairs, self._beta, self.policy_version)._asdict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the `state_dict` of a cluster's sampler with the same order."""
         random = np.random.default_rng()
         try:
-            random.bit_generator.state = state["generator"]
-            shares = {int(n): min(max(0.0, float(share)), 1.0) for n, share in state["shares"]}
-            version = state["policy_version"]
+            stored = _StoredState(*(state[key] for key in _StoredState._fields))
+            random.bit_generator.state, version = stored.generator, stored.policy_version
+            shares = {int(n): min(max(0.0, float(share)), 1.0) for n, share in stored.shares}
             version = None if version is None else operator.index(version)
-            if state["beta"] is not None or self._beta is not None:
-                self.beta = state["beta"]
+            if stored.beta is not None or self._beta is not None:
+                self.beta = stored.beta
         except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise SchemaError(f"this is no state_dict of such a sampler: {error!r}") from None
-        with self._drawer.lock:
-            self._drawer.random, self._drawer.shares = random, shares
-            if version is not None and self._channel.recipe.options["max_staleness"] is not None:
-                self._channel.assign_version(version)
+        with self._stream.lock:
+            self._stream.random, self._stream.shares = random, shares
+            if version is not None and self._calls.spec.options["max_staleness"] is not None:
+                self._calls.assign_version(version)
 
     def __reduce__(self) -> Any:
         raise TypeError("a sampler cannot be pickled: pass its buffer, and make a sampler there")
 
     def __repr__(self) -> str:
-        return f"<stepring.ray.Sampler of {self._unit} in order {self._order}>"
+        return f"<stepring.ray.Sampler of {self._calls.spec.unit} in order {self._order}>"
 
 
 def _count(name: str, value: Any) -> int:

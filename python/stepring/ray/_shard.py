@@ -13,23 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .. import _buffer
+from .. import Buffer, NotEnoughData, NotFound, Sampler, Schema, _core, attach, create, remove
 from .._batch import _leaves
-from .._errors import NotEnoughData, NotFound
 from .._options import Prioritized, Uniform, Unit
-from .._sampler import Sampler
-from .._schema import Schema
 from . import _ids, _janitor
 
 Columns = dict[str, npt.NDArray[Any]]
-Priorities = tuple[_ids.Ids, npt.NDArray[Any]]
 
-# A prioritized sampler has a tree over the whole shard, so those that nobody uses must go.
+# A prioritized sampler has a tree over the whole shard, so only the last few used are kept.
 _SAMPLERS_KEPT = 16
 
 
 @dataclass(frozen=True)
-class Spec:
+class BufferSpec:
     """What `create` was given."""
 
     name: str
@@ -47,7 +43,7 @@ class Spec:
 
 
 @dataclass(unsafe_hash=True)
-class Recipe:
+class SamplerSpec:
     """The arguments of a shard's sampler. Those with the same `key` are equal."""
 
     key: str
@@ -56,7 +52,7 @@ class Recipe:
     options: dict[str, Any] = field(compare=False)
 
 
-class Policy(NamedTuple):
+class PolicyVersion(NamedTuple):
     """What `max_staleness` counts from."""
 
     version: int | None = None
@@ -71,7 +67,7 @@ class _ShardSampler:
     sampler: Sampler
     assignments: int = 0
 
-    def prepared(self, seed: list[int], policy: Policy) -> Sampler:
+    def prepared(self, seed: list[int], policy: PolicyVersion) -> Sampler:
         sampler = self.sampler
         state = {"generator": {"s": seed}, "policy_version": None}
         sampler.load_state_dict(sampler.state_dict() | state)
@@ -80,7 +76,7 @@ class _ShardSampler:
         if policy.assignments > self.assignments:
             self.assignments, sampler.policy_version = policy.assignments, policy.version
         elif policy.version != sampler.policy_version:
-            # An assignment would hide the versions that were written since the last look.
+            # An assignment overrides all versions stored so far, so the sampler reads those first.
             sampler._supply()
             seen = sampler.policy_version
             sampler.policy_version = policy.version if seen is None else max(policy.version, seen)
@@ -88,12 +84,11 @@ class _ShardSampler:
 
 
 @dataclass
-class Part:
+class ShardDraw:
     """What a shard has to draw from, and the rows that it drew."""
 
-    items: int
-    mass: float
-    least: float | None
+    supply: tuple[int, float, float | None]
+    """Its eligible items, their mass, and the least mass of one if weights need that."""
     policy_version: int | None
     rows: Columns
 
@@ -126,9 +121,9 @@ def _is_shifted(earlier: npt.NDArray[Any], later: npt.NDArray[Any]) -> bool:
 
 
 class Shard:
-    """Keeps no state that matters outside the segment, so a successor has nothing to recover."""
+    """All its lasting state is in the segment, so a restarted actor has nothing to recover."""
 
-    def __init__(self, spec: Spec, number: int, path: str | None = None) -> None:
+    def __init__(self, spec: BufferSpec, number: int, path: str | None = None) -> None:
         self._spec, self._number = spec, number
         self._segment = f"{spec.name}.{spec.token}.{number}"
         # Collectors attach by path, as their own STEPRING_DIR may differ.
@@ -137,8 +132,8 @@ class Shard:
         self._sampler = functools.lru_cache(_SAMPLERS_KEPT)(self._new_sampler)
 
     @functools.cached_property
-    def buffer(self) -> _buffer.Buffer:
-        return _buffer.attach(self._path)
+    def buffer(self) -> Buffer:
+        return attach(self._path)
 
     def open(self, files: Sequence[str]) -> str:
         """Make the segment from `files`, in place of whatever an earlier try left."""
@@ -149,47 +144,42 @@ class Shard:
             )
         self.close()
         spec, first = self._spec, next(iter(files), None)
-        self.buffer = _buffer.create(
-            self._segment,
-            spec.schema,
-            spec.capacity,
-            spec.lanes,
-            restore=first,
-        )
-        _janitor.start(self._path)
+        self.buffer = create(self._segment, spec.schema, spec.capacity, spec.lanes, restore=first)
+        if raylet := _janitor.find_raylet():
+            _janitor.start(_core.pidfd_open(raylet), self._path)
         for file in files[1:]:
             self.buffer.load(file)
         return self._path
 
     def close(self) -> None:
         with contextlib.suppress(NotFound):
-            _buffer.remove(self._segment)
+            remove(self._segment)
 
-    def _new_sampler(self, recipe: Recipe) -> _ShardSampler:
-        return _ShardSampler(self.buffer.sampler(recipe.unit, recipe.order, **recipe.options))
+    def _new_sampler(self, spec: SamplerSpec) -> _ShardSampler:
+        return _ShardSampler(self.buffer.sampler(spec.unit, spec.order, **spec.options))
 
     def draw(
         self,
-        recipe: Recipe,
+        spec: SamplerSpec,
         n: int,
         seed: list[int],
-        policy: Policy,
-        priorities: Priorities | None,
-    ) -> Part:
+        policy: PolicyVersion,
+        priorities: _ids.Priorities | None,
+    ) -> ShardDraw:
         """Set `priorities`, then draw `n` items, or as many as there are to be had.
 
-        Learners with the same `recipe` share a sampler, which each draw seeds anew.
+        Learners with the same `spec` share a sampler, which each draw seeds anew.
         """
         if priorities is not None:
             self.update_priorities(*priorities)
-        sampler = self._sampler(recipe).prepared(seed, policy)
+        sampler = self._sampler(spec).prepared(seed, policy)
         while True:
-            items, mass, least = sampler._supply()
-            if not (items and recipe.order.replace):
+            items, _, _ = supply = sampler._supply()
+            if not (items and spec.order.replace):
                 n = min(n, items)
             try:
                 rows = self._columns(sampler.sample(n))
-                return Part(items, mass, least, sampler.policy_version, rows)
+                return ShardDraw(supply, sampler.policy_version, rows)
             except NotEnoughData:
                 # Rows have gone since they were counted.
                 n //= 2

@@ -10,20 +10,38 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import ray
 
-from .. import _buffer, _core
-from .._errors import AlreadyExists, FormatError, NotFound
+from .. import AlreadyExists, FormatError, NotFound, _core, attach
 from . import _calls, _ids
-from ._directory import Member, SavedShard
-from ._shard import Spec
+from ._directory import SavedShard, ShardInfo
+from ._shard import BufferSpec
 
 _VERSION = 1
 _MANIFEST = "cluster.json"
 _LOCK = ".lock"
-_GENERATION = re.compile(r"shards-[0-9a-f]{16}")
+_SUBFOLDER = re.compile(r"shards-[0-9a-f]{16}")
+
+
+class _StoredShard(TypedDict):
+    """An entry of cluster.json. `file` is relative to the folder."""
+
+    number: int
+    file: str
+    steps: int
+    capacity: int
+    lanes: int
+
+
+class _StoredManifest(TypedDict, total=False):
+    """cluster.json. Release 0.1 wrote only `version` and `shards`."""
+
+    version: int
+    lineage: str
+    saved_by: str
+    shards: list[_StoredShard]
 
 
 @dataclass(frozen=True)
@@ -39,54 +57,53 @@ class Snapshot:
     """The token of that buffer."""
 
 
-def save(spec: Spec, members: Sequence[Member], folder: Path, options: dict[str, Any]) -> None:
-    """Replacing the list is what replaces the earlier snapshot."""
+def save(
+    spec: BufferSpec, shards: Sequence[ShardInfo], folder: Path, options: dict[str, Any]
+) -> None:
+    """Write the shards to a new subfolder. The earlier snapshot stands until the list changes."""
 
     def write(manifest: Path) -> None:
-        generation = folder / f"shards-{secrets.token_hex(8)}"
-        _core.make_folder(generation)
-        for replaced in filter(Path.exists, _generations(earlier)):
-            shutil.copymode(replaced, generation)
-        shards = _save_shards(members, generation, options)
-        owner = {"lineage": spec.lineage, "saved_by": spec.token}
-        manifest.write_text(json.dumps({"version": _VERSION, **owner, "shards": shards}, indent=2))
+        subfolder = folder / f"shards-{secrets.token_hex(8)}"
+        _core.make_folder(subfolder)
+        for replaced in filter(Path.exists, _subfolders(earlier)):
+            shutil.copymode(replaced, subfolder)
+        entries = _save_shards(shards, subfolder, options)
+        stored = _StoredManifest(version=_VERSION, lineage=spec.lineage, saved_by=spec.token)
+        manifest.write_text(json.dumps(stored | {"shards": entries}, indent=2))
 
     _core.make_folder(folder)
     with open(folder / _LOCK, "w") as lock:
-        # Another save's files would look like leftovers.
+        # Saves take turns, since each removes the subfolders that the list does not name.
         fcntl.flock(lock, fcntl.LOCK_EX)
-        earlier = _listed(folder)
+        earlier = _read_manifest(folder)
         if earlier and earlier.lineage != spec.lineage:
             raise AlreadyExists(
                 f"{str(folder)!r} has the snapshot of another run: create buffer {spec.name!r} "
                 "with that folder as `restore`, save to another folder, or remove this one"
             )
-        _sweep(folder, keep=_generations(earlier))
+        _remove_unlisted(folder, keep=_subfolders(earlier))
         try:
             _core.replace_file(folder / _MANIFEST, write)
         finally:
-            _sweep(folder, keep=_generations(_listed(folder)))
+            _remove_unlisted(folder, keep=_subfolders(_read_manifest(folder)))
 
 
-def _generations(snapshot: Snapshot | None) -> set[Path]:
+def _subfolders(snapshot: Snapshot | None) -> set[Path]:
     return {Path(shard.file).parent for shard in snapshot.shards} if snapshot else set()
 
 
-def _sweep(folder: Path, keep: set[Path]) -> None:
+def _remove_unlisted(folder: Path, keep: set[Path]) -> None:
     for entry in folder.iterdir():
-        if _GENERATION.fullmatch(entry.name) and entry not in keep:
+        if _SUBFOLDER.fullmatch(entry.name) and entry not in keep:
             shutil.rmtree(entry, ignore_errors=True)
 
 
-def _save_shards(
-    members: Sequence[Member], generation: Path, options: dict[str, Any]
-) -> list[dict[str, Any]]:
+def _save_shards(shards: Sequence[ShardInfo], folder: Path, options: Any) -> list[_StoredShard]:
     # Tasks do the writing, so that the actors go on serving learners.
     task = ray.remote(max_retries=0)(_save_shard)
-    files = [generation / f"shard-{member.number}.h5" for member in members]
     calls = [
-        task.options(**_calls.on_node(member.node)).remote(member.path, file, options)
-        for member, file in zip(members, files, strict=True)
+        task.options(**_calls.on_node(it.node)).remote(it.number, it.path, folder, options)
+        for it in shards
     ]
     try:
         ray.wait(calls, num_returns=len(calls))
@@ -94,28 +111,25 @@ def _save_shards(
         for call in calls:
             ray.cancel(call)
         raise
-    shards = []
-    for member, file, call in zip(members, files, calls, strict=True):
+    stored = []
+    for shard, call in zip(shards, calls, strict=True):
         try:
-            sizes = _calls.result(call)
+            stored.append(_calls.result(call))
         except Exception as error:
-            raise _calls.explained(error, f"nothing was saved, because of {member}") from None
-        name = f"{generation.name}/{file.name}"
-        shards.append({"number": member.number, "file": name, **sizes})
-    return shards
+            raise _calls.explained(error, f"nothing was saved, because of {shard}") from None
+    return stored
 
 
-def _save_shard(segment: str, file: Path, options: dict[str, Any]) -> dict[str, int]:
-    if not file.parent.is_dir():
-        raise NotFound(f"it cannot see {str(file.parent)!r}: save to a folder that all nodes share")
-    with _buffer.attach(segment) as buffer:
-        steps = len(buffer)
-        buffer.save(file, **options)
-        return {
-            "steps": min(steps, len(buffer)),
-            "capacity": buffer.capacity,
-            "lanes": buffer.lanes,
-        }
+def _save_shard(number: int, segment: str, folder: Path, options: Any) -> _StoredShard:
+    if not folder.is_dir():
+        raise NotFound(f"it cannot see {str(folder)!r}: save to a folder that all nodes share")
+    with attach(segment) as buffer:
+        file, steps = f"{folder.name}/shard-{number}.h5", len(buffer)
+        buffer.save(folder.parent / file, **options)
+        steps, rows = min(steps, len(buffer)), buffer.capacity
+        return _StoredShard(
+            number=number, file=file, steps=steps, capacity=rows, lanes=buffer.lanes
+        )
 
 
 def find(path: Path) -> Snapshot | None:
@@ -123,24 +137,24 @@ def find(path: Path) -> Snapshot | None:
     if path.is_file():
         found = path.stat()
         identity = f"{path.resolve()} {found.st_size} {found.st_mtime_ns}"
-        return Snapshot([SavedShard(1, str(path))], identity)
+        return Snapshot([SavedShard(1, str(path), 0)], identity)
     if path.is_dir() and not (path / _MANIFEST).exists():
         for entry in path.iterdir():
             is_incidental = entry.name.startswith(".") or entry.name == "lost+found"
-            if not is_incidental and not _GENERATION.fullmatch(entry.name):
+            if not is_incidental and not _SUBFOLDER.fullmatch(entry.name):
                 raise FormatError(
                     f"{str(path)!r} has {entry.name!r} but no {_MANIFEST}: give a folder that "
                     "a cluster's `save` wrote, an empty one, or a single snapshot's file"
                 )
-    return _listed(path)
+    return _read_manifest(path)
 
 
-def _listed(folder: Path) -> Snapshot | None:
+def _read_manifest(folder: Path) -> Snapshot | None:
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest: _StoredManifest = json.loads((folder / _MANIFEST).read_bytes())
         if manifest["version"] != _VERSION:
             raise ValueError(f"its version is {manifest['version']!r}, not {_VERSION}")
-        shards = [_parsed(folder, **entry) for entry in manifest["shards"]]
+        shards = [_parsed(folder, entry) for entry in manifest["shards"]]
         if len({shard.number for shard in shards}) < len(shards):
             raise ValueError("it lists a shard twice")
         identity = Path(shards[0].file).parent.name
@@ -156,9 +170,10 @@ def _listed(folder: Path) -> Snapshot | None:
         ) from None
 
 
-def _parsed(folder: Path, number: int, file: str, **sizes: int) -> SavedShard:
-    if set(map(type, (number, *sizes.values()))) != {int} or not 1 <= number <= _ids.LAST_SHARD:
+def _parsed(folder: Path, stored: _StoredShard) -> SavedShard:
+    number, file, steps = stored["number"], stored["file"], stored["steps"]
+    if {type(number), type(steps)} != {int} or not 1 <= number <= _ids.LAST_SHARD:
         raise ValueError("a shard's number or size is not valid")
-    if not re.fullmatch(rf"{_GENERATION.pattern}/shard-{number}\.h5", file):
+    if not re.fullmatch(rf"{_SUBFOLDER.pattern}/shard-{number}\.h5", file):
         raise ValueError(f"{file!r} is not a file of this snapshot")
-    return SavedShard(number, str(folder / file), **sizes)
+    return SavedShard(number, str(folder / file), steps)

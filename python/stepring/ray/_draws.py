@@ -1,0 +1,122 @@
+"""Asking the shards for rows: what a sampler's threads share, and what each has to itself."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.random import Generator
+
+from .. import Batch, Episodes, _core
+from ._client import Client
+from ._ids import Priorities, priorities_by_shard
+from ._shard import PolicyVersion, SamplerSpec, Shard, ShardDraw
+
+
+class SamplerCalls:
+    """One sampler's calls to the shards. Queued priorities travel with the next, in their order."""
+
+    def __init__(self, client: Client, spec: SamplerSpec) -> None:
+        self.client, self.spec = client, spec
+        self.queued: deque[Priorities] = deque()
+        self.policy = PolicyVersion()
+        self.is_ragged = isinstance(spec.unit, Episodes) and spec.unit.max_length is None
+        self._attached: dict[int, Shard] = {}
+        self._lock = threading.RLock()
+
+    def assign_version(self, version: int) -> None:
+        with self._lock:
+            self.policy = PolicyVersion(version, self.policy.assignments + 1)
+
+    def _raise_version(self, seen: PolicyVersion) -> None:
+        """Follow what a shard has seen, unless the learner has assigned a version since."""
+        with self._lock:
+            is_current = seen.version is not None and seen.assignments == self.policy.assignments
+            if is_current and (self.policy.version is None or seen > self.policy):
+                self.policy = seen
+
+    def draw(self, counts: Mapping[int, int], random: Generator) -> dict[int, ShardDraw]:
+        # Learners share a shard's sampler, so each call brings its own seed.
+        seeds = random.bit_generator.random_raw((len(counts), 4)).tolist()
+        with self._lock:
+            priorities, policy = self._take_queued(), self.policy
+            arguments = {
+                number: (self.spec, n, seed, policy, priorities.pop(number, None))
+                for (number, n), seed in zip(counts.items(), seeds, strict=True)
+            }
+            if priorities:
+                self.client.call("update_priorities", priorities)
+            finish = self.client.start("draw", arguments, self._attached)
+        draws: dict[int, ShardDraw] = finish(self.client.spec.patience)
+        for draw in draws.values():
+            self._raise_version(policy._replace(version=draw.policy_version))
+        return draws
+
+    def send_queued(self) -> None:
+        with self._lock:
+            if priorities := self._take_queued():
+                self.client.call("update_priorities", priorities)
+
+    def _take_queued(self) -> dict[int, Priorities]:
+        taken = [self.queued.popleft() for _ in range(len(self.queued))]
+        return priorities_by_shard(*map(np.hstack, zip(*taken, strict=True))) if taken else {}
+
+
+class DrawStream:
+    """One thread's draws. Its generator and the shards' last shares of the mass decide the next."""
+
+    def __init__(self, calls: SamplerCalls, random: Generator, shares: dict[int, float]) -> None:
+        self.calls, self.random, self.shares, self.lock = calls, random, shares, threading.Lock()
+
+    def spawn(self) -> DrawStream:
+        with self.lock:
+            seed = self.random.integers(1 << 63, size=4)
+            return DrawStream(self.calls, np.random.default_rng(seed), self.shares)
+
+    def draw(self, n: int, count: int, beta: float | None) -> Batch:
+        """`count` batches of `n`, end to end."""
+        with self.lock:
+            while (batch := self._try_draw(n, count, beta)) is None:
+                pass
+        return batch
+
+    def _try_draw(self, n: int, count: int, beta: float | None) -> Batch | None:
+        """None if the shards changed during the draw.
+
+        One round of calls is usually enough, as each shard is asked for a little more than its
+        last share. One that gave fewer rows than the merge needs is asked again.
+        """
+        calls, replace = self.calls, self.calls.spec.order.replace
+        counts = {}
+        for number, shard in calls.client.shards().items():
+            # This node's rows cost no call, so they can wait until their number is known.
+            share = 0 if shard.node == calls.client.node else self.shares.get(number, 0)
+            counts[number] = _rows_to_request(n * count, share if replace else 1)
+        draws = calls.draw(counts, self.random)
+        if len({draw.policy_version for draw in draws.values()}) > 1:
+            return None
+        supplies = [draw.supply for draw in draws.values()]
+        how = (n, count, replace, self.random.bit_generator.random_raw())
+
+        def merge() -> tuple[list[int], Batch | None]:
+            rows = [draw.rows for draw in draws.values()]
+            return _core.merge_shard_draws(supplies, rows, how, beta, calls.is_ragged)
+
+        needed, batch = merge()
+        total = sum(mass for _, mass, _ in supplies)
+        self.shares = {number: it.supply[1] / total for number, it in draws.items() if it.supply[0]}
+        if batch is None:
+            short = {
+                it: rows for it, rows in zip(draws, needed, strict=True) if rows > len(draws[it])
+            }
+            draws |= calls.draw(short, self.random)
+            _, batch = merge()
+        return batch
+
+
+def _rows_to_request(n: int, share: float) -> int:
+    """Nearly always enough for a shard's part of `n` items: its mean and three deviations."""
+    return min(n, math.ceil(n * share + 3 * math.sqrt(n * share * (1 - share))))

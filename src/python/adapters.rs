@@ -1,0 +1,73 @@
+//! What `stepring.ray` and `stepring.ding` need of the core besides buffers and samplers.
+
+use std::os::fd::IntoRawFd;
+
+use pyo3::prelude::*;
+use rustix::process::{Pid, PidfdFlags};
+
+use super::array::Loans;
+use super::batch::{flatten, to_python};
+use crate::sample::{BurnIn, ShardDraws, Supply, flat_ids};
+use crate::{Batch, Column, Record, Result};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Gives the rows needed from each shard, and `count` batches of `n` end to end if all drew as many.
+#[pyfunction]
+pub(super) fn merge_shard_draws<'py>(
+    py: Python<'py>,
+    supplies: Vec<(u64, f64, Option<f64>)>,
+    rows: Vec<Object<'py>>,
+    draw: (usize, usize, bool, u64),
+    beta: Option<f64>,
+    trim: bool,
+) -> PyResult<(Vec<usize>, Option<Object<'py>>)> {
+    let ((n, count, replace, seed), loans) = (draw, Loans::new());
+    let leaves = rows.iter().map(|it| flatten(it, "rows")).collect::<Result<Vec<_>>>()?;
+    let rows = leaves.iter().map(|leaves| {
+        let values = leaves.iter().map(|(key, it)| Ok((&**key, loans.value(it, key)?)));
+        values.collect::<Result<_>>().map(Record)
+    });
+    let supplies = supplies.into_iter().map(|(items, mass, least)| Supply { items, mass, least });
+    let draws = ShardDraws { supplies: supplies.collect(), rows: rows.collect::<Result<_>>()? };
+    let (picks, needed) = draws.choose(n * count, replace, seed)?;
+    let mut batch = py.detach(|| draws.merge(&picks, trim))?;
+    batch.iter_mut().zip(beta).try_for_each(|(batch, beta)| draws.weigh(batch, &picks, n, beta))?;
+    Ok((needed, batch.map(|batch| to_python(py, batch)).transpose()?))
+}
+
+#[pyfunction]
+pub(super) fn draw_from_groups(
+    labels: &Object<'_>,
+    masses: Option<&Object<'_>>,
+    unit: (Option<usize>, usize),
+    draw: (usize, bool, u64),
+) -> Result<Vec<(Vec<usize>, f64)>> {
+    let loans = Loans::new();
+    let (labels, masses) =
+        (loans.value(labels, "labels")?, masses.map(|it| loans.value(it, "masses")));
+    let masses: Option<Vec<_>> = masses.transpose()?.map(|it| it.floats().collect());
+    crate::sample::draw_from_groups(&flat_ids(&labels)?, masses.as_deref(), unit, draw)
+}
+
+/// `burn_in` has the steps before an item's first, and the length of an item if that is fixed.
+#[pyfunction]
+pub(super) fn checked_priorities<'py>(
+    ids: &Object<'py>,
+    values: &Object<'py>,
+    burn_in: Option<(usize, Option<usize>)>,
+) -> PyResult<Object<'py>> {
+    let (py, loans) = (ids.py(), Loans::new());
+    let burn_in = burn_in.map(|(steps, item_length)| BurnIn { steps, item_length });
+    let (ids, values) = (loans.value(ids, "ids")?, loans.value(values, "priority")?);
+    let (ids, values) = crate::sample::checked_priorities(burn_in, &ids, &values)?;
+    let columns = [("id".into(), Column::new(&ids)?), ("priority".into(), Column::new(&values)?)];
+    to_python(py, Batch { columns: columns.into_iter().collect() })
+}
+
+/// `os.pidfd_open`, which a Python that was built against old kernel headers lacks.
+#[pyfunction]
+pub(super) fn pidfd_open(pid: i32) -> std::io::Result<i32> {
+    let pid = Pid::from_raw(pid).ok_or(std::io::ErrorKind::InvalidInput)?;
+    Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty())?.into_raw_fd())
+}
