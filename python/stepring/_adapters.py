@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import Buffer, Field, Schema, SchemaError
+from ._paths import flattened
 
 Name: TypeAlias = "str | os.PathLike[str] | None"
 Ints: TypeAlias = npt.NDArray[np.int64]
@@ -42,9 +43,7 @@ def refuse_options(options: dict[str, Any], known: str) -> None:
 
 
 def leaves(fields: Any) -> list[Field]:
-    if isinstance(fields, Field):
-        return [fields]
-    return [leaf for inner in fields.values() for leaf in leaves(inner)]
+    return list(flattened({"": fields}).values())
 
 
 def row_bytes(schema: Schema) -> int:
@@ -56,7 +55,7 @@ def deepest_stack(schema: Schema) -> int:
 
 
 def lane_bits(lanes: int) -> int:
-    """An id is a row's number, above so many bits for its lane."""
+    """The low bits of an id that hold its lane. The bits above them hold its row's number."""
     return (lanes - 1).bit_length()
 
 
@@ -71,7 +70,7 @@ def lane_rows(
 ) -> int:
     """The rows in which a lane keeps `steps` steps and their episodes' first observations.
 
-    Without a length or leave to `guess` one, every step may begin an episode.
+    Without an `episode_length`, and unless it may `guess` one, every step gets room to begin one.
     """
     stack, starts = deepest_stack(schema), steps
     if episode_length is not None or guess:
@@ -82,13 +81,18 @@ def lane_rows(
 
 
 def as_given(priorities: Any) -> Any:
-    """Stored priorities, less what writing them adds again."""
+    """Stored priorities without the epsilon, which writing them will add again."""
     return (priorities.astype(np.float64) - _PRIORITY_EPSILON).clip(0)
 
 
 def steps_held(buffer: Buffer, most: int) -> Ints:
     """For each lane, up to `most`."""
     return np.array([min(lane["steps"], most) for lane in buffer.stats()["lanes"]], np.int64)
+
+
+def writer_pids(buffer: Buffer) -> list[int | None]:
+    """For each lane, the process that writes it."""
+    return [lane["writer_pid"] for lane in buffer.stats()["lanes"]]
 
 
 def chunks(steps: Ints, schema: Schema) -> list[Ints]:

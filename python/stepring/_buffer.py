@@ -40,7 +40,7 @@ class Buffer:
     def _native(self) -> _core.Buffer:
         if self._open is None:
             raise Closed("this buffer is closed; attach to it again")
-        if (moved := _core.moved_buffer(self._open)) is not None:
+        if (moved := self._open.moved()) is not None:
             Buffer.__init__(self, moved)
         return self._open
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import Batch, Buffer, NoFreeLane
-from ._adapters import Ints
+from ._adapters import Ints, writer_pids
 
 
 class LaneWriters:
@@ -47,10 +47,10 @@ class LaneWriters:
     def adopt(self, buffer: Buffer, all_ours: bool) -> None:
         """Count the steps in the lanes that have no writer as this adapter's."""
         self.has_all_lanes = all_ours
-        self._written = {lane for lane, pid in enumerate(_writer_pids(buffer)) if pid is None}
+        self._written = {lane for lane, pid in enumerate(writer_pids(buffer)) if pid is None}
 
     def has_rivals(self, buffer: Buffer) -> bool:
-        return sum(pid is not None for pid in _writer_pids(buffer)) > len(self._own_writers())
+        return sum(pid is not None for pid in writer_pids(buffer)) > len(self._own_writers())
 
     def writer(self, buffer: Buffer, env: int) -> Any:
         """The writer for `env`, for the length of a `with` block."""
@@ -83,7 +83,7 @@ class LaneWriters:
 
     def _own_lanes(self, buffer: Buffer) -> set[int]:
         held = {writer.lane for writer in self._own_writers().values()}
-        pids = _writer_pids(buffer)
+        pids = writer_pids(buffer)
         if not self.shared:
             return held | {lane for lane in self._written if pids[lane] is None}
         children = {None, *(child.pid for child in multiprocessing.active_children())}
@@ -115,10 +115,6 @@ class LaneWriters:
             for writer, batches in zip(writers, steps.values(), strict=True):
                 for batch in batches:
                     writer.extend(batch)
-
-
-def _writer_pids(buffer: Buffer) -> list[int | None]:
-    return [lane["writer_pid"] for lane in buffer.stats()["lanes"]]
 
 
 def _claim(buffer: Buffer, lane: int | None) -> Any:

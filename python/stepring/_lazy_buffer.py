@@ -20,7 +20,7 @@ from . import (
     create,
     load,
 )
-from ._adapters import Name, deepest_stack, lane_rows, scratch_file, whole_number
+from ._adapters import Name, deepest_stack, lane_rows, scratch_file, whole_number, writer_pids
 
 
 class LazyBuffer:
@@ -28,31 +28,43 @@ class LazyBuffer:
 
     A buffer that has the name already is written to only with `resume`, or while it has no steps.
     One that another run is still writing may be read, and with `join_live` written too.
-    `shared` says that other processes write to it, so that it can never move.
+    Other processes then write to it, as they do to `extra_lanes`.
     """
 
     def __init__(
         self,
         name: Name,
-        *,
         resume: bool = False,
-        shared: bool = False,
+        *,
         join_live: bool = False,
+        extra_lanes: int = 0,
         episode_length: int | None = None,
     ) -> None:
+        self.extra_lanes = whole_number("extra_lanes", extra_lanes, 0)
+        if extra_lanes and name is None:
+            raise SchemaError("extra_lanes needs a name, by which other processes can attach")
         if resume and name is None:
             raise SchemaError("resume needs the name of the buffer to go on from")
         if episode_length is not None:
             episode_length = whole_number("episode_length", episode_length, 1)
         self.name, self.resume, self.episode_length = name, resume, episode_length
-        self.shared, self.join_live = shared, join_live
-        #: Whether anything but the adapter may hold the buffer, and would be left behind by a move.
-        self.is_watched = name is not None
-        #: The buffer as it was last found, and samplers of it, which go when it is replaced.
+        self.shared, self.join_live = join_live or extra_lanes > 0, join_live
+        #: Whether anything but the adapter may hold the buffer.
+        self.is_exposed = name is not None
+        #: The buffer as it was last found.
         self.current: Buffer | None = None
-        self.samplers: dict[Any, Any] = {}
+        self._cache: dict[Any, Any] = {}
+        self._cached_for: object = None
         self._is_ours = False
         self._name_is_left_over = not resume and _is_left_over(self._named())
+
+    @property
+    def cache(self) -> dict[Any, Any]:
+        """For samplers, and all else that holds only until the buffer is replaced or moves."""
+        native = None if self.current is None else self.current._native
+        if native is not self._cached_for:
+            self._cached_for, self._cache = native, {}
+        return self._cache
 
     def check_name(self) -> None:
         """Refuse now a name that the first write would refuse because an earlier run left it."""
@@ -82,7 +94,8 @@ class LazyBuffer:
             if self.name is not None and self.current.name is None:
                 self._take_name(self.current)
         elif (found := self._named() if self.current is None else self.current) is None:
-            guess = not self.shared and (not self.is_watched or _has_stacks(schema))
+            # A move ends the samplers that others have made, so only stacks are worth the risk.
+            guess = not self.shared and (not self.is_exposed or deepest_stack(schema) > 1)
             rows = lane_rows(schema, steps, lanes, self.episode_length, guess) + spare_rows
             self.use(create(self.name, schema, rows * lanes, lanes, exist_ok=self.join_live))
         elif self._may_write(found):
@@ -103,8 +116,6 @@ class LazyBuffer:
 
     def use(self, buffer: Buffer) -> None:
         """Make `buffer` this run's own. One without a name gets the name at the next `open`."""
-        if buffer is not self.current:
-            self.samplers = {}
         self.current, self._is_ours = buffer, True
 
     def snapshot(self) -> npt.NDArray[np.uint8] | None:
@@ -160,19 +171,11 @@ class LazyBuffer:
         )
 
 
-def _has_stacks(schema: Schema) -> bool:
-    return schema.has_episodes and deepest_stack(schema) > 1
-
-
 def _is_left_over(buffer: Buffer | None) -> bool:
     """Whether it has had steps, and nobody writes to it any more."""
     if buffer is None or buffer.steps_written == 0:
         return False
-    if os.getpid() in _writers(buffer):
+    if os.getpid() in writer_pids(buffer):
         # Trainers are full of reference cycles, so one that was dropped may still hold its lanes.
         gc.collect()
-    return not _writers(buffer)
-
-
-def _writers(buffer: Buffer) -> set[int]:
-    return {lane["writer_pid"] for lane in buffer.stats()["lanes"]} - {None}
+    return not any(writer_pids(buffer))

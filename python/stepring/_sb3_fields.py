@@ -96,9 +96,5 @@ def formed(value: Any, forms: Mapping[str, tuple[Any, Any]]) -> Any:
     return {key: np.asarray(value[key], it).reshape(shape) for key, (it, shape) in forms.items()}
 
 
-def in_forms(steps: dict[str, Any], forms: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
-    return steps | {key: formed(steps[key], forms) for key in ("obs", "next_obs")}
-
-
 def _divides(frames: int, space: Any) -> bool:
     return bool(space.shape) and space.shape[0] % frames == 0

@@ -31,14 +31,10 @@ from ._adapters import (
     whole_number,
 )
 from ._errors import Gone
-from ._growing import GrowingWriter, Moved
 from ._lane_writers import LaneWriters
 from ._lazy_buffer import LazyBuffer
 from ._paths import flattened, nested
 
-# A move gives steps new ids. An adapter's index has the number of moves above this many bits, so
-# that one from before a move still finds its step, and never another.
-_ID_BITS = 52
 # The schema of a file that was saved before the first write.
 _NO_FIELDS = Schema.table({"no_fields_yet": Field((), "bool")})
 
@@ -65,10 +61,9 @@ class StepStore:
         self._size = None if size is None else whole_number("size", size, 1)
         self._lanes = None if lanes is None else whole_number("lanes", lanes, 1)
         self._sampling, self._home = sampling, os.getpid()
-        self._lazy = LazyBuffer(name, resume=resume or size is None, shared=True, join_live=True)
+        self._lazy = LazyBuffer(name, resume or size is None, join_live=True)
         self._lazy.check_name()
         self._writers = LaneWriters()
-        self._moves: list[Moved] = []
         self._has_room = size is None
         #: The steps ever written, less the buffer's own count of them.
         self.uncounted = 0
@@ -115,7 +110,7 @@ class StepStore:
 
     def expose(self) -> Buffer:
         """The buffer, for a user who may keep it."""
-        self._lazy.is_watched = True
+        self._lazy.is_exposed = True
         return self.get()
 
     def open(self, schema: Schema, envs: int = 1) -> Buffer:
@@ -147,31 +142,18 @@ class StepStore:
         self._has_room = True
 
     def add(self, row: Any, priority: Any) -> int:
-        """Write a step, and give its index."""
+        """Write a step, and give its id."""
         with self._writers.writer(self.get(), 0) as writer:
-            return int(self.index_of(writer.add(row, priority=priority)))
+            return int(writer.add(row, priority=priority))
 
     def extend(self, rows: Batch, envs: int) -> Any:
-        """Write the steps of `envs` environments, one after another, and give their indices."""
-        return self.index_of(self._writers.extend(self.get(), rows, envs))
+        """Write the steps of `envs` environments, one after another, and give their ids."""
+        return self._writers.extend(self.get(), rows, envs)
 
-    def index_of(self, ids: Any) -> Any:
-        return ids + (len(self._moves) << _ID_BITS) if self._moves else ids
-
-    def ids_of(self, index: Any) -> Any:
-        """The ids that these indices have now, and -1 for steps that a move left behind."""
-        index = np.asarray(index)
-        if not self._moves:
-            return index
-        era, ids = np.divmod(index, 1 << _ID_BITS)
-        for number, moved in enumerate(self._moves):
-            ids = np.where(era <= number, moved.new_ids(ids), ids)
-        return np.where((era < 0) | (era > len(self._moves)), -1, ids)
-
-    def read(self, index: Any) -> Batch:
-        """The steps with these indices. KeyError if one is gone."""
-        if ((ids := self.ids_of(index)) < 0).any():
-            raise Gone(f"the buffer holds no step with the index {np.asarray(index)[ids < 0][0]}")
+    def read(self, ids: Any) -> Batch:
+        """The steps with these ids. KeyError if one is gone, or is -1."""
+        if ((ids := np.asarray(ids)) < 0).any():
+            raise Gone(f"the buffer holds no step with the index {ids[ids < 0][0]}")
         return self.get().get(ids)
 
     def listing(self, *keys: str) -> Batch:
@@ -184,18 +166,18 @@ class StepStore:
     def sampler(self, order: Any, fields: Any = None) -> Any:
         """This process's sampler for `order`."""
         buffer, key = self.get(), (os.getpid(), order)
-        if key not in self._lazy.samplers:
+        if (sampler := self._lazy.cache.get(key)) is None:
             newest = self._lane_steps(buffer.lanes)
-            self._lazy.samplers[key] = buffer.sampler(
+            sampler = self._lazy.cache[key] = buffer.sampler(
                 order=order,
                 fields=fields,
                 newest=newest if newest * buffer.lanes < buffer.capacity else None,
                 **self._sampling,
             )
-        return self._lazy.samplers[key]
+        return sampler
 
     def drop_samplers(self) -> None:
-        self._lazy.samplers.clear()
+        self._lazy.cache.clear()
 
     def __len__(self) -> int:
         if (buffer := self.find()) is None:
@@ -219,7 +201,7 @@ class StepStore:
 
     def add_fields(self, fields: dict[str, Field], keys: Any) -> None:
         """Move to a buffer that also has `fields`, which are zero in the steps so far."""
-        old, written = self.get(), self.steps_written
+        old = self.get()
         if not self.can_add_fields():
             raise SchemaError(
                 f"{sorted(keys)} are new to the buffer or have a new type, and its fields are "
@@ -230,19 +212,10 @@ class StepStore:
             schema = Schema(both.pop("obs"), both.pop("action"), both.pop("reward"), both)
         else:
             schema = Schema.table(both)
-
-        def widened(steps: Batch) -> Batch:
-            for path, field in fields.items():
-                steps[path] = np.zeros((len(steps), *field.shape), field.dtype)
-            return steps
-
         self._writers.release()
-        mover = GrowingWriter(self._lazy, old.lanes, self._lane_steps(old.lanes))
-        try:
-            self._moves.append(mover.move(schema, widened))
-        finally:
-            mover.writer.close()
-        self.uncounted = written - self.get().steps_written
+        with old.vector_writer(old.lanes, autoreset="disabled", timeout=0):
+            old._native.move_to(schema._json, old.capacity).close()
+        self.drop_samplers()
 
     def clear(self) -> None:
         """Drop the steps of this adapter's own lanes, and give those back."""
@@ -269,7 +242,7 @@ class StepStore:
         loaded, old = load(path), self.find()
         if loaded.schema == _NO_FIELDS:
             return self.clear()
-        in_place = old is not None and (self._lazy.is_watched or self._may_be_in_a_child())
+        in_place = old is not None and (self._lazy.is_exposed or self._may_be_in_a_child())
         if old is not None and old.schema != loaded.schema:
             ours, theirs = flattened(old.schema.fields), flattened(loaded.schema.fields)
             if in_place or (keep_fields and (ours | theirs != theirs | ours)):
@@ -292,9 +265,8 @@ class StepStore:
             if loaded.capacity == rows:
                 return loaded
             if loaded.capacity < rows and (held.max() <= steps or held.min() >= steps):
-                with scratch_file() as path:
-                    loaded.save(path)
-                    return create(None, loaded.schema, rows, loaded.lanes, restore=path)
+                loaded._native.move_to(loaded.schema._json, rows).close()
+                return loaded
         lanes = lanes or loaded.lanes
         rows = most_lane_rows(loaded.schema, self._lane_steps(lanes)) * lanes
         resized = create(None, loaded.schema, rows, lanes)
@@ -309,7 +281,7 @@ class StepStore:
             self.open(buffer.schema, buffer.lanes)
         except Error:
             # The name could not be had, and there was no buffer before.
-            self._lazy = LazyBuffer(self._lazy.name, shared=True, join_live=True)
+            self._lazy = LazyBuffer(self._lazy.name, join_live=True)
             raise
         self._writers.adopt(self.get(), all_ours=self._lanes is None)
 
@@ -340,7 +312,7 @@ class StepStore:
             "lanes": self._lanes,
             "sampling": self._sampling,
         }
-        state = {"uncounted": self.uncounted, "moves": [tuple(moved) for moved in self._moves]}
+        state = {"uncounted": self.uncounted}
         if not as_handle:
             settings |= {"name": None, "size": self.size}
             return state | {"settings": settings, "snapshot": self.snapshot()}
@@ -352,9 +324,11 @@ class StepStore:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> StepStore:
         settings, buffer = state["settings"], state.get("buffer")
-        # A handle finds its buffer by itself, whatever has become of the name.
-        store = cls(**settings | ({} if buffer is None else _by_handle(settings, buffer)))
-        if buffer is not None:
+        if buffer is None:
+            store = cls(**settings)
+        else:
+            # A handle finds its buffer by itself, whatever has become of the name.
+            store = cls(None, buffer.capacity, settings["lanes"], settings["sampling"])
             store._lazy.use(buffer)
             store._size, store._has_room = settings["size"], True
         if "buffer" in state:
@@ -366,14 +340,9 @@ class StepStore:
             store._has_room = True
             store._writers.adopt(store.get(), all_ours=store._lanes is None)
         store.uncounted = state.get("uncounted", 0)
-        store._moves = [Moved(*moved) for moved in state.get("moves", ())]
         return store
 
 
 def _as_written(steps: Batch) -> Batch:
     steps["priority"] = as_given(steps.priority)
     return steps
-
-
-def _by_handle(settings: dict[str, Any], buffer: Buffer) -> dict[str, Any]:
-    return {"name": None, "resume": False, "size": settings["size"] or buffer.capacity}

@@ -176,9 +176,9 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         stored = self._stored(meta or {})
         replaces_meta = meta is not None and (stored or priority is None)
         if replaces_meta and (row := self._row(take_apart(stored, "meta"))):
-            self._steps.get().update(self._steps.ids_of(int(index)), row)
+            self._steps.get().update(int(index), row)
         if priority is not None:
-            step = self._steps.ids_of(int(index))
+            step = int(index)
             return bool(self._steps.get().update_priorities(step, abs(priority) + _EPSILON))
         try:
             return bool(self._steps.read([int(index)]))
@@ -312,7 +312,7 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
                     meta["priority_IS"] = weight
                     if is_mapping(data):
                         data["priority_IS"] = tensor
-        indices = map(str, self._steps.index_of(batch.id).tolist())
+        indices = map(str, batch.id.tolist())
         return list(map(base.BufferedData, datas, indices, metas))
 
     def _priority_meta(self, batch: sr.Batch) -> list[dict[str, Any]]:

@@ -33,7 +33,7 @@ from gymnasium import spaces  # noqa: E402
 from stable_baselines3.common import buffers, preprocessing, type_aliases, utils  # noqa: E402
 
 from . import _sb3_fields as fields  # noqa: E402
-from ._sb3_fields import by_key, formed, in_forms  # noqa: E402
+from ._sb3_fields import by_key, formed  # noqa: E402
 
 __all__ = ["ReplayBuffer"]
 
@@ -105,9 +105,6 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         if n_steps > self._steps:
             raise SchemaError(f"n_steps is {n_steps}, and an env keeps {self._steps} steps")
 
-        self._lanes = self._envs + _adapters.whole_number("extra_lanes", extra_lanes, 0)
-        if extra_lanes and name is None:
-            raise SchemaError("extra_lanes needs a name, by which other processes can attach")
         self._frame_stack = frame_stack
         self._declared = fields.declared_fields(
             self._spaces, 1 if frame_stack is None else frame_stack
@@ -115,10 +112,10 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self._action = Field(action_space.shape or (), self._maybe_cast_dtype(action_space.dtype))
         # Loading a model calls this too, so nothing is created or refused before the first step.
         self._rows = LazyBuffer(
-            name, resume=resume, shared=extra_lanes > 0, episode_length=episode_length
+            name, resume, extra_lanes=extra_lanes, episode_length=episode_length
         )
+        self._lanes = self._envs + self._rows.extra_lanes
         self._writer: GrowingWriter | None = None
-        self._checked: Buffer | None = None
         #: How far `_written` is ahead of the steps since the last reset.
         self._uncounted = 0
         self._stored_forms: dict[str, tuple[Any, Any]] = {}
@@ -129,7 +126,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     @property
     def buffer(self) -> Buffer:
         """The stepring buffer. For images without `frame_stack`, only the first step creates it."""
-        self._rows.is_watched = True
+        self._rows.is_exposed = True
         if self._find() is None and not self._guessed_keys():
             self._open(self._declared)
         return self._rows.get()
@@ -195,7 +192,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             terminated, truncated = terminated & ~truncated, terminated & truncated
         writer = self._writer or self._start(obs, next_obs)
         if not writer.room:
-            self._moving(writer.make_room)
+            writer.make_room()
         row = {
             "obs": formed(obs, self._stored_forms),
             "next_obs": formed(next_obs, self._stored_forms),
@@ -209,7 +206,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         except SchemaError:
             if not self._unstack(writer, row):
                 raise
-            writer.writer.add(in_forms(row, self._stored_forms))
+            ReplayBuffer.add(self, obs, next_obs, action, reward, done, infos)
         else:
             writer.room -= 1
 
@@ -282,13 +279,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def _sampler(self, purpose: str, unit: Callable[[], Any]) -> Sampler:
         key = (purpose, self.n_steps, self.gamma)
-        if key not in self._rows.samplers:
+        sampler: Sampler | None = self._rows.cache.get(key)
+        if sampler is None:
             self._find()
             buffer = self._rows.get()
             # An algorithm's `seed` reaches its buffer through NumPy's global generator.
             seed = int(np.random.randint(2**62))
-            self._rows.samplers[key] = buffer.sampler(unit(), seed=seed, newest=self._steps)
-        sampler: Sampler = self._rows.samplers[key]
+            sampler = self._rows.cache[key] = buffer.sampler(unit(), seed=seed, newest=self._steps)
         return sampler
 
     def _written(self) -> int:
@@ -303,7 +300,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def _find(self) -> Buffer | None:
         """The buffer, if there is one yet. Each new one is checked against the spaces."""
         buffer = self._rows.find()
-        if buffer is not None and buffer is not self._checked:
+        if buffer is not None and "checked" not in self._rows.cache:
             self._rows.check_size(buffer, self._steps, self._lanes)
             stored = by_key(buffer.schema.obs)
             fits = all(fields.holds(stored.get(key), it) for key, it in self._spaces.items())
@@ -314,7 +311,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                     f"{str(self._rows.name)!r} holds {buffer.schema}, and this trainer needs "
                     f"{self._schema(self._declared)}: choose another name, or remove that buffer"
                 )
-            self._checked = buffer
+            self._rows.cache["checked"] = True
             self._stored_forms = {
                 key: (it.dtype, (-1, *[it.stack] * (it.stack > 1), *it.shape))
                 for key, it in stored.items()
@@ -348,18 +345,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             key: fields.seen_field(self._spaces[key], before[key], after[key])
             for key in self._guessed_keys()
         }
-        writer = self._claim(self._declared | seen)
-        if self.n_steps > 1:
-            self._moving(lambda: writer.rejoin(formed(obs, self._stored_forms)))
-        return writer
-
-    def _moving(self, change: Callable[[], object]) -> None:
-        """Run what may move the steps to a buffer that counts only those that it was given."""
-        written = self._rows.get().steps_written
-        change()
-        if self._rows.current is not self._checked:
-            self._uncounted += self._rows.get().steps_written - written
-            self._find()
+        return self._claim(self._declared | seen)
 
     def _unstack(self, writer: GrowingWriter, row: dict[str, Any]) -> bool:
         """Move to whole observations for the keys that `row` shows to be no stacks, if any are."""
@@ -377,9 +363,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                 "the observations are no stacks of frames, and a buffer with extra_lanes cannot "
                 "change its fields: start again with frame_stack=1"
             )
-        forms = self._stored_forms | {key: (None, (-1, *it.shape)) for key, it in whole.items()}
-        schema = self._schema({**stored, **whole})
-        self._moving(lambda: writer.move(schema, lambda steps: in_forms(steps.to_dict(), forms)))
+        writer.move(self._schema({**stored, **whole}))
+        self._find()
         return True
 
     def __getstate__(self) -> Stored:

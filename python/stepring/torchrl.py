@@ -187,10 +187,7 @@ class ReplayBuffer(HandleInChildren):
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of the steps with these ids, skipping those that are gone."""
-        ids, priority = (
-            self._steps.ids_of(_arrays.to_numpy(index).ravel()),
-            _arrays.to_numpy(priority),
-        )
+        ids, priority = _arrays.to_numpy(index).ravel(), _arrays.to_numpy(priority)
         priority = np.broadcast_to(priority.ravel(), ids.shape) if priority.size == 1 else priority
         self._steps.get().update_priorities(ids, priority.ravel())
 
@@ -282,7 +279,7 @@ class ReplayBuffer(HandleInChildren):
             entries = self._entries(flat)
             changes = self._layout.changes(entries, self._steps.read(index.ravel()))
             if changes:
-                self._steps.get().update(self._steps.ids_of(index.ravel()), Batch(changes))
+                self._steps.get().update(index.ravel(), Batch(changes))
 
     def set_at_(self, key: Any, value: Any, index: Any) -> ReplayBuffer:
         """Rewrite one entry of some steps."""
@@ -371,7 +368,7 @@ class ReplayBuffer(HandleInChildren):
                 raise SchemaError(f"steps lie along one axis, and {index!r} has {len(index)}")
             (index,) = index
         if index is Ellipsis or isinstance(index, slice):
-            return self._steps.index_of(self._steps.listing().id[index])
+            return self._steps.listing().id[index]
         index = _arrays.to_numpy(index)
         if index.dtype == bool:
             return self._index_for(...)[index]
@@ -387,7 +384,7 @@ class ReplayBuffer(HandleInChildren):
         return None if errors is None else errors.detach().reshape(len(flat), -1).abs().amax(1)
 
     def _tensordict(self, batch: Batch) -> Any:
-        added = {"index": self._steps.index_of(batch.id)}
+        added = {"index": batch.id}
         if "weight" in batch:
             added["priority_weight"] = batch.weight
         return self._layout.tensordict(batch, added, self.device)

@@ -194,6 +194,25 @@ impl PyBuffer {
             .map(Into::into)
     }
 
+    /// The buffer that has the steps now, if they have moved.
+    fn moved(&self) -> Result<Option<Self>> {
+        let follow = |mut moved: crate::Buffer| moved.follow().map(|()| Self(moved));
+        self.0.lanes.segment().has_ended().then(|| follow(self.0.clone())).transpose()
+    }
+
+    fn move_to(&self, py: Python<'_>, schema: &str, capacity: usize) -> Result<PyVectorWriter> {
+        let schema = Schema::from_json(schema.as_bytes())?;
+        long_work(py, || self.0.move_to(&schema, capacity)).map(Into::into)
+    }
+
+    fn continuing_writer(&self) -> Result<PyVectorWriter> {
+        self.0.continuing_writer(|_| true).map(Into::into)
+    }
+
+    fn room_for(&self, steps: u64, most_rows: u64) -> (u64, u64) {
+        self.0.room_for(steps, most_rows)
+    }
+
     fn sampler(&self, arguments: &Object<'_>) -> PyResult<PySampler> {
         let mut builder = self.0.sampler();
         configure(&mut builder, arguments)?;

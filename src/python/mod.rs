@@ -20,7 +20,6 @@ mod exit;
 mod forks;
 mod formats;
 mod mix;
-mod moving;
 mod options;
 mod out;
 mod progress;
@@ -84,10 +83,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(formats::load, module)?)?;
     module.add_function(wrap_pyfunction!(formats::read_tianshou, module)?)?;
     module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
-    module.add_function(wrap_pyfunction!(moving::continuing_writer, module)?)?;
-    module.add_function(wrap_pyfunction!(moving::move_steps, module)?)?;
-    module.add_function(wrap_pyfunction!(moving::moved_buffer, module)?)?;
-    module.add_function(wrap_pyfunction!(moving::room_for, module)?)?;
     module.add_function(wrap_pyfunction!(remove, module)?)?;
     module.add_function(wrap_pyfunction!(replace::make_folder, module)?)?;
     module.add_function(wrap_pyfunction!(replace::replace_file, module)?)?;

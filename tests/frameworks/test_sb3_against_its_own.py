@@ -17,8 +17,6 @@ PLACE, ACTIONS = spaces.Box(-1e6, 1e6, (1,)), spaces.Discrete(3)
 FRAMES = spaces.Box(0, 255, (4, 2, 2), np.uint8)
 ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
-pytestmark = pytest.mark.filterwarnings("ignore:the steps have moved")
-
 
 @pytest.fixture
 def no_free_rows(monkeypatch):
@@ -107,8 +105,7 @@ def held(name):
 @pytest.mark.parametrize("in_a_file", [False, True])
 def test_a_named_buffer_keeps_its_name_when_it_moves(in_a_file, tmp_path):
     name = tmp_path / "run" if in_a_file else "run"
-    with pytest.warns(UserWarning, match="have moved"):
-        filled(range(0, 300, 2), name=name, episode_length=50)
+    filled(range(0, 300, 2), name=name, episode_length=50)
     assert held(name)[-100:] == list(range(100, 300, 2))
     assert len(list(tmp_path.iterdir())) + len(sr.list_buffers()) == 1
 

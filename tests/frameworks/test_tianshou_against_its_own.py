@@ -15,8 +15,6 @@ import stepring as sr
 import stepring.tianshou as ours
 from stepring import _adapters
 
-pytestmark = pytest.mark.filterwarnings("ignore:the steps have moved")
-
 
 @pytest.fixture(autouse=True)
 def no_free_rows(monkeypatch):

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import h5py
 import numpy as np
 from tianshou import data
 
@@ -18,13 +17,6 @@ from ._columns import SHARED, batch_of, to_stepring, to_tianshou
 from ._objects import read_objects
 from ._writing import Writing
 
-# Each option, with the attribute that holds it.
-_OPTIONS = {
-    "stack_num": "stack_num",
-    "save_only_last_obs": "_save_only_last_obs",
-    "sample_avail": "_sample_avail",
-}
-_PRIORITY_OPTIONS = {"alpha": "_alpha", "beta": "_beta", "weight_norm": "_weight_norm"}
 _KEPT_AS_THEY_ARE = ("reward", "terminated", "truncated", "has_next")
 
 
@@ -103,8 +95,9 @@ def load(
     if device not in (None, "cpu"):
         raise SchemaError(f"device is {device!r}, but steps are kept as arrays: leave it out")
     path = os.path.expanduser(path)
-    arguments, oldest_slots = _settings(cls, path)
-    buffer = cls(**arguments | options)
+    settings, lanes, pickles = _core.read_tianshou(path)
+    buffer = cls(**_arguments(cls, path, settings, len(lanes)) | options)
+    oldest_slots = {lane: oldest for lane, (steps, oldest) in enumerate(lanes) if steps}
     if buffer._buffer is not None:
         raise AlreadyExists(f"{options['name']!r} exists: remove it, or choose another name")
     if not oldest_slots:
@@ -115,7 +108,16 @@ def load(
         # It warns of the columns that it leaves out, and each of those is read or refused below.
         warnings.simplefilter("ignore")
         source = load_rows(path)
-    objects = _object_columns(path, leave_out)
+    objects = {}
+    for name in (it for it in pickles if it.partition("/")[0] not in SHARED):
+        column = read_objects(pickles[name])
+        if column is not None and column.shape[:1] == (settings["maxsize"],):
+            objects[name] = column.reshape(len(lanes), -1, *column.shape[1:])
+        elif name not in leave_out:
+            raise FormatError(
+                f"{name!r} in {str(path)!r} holds Python objects, which only running its "
+                f"pickle could make: pass leave_out=[{name!r}] to do without it"
+            )
     try:
         for lane, oldest in oldest_slots.items():
             _load_lane(buffer, source, lane, oldest, objects)
@@ -124,29 +126,6 @@ def load(
             remove(buffer._rows.name)
         raise
     return buffer
-
-
-def _object_columns(path: str, leave_out: Collection[str]) -> dict[str, Any]:
-    """The local columns that Tianshou pickled, by their paths, each with a row for every lane."""
-    columns = {}
-    with h5py.File(path, "r") as file:
-        names: list[str] = []
-        file["_meta"].visit(names.append)
-        lanes = len(file["_lengths"]) if "_lengths" in file else 1
-        for name in names:
-            member = file["_meta"][name]
-            is_array = member.attrs.get("__data_type__") in ("ndarray", "Tensor")
-            if isinstance(member, h5py.Group) or is_array or name.partition("/")[0] in SHARED:
-                continue
-            column = read_objects(member[()].tobytes())
-            if column is not None and column.shape[:1] == (file.attrs["maxsize"],):
-                columns[name] = column.reshape(lanes, -1, *column.shape[1:])
-            elif name not in leave_out:
-                raise FormatError(
-                    f"{name!r} in {str(path)!r} holds Python objects, which only running its "
-                    f"pickle could make: pass leave_out=[{name!r}] to do without it"
-                )
-    return columns
 
 
 def _load_lane(
@@ -173,37 +152,30 @@ def _load_lane(
     buffer._episodes[lane] = total, length, start
 
 
-def _settings(cls: Any, path: str) -> tuple[dict[str, Any], dict[int, int]]:
-    """The constructor's arguments, and the oldest slot of each lane that has steps."""
-    with h5py.File(path, "r") as file:
-        found = {key: np.asarray(value).tolist() for key, value in file.attrs.items()}
-        if not {"maxsize", *_OPTIONS.values()} <= found.keys() or "last_index" not in file:
-            raise FormatError(
-                f"{str(path)!r} is not from save_hdf5 of Tianshou 0.4 or newer: use stepring.load"
-            )
-        newest = file["last_index"][()].tolist()
-        held = file["_lengths"][()].tolist() if "_lengths" in file else [found["_size"]]
-    if "cached_buffer_num" in found:
+def _arguments(cls: Any, path: str, settings: dict[str, float], lanes: int) -> dict[str, Any]:
+    """What the constructor needs to make a buffer like the one that was saved."""
+    if not {"maxsize", "stack_num", "_save_only_last_obs", "_sample_avail"} <= settings.keys():
+        raise FormatError(
+            f"{str(path)!r} is not from save_hdf5 of Tianshou 0.4 or newer: use stepring.load"
+        )
+    if "cached_buffer_num" in settings:
         raise FormatError(f"{str(path)!r} is from a CachedReplayBuffer: use stepring.load")
-
-    arguments = {option: found[key] for option, key in _OPTIONS.items()}
-    arguments["ignore_obs_next"] = not found.get("_save_obs_next", True)
-    if issubclass(cls, data.PrioritizedReplayBuffer):
-        if "_alpha" not in found:
-            raise FormatError(f"{str(path)!r} has no priorities: load it with a uniform class")
-        arguments |= {name: found[key] for name, key in _PRIORITY_OPTIONS.items() if key in found}
-    if issubclass(cls, data.ReplayBufferManager):
-        arguments |= {"total_size": found["maxsize"], "buffer_num": len(held)}
-    elif len(held) == 1:
-        arguments["size"] = found["maxsize"]
-    else:
-        raise FormatError(f"{str(path)!r} has {len(held)} lanes: load it with a vector class")
-    size = found["maxsize"] // len(held)
-    return arguments, {
-        lane: (newest[lane] + 1) % size if steps == size else 0
-        for lane, steps in enumerate(held)
-        if steps
+    arguments: dict[str, Any] = {
+        "stack_num": int(settings["stack_num"]),
+        "save_only_last_obs": bool(settings["_save_only_last_obs"]),
+        "sample_avail": bool(settings["_sample_avail"]),
+        "ignore_obs_next": not settings.get("_save_obs_next", True),
     }
+    if issubclass(cls, data.PrioritizedReplayBuffer):
+        if "_alpha" not in settings:
+            raise FormatError(f"{str(path)!r} has no priorities: load it with a uniform class")
+        arguments |= {"alpha": settings["_alpha"], "beta": settings["_beta"]}
+        arguments["weight_norm"] = bool(settings.get("_weight_norm", True))
+    if issubclass(cls, data.ReplayBufferManager):
+        return arguments | {"total_size": int(settings["maxsize"]), "buffer_num": lanes}
+    if lanes > 1:
+        raise FormatError(f"{str(path)!r} has {lanes} lanes: load it with a vector class")
+    return arguments | {"size": int(settings["maxsize"])}
 
 
 def _parts(source: Buffer, lane: int) -> Iterator[tuple[dict[str, Any], Any]]:

@@ -66,15 +66,16 @@ class ReplayBuffer(Writing):
         return Uniform()
 
     def _ensure_sampler(self) -> Sampler:
-        if "draws" not in self._rows.samplers:
-            self._rows.samplers["draws"] = self._get().sampler(
+        buffer = self._get()
+        sampler: Sampler | None = self._rows.cache.get("draws")
+        if sampler is None:
+            sampler = self._rows.cache["draws"] = buffer.sampler(
                 Transitions(min_step=(self.options["stack_num"] - 1) * self._sample_avail),
                 self._order(),
                 seed=int(self._random_state.randint(2**62)),
                 fields=[*SHARED.values(), "priority"],
                 newest=self._slots.size,
             )
-        sampler: Sampler = self._rows.samplers["draws"]
         return sampler
 
     def _draw(self, count: int) -> tuple[Batch, Ints]:

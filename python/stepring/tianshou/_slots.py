@@ -11,7 +11,6 @@ import numpy as np
 import numpy.typing as npt
 
 from .._adapters import Ints, lane_bits
-from .._growing import Moved
 
 
 # The first release's pickles name this class, and hold its `ids`, `unfinished`, `written` and
@@ -36,14 +35,6 @@ class Slots:
         self._by_row = np.zeros(lane_rows << self._lane_bits, np.int64)
         held = np.flatnonzero(self.ids >= 0)
         self._by_row[self.ids[held] % len(self._by_row)] = held
-
-    def follow(self, moved: Moved, lane_rows: int) -> None:
-        """Keep every step in its slot, now that the steps have new ids."""
-        self.ids, self.newest = moved.new_ids(self.ids), moved.new_ids(self.newest)
-        self.fit(lane_rows)
-        # A move joins the two sides of a cut if the observations follow one another.
-        cuts = np.flatnonzero(self.unfinished)
-        self.unfinished[cuts] = self.neighbours(cuts, 1) == cuts
 
     def clear(self, lanes: list[int]) -> None:
         self.ids.reshape(self.lanes, -1)[lanes] = -1

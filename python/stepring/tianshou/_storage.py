@@ -46,15 +46,10 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
         )
         size = _adapters.whole_number("size", size, 1)
         stack_num = _adapters.whole_number("stack_num", stack_num, 1)
-        extra_lanes = _adapters.whole_number("extra_lanes", extra_lanes, 0)
-        if extra_lanes and name is None:
-            raise SchemaError("extra_lanes needs a name, by which other processes can attach")
-        rows = LazyBuffer(
-            name, resume=resume, shared=extra_lanes > 0, episode_length=episode_length
-        )
+        rows = LazyBuffer(name, resume, extra_lanes=extra_lanes, episode_length=episode_length)
         rows.check_name()
         options = (stack_num, ignore_obs_next, save_only_last_obs, sample_avail, random_seed)
-        self._set_up(rows, size, vars(self).get("buffer_num", 1) + extra_lanes, options)
+        self._set_up(rows, size, vars(self).get("buffer_num", 1) + rows.extra_lanes, options)
         self._catch_up()
 
     def _set_up(self, rows: LazyBuffer, size: int, lanes: int, options: tuple[Any, ...]) -> None:
@@ -113,7 +108,7 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
     def _held(self) -> Ints:
         self._catch_up()
         held = np.minimum(self._slots.written, self._slots.size)
-        if self._buffer is not None and (self._rows.is_watched or self._writer is None):
+        if self._buffer is not None and (self._rows.is_exposed or self._writer is None):
             return np.minimum(held, _adapters.steps_held(self._buffer, self._slots.size))
         return held
 
@@ -130,8 +125,8 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
         return self._rows.get()
 
     def _find(self) -> Buffer | None:
-        """The buffer, if there is one yet. The first one is checked, and the slots fitted to it."""
-        if self._buffer is None and (found := self._rows.find()) is not None:
+        """The buffer, if there is one yet. Each new one is checked, and the slots fitted to it."""
+        if (found := self._rows.find()) is not None and "checked" not in self._rows.cache:
             self._rows.check_size(found, self._slots.size, self._slots.lanes)
             schema, stack = found.schema, self.options["stack_num"]
             stacks = {field.stack for field in _adapters.leaves(schema.obs)}
@@ -141,10 +136,11 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
                     f"{stack}, one reward array and no extras: choose another name, or remove "
                     "that buffer"
                 )
-            self._buffer = found
+            self._buffer, self._follower, self._rows.cache["checked"] = found, None, True
             self._slots.fit(found.capacity // found.lanes)
-            rewards = np.zeros((self.maxsize, *schema.reward.shape), schema.reward.dtype)
-            self._show({"rew": rewards} | {key: np.zeros(self.maxsize, bool) for key in FLAGS})
+            outcomes = self._outcomes or {key: np.zeros(self.maxsize, bool) for key in FLAGS}
+            rewards = outcomes.get("rew", np.zeros((self.maxsize, *schema.reward.shape)))
+            self._show(outcomes | {"rew": rewards.astype(schema.reward.dtype, copy=False)})
         return self._buffer
 
     def _show(self, outcomes: dict[str, Any]) -> None:

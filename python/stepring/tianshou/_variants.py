@@ -9,15 +9,7 @@ from typing import Any
 import numpy as np
 from tianshou import data
 
-from .. import (
-    Batch,
-    NotEnoughData,
-    Prioritized,
-    SchemaError,
-    _adapters,
-    _arrays,
-)
-from .._growing import Moved
+from .. import Batch, NotEnoughData, Prioritized, SchemaError, _adapters, _arrays
 from ._plain import ReplayBuffer
 
 
@@ -59,14 +51,6 @@ class PrioritizedReplayBuffer(ReplayBuffer, data.PrioritizedReplayBuffer):  # ty
         """Drop the steps of this trainer's envs, and with them the largest priority."""
         super().reset(keep_statistics)
         self._max_prio = 1.0
-
-    def _follow(self, moved: Moved | None) -> None:
-        super()._follow(moved)
-        if moved is not None and len(step := moved.after[:1]):
-            # New steps get the largest priority ever set, which no step that moved may still have.
-            priority = _adapters.as_given(self._get().get(step).priority)
-            self._get().update_priorities(step, [self._max_prio])
-            self._get().update_priorities(step, priority)
 
     def get_weight(self, index: Any) -> Any:
         """Importance weights, over the largest in the buffer."""

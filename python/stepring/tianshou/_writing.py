@@ -12,7 +12,7 @@ from tianshou.data.batch import alloc_by_keys_diff
 
 from .. import Buffer, Schema, SchemaError, _adapters
 from .._adapters import Ints
-from .._growing import GrowingWriter, Moved
+from .._growing import GrowingWriter
 from ._columns import FLAGS, SHARED, assign, batch_of, check_changeable, to_stepring
 from ._fields import completed, schema_for, widened
 from ._storage import Storage
@@ -31,7 +31,7 @@ class Writing(Storage):
     def buffer(self) -> Buffer:
         """The stepring buffer. The first step creates it, as that shows what the fields are."""
         self._take_assigned_rewards()
-        self._rows.is_watched = True
+        self._rows.is_exposed = True
         return self._get()
 
     def add(self, batch: Any, buffer_ids: Any = None) -> tuple[Ints, Any, Ints, Ints]:
@@ -47,7 +47,7 @@ class Writing(Storage):
         row = self._row_of(batch, ... if has_env_axis else None, self._save_only_last_obs)
         rewards = row["reward"]
         row["reward"] = rewards.astype(np.float64, copy=False)
-        writer = self._ready(row, envs)
+        writer = self._ready(row)
         ids = self._write(row, lambda rows: writer.writer.add(rows, envs=envs), 1)
         done = np.logical_or(row["terminated"], row["truncated"]).reshape(-1).tolist()
         rewards = rewards.reshape(len(ids), *self._outcomes["rew"].shape[1:])
@@ -194,11 +194,11 @@ class Writing(Storage):
 
     def _extend(self, env: int, rows: dict[str, Any], local: Any) -> Ints:
         """Write a run of one env's steps, with their local columns, and give their slots."""
-        writer, left = self._ready(rows, [env]), rows
+        writer, left = self._ready(rows), rows
         lane, count = self._own_lanes()[env], len(rows["reward"])
         slots = self._slots.at(lane, self._slots.written[lane] + np.arange(count))
         while len(left["reward"]):
-            room = self._ready(left, [env]).room
+            room = self._ready(left).room
             part, left = _rows_at(left, slice(room)), _rows_at(left, slice(room, None))
             ids = self._write(
                 part, lambda it: writer.writer.extend(it, env=env), len(part["reward"])
@@ -207,15 +207,15 @@ class Writing(Storage):
         self._keep_local(slots, local)
         return slots
 
-    def _ready(self, rows: dict[str, Any], envs: Any) -> GrowingWriter:
+    def _ready(self, rows: dict[str, Any]) -> GrowingWriter:
         """The writer, with room for a step in each lane."""
         self._take_assigned_rewards()
         if (writer := self._writer) is None:
             stack, is_private = self.options["stack_num"], self._rows.name is None
             writer = self._claim(schema_for(rows, stack, mutable_reward=is_private))
-            self._follow(writer.rejoin(rows["obs"], envs))
         if not writer.room:
-            self._follow(writer.make_room())
+            writer.make_room()
+            self._find()
         return writer
 
     def _write(self, rows: dict[str, Any], write: Callable[[Any], Ints], count: int) -> Ints:
@@ -238,14 +238,8 @@ class Writing(Storage):
                 f"{cause}a buffer with extra_lanes cannot change its fields: give the first step "
                 "the keys and types of all later ones"
             )
-        self._follow(writer.move(schema, lambda steps: completed(steps.to_dict(), schema)))
-
-    def _follow(self, moved: Moved | None) -> None:
-        if moved is not None:
-            self._buffer = buffer = self._rows.get()
-            self._slots.follow(moved, buffer.capacity // buffer.lanes)
-            rewards = self._outcomes["rew"].astype(buffer.schema.reward.dtype, copy=False)
-            self._show(self._outcomes | {"rew": rewards})
+        writer.move(schema)
+        self._find()
 
     def _claim(self, schema: Schema) -> GrowingWriter:
         size, lanes = self._slots.size, self._slots.lanes
