@@ -4,9 +4,6 @@
 //! [`Writer`] or a [`VectorWriter`]; learners draw a [`Batch`] or a [`Lease`] from a [`Sampler`].
 //! Any of their processes may be killed at any moment, and the others go on.
 
-// Some internals serve only an optional front. The build that has them all finds what is unused.
-#![cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
-
 mod batch;
 mod buffer;
 #[cfg(feature = "cli")]

@@ -160,6 +160,7 @@ impl Pins {
         })
     }
 
+    #[cfg(feature = "python")]
     pub fn lanes(&self) -> &Arc<Lanes> {
         &self.lanes
     }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 
 use super::{Location, Segment};
@@ -11,6 +11,7 @@ use crate::error::ensure;
 
 /// The values of the control block's `ended`.
 const LIVE: u64 = 0;
+#[cfg(feature = "python")]
 const MOVED: u64 = 1;
 
 impl Segment {
@@ -56,7 +57,7 @@ impl Segment {
 impl Segment {
     /// Ends a segment that has no name.
     pub fn end(&self) {
-        self.control().ended.store(MOVED, Release);
+        self.control().ended.store(MOVED, std::sync::atomic::Ordering::Release);
     }
 
     /// Gives this segment's name and permissions to the draft `next` in one step, which ends it.

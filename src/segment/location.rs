@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::layout::{CONTROL_OFFSET, Control, MAGIC};
+use super::layout::MAGIC;
 use super::lock::{self, Token};
 use super::{FOREVER, Wait, os};
 use crate::error::{bail, ensure};
@@ -176,6 +176,7 @@ pub fn remove(location: impl Into<Location>) -> Result<()> {
 /// Removes a named buffer of this user unless it is open or kept. Says whether it was unused.
 #[cfg(feature = "cli")]
 pub(crate) fn remove_if_unused(name: &str, dry_run: bool) -> Result<bool> {
+    use super::layout::{CONTROL_OFFSET, Control};
     let location = Location::Named(name.into());
     let path = location.existing_path()?;
     let file = location.open(&path, false)?;

@@ -10,6 +10,8 @@ mod column;
 mod copy;
 mod draft;
 mod ending;
+#[cfg(feature = "python")]
+mod handle;
 mod kill_point;
 pub(crate) mod layout;
 pub(crate) mod location;

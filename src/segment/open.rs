@@ -1,9 +1,7 @@
 //! Making a segment, giving it its name, and opening one that exists.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::mem::offset_of;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,26 +9,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
-use serde::{Deserialize, Serialize};
 
 use super::layout::{Blueprint, CONTROL_OFFSET, Header, MAGIC, SCHEMA_OFFSET, VERSION};
 use super::lock::Token;
 use super::map::{Map, Region};
 use super::{Location, Segment, draft, kill_point, os};
-use crate::error::{bail, ensure};
+use crate::error::ensure;
 use crate::schema::{check_features, limits};
 use crate::{Error, Result};
-
-/// What another process needs to open the same segment.
-#[derive(Serialize, Deserialize)]
-struct Handle {
-    name: Option<String>,
-    path: Option<OsString>,
-    pid: u32,
-    fd: i32,
-    inode: u64,
-    identity: u64,
-}
 
 impl Segment {
     /// A whole, empty segment that nobody else can find until it is [published](Self::publish).
@@ -91,7 +77,7 @@ impl Segment {
         Self::open_at(location, path, any_owner)
     }
 
-    fn open_at(location: Location, path: PathBuf, any_owner: bool) -> Result<Self> {
+    pub(super) fn open_at(location: Location, path: PathBuf, any_owner: bool) -> Result<Self> {
         let file = location.open(&path, any_owner)?;
         Self::read(location, Some(path), file)
     }
@@ -127,56 +113,7 @@ impl Segment {
         &self.map.slice(offset, 1)[0]
     }
 
-    /// Text from which [`Self::from_handle`] opens this segment, in any process of the machine.
-    pub fn handle(&self) -> String {
-        let handle = Handle {
-            name: if let Location::Named(name) = &self.location {
-                Some(name.clone())
-            } else {
-                None
-            },
-            path: self.path.clone().map(Into::into),
-            pid: std::process::id(),
-            fd: self.file.as_raw_fd(),
-            inode: self.file.metadata().map_or(0, |metadata| metadata.ino()),
-            identity: self.header.identity,
-        };
-        serde_json::to_string(&handle).expect("strings and numbers always serialise")
-    }
-
-    /// Opens the very segment while the handle's maker has it open, and else the one of its name.
-    pub fn from_handle(handle: &str) -> Result<Self> {
-        let Ok(handle) = serde_json::from_str::<Handle>(handle) else {
-            bail!(Format, "this is not the handle of a buffer")
-        };
-        let path = handle.path.map(PathBuf::from);
-        let location = match (handle.name, &path) {
-            (Some(name), _) => Location::Named(name),
-            (None, Some(path)) => Location::File(path.clone()),
-            (None, None) => Location::Temporary,
-        };
-        let through_maker = os::foreign_path(handle.pid, handle.fd);
-        if fs::metadata(&through_maker)
-            .is_ok_and(|found| found.is_file() && found.ino() == handle.inode)
-        {
-            let file = Location::Temporary.open(&through_maker, true)?;
-            let segment = Self::read(location.clone(), path.clone(), file)?;
-            if segment.header.identity == handle.identity {
-                return Ok(segment);
-            }
-        }
-        let Some(path) = path else {
-            bail!(
-                NotFound,
-                "process {} no longer has the temporary buffer open, or cannot be seen from here; \
-                 keep the buffer until its handle has been opened, or give it a name",
-                handle.pid
-            )
-        };
-        Self::open_at(location, path, false)
-    }
-
-    fn read(location: Location, path: Option<PathBuf>, file: File) -> Result<Self> {
+    pub(super) fn read(location: Location, path: Option<PathBuf>, file: File) -> Result<Self> {
         let (header, description) = describe(&file, &location)?;
         let map = Map::new(&file, header.file_bytes as usize)
             .map_err(|error| Error::io(format!("cannot map {location}"), error))?;

@@ -39,6 +39,7 @@ pub(super) fn reopening_path(file: &File) -> PathBuf {
 }
 
 /// Where another process can open what `pid` has as `fd`.
+#[cfg(feature = "python")]
 pub(super) fn foreign_path(pid: u32, fd: i32) -> PathBuf {
     format!("/proc/{pid}/fd/{fd}").into()
 }

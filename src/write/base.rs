@@ -64,6 +64,7 @@ impl BaseWriter {
     }
 
     /// The longest that a call waits for a reader or a rate limit.
+    #[cfg(feature = "python")]
     pub fn timeout(&self) -> Duration {
         self.claim.timeout
     }

@@ -162,6 +162,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
 
     /// Says that a single step's `next_obs` is unknown: it is stored as zeros, without `has_next`.
     #[cold]
+    #[cfg(feature = "python")]
     pub fn set_no_successor(&mut self) -> Result<()> {
         ensure!(
             matches!(self.rows, RowCount::One),
@@ -182,6 +183,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
     }
 
     /// Lets the extras be set again.
+    #[cfg(feature = "python")]
     pub fn forget_extras(&mut self) {
         let extras = (0..self.fields.obs).filter(|&at| self.fields.is_extra(at));
         extras.for_each(|at| self.given[at] = None);

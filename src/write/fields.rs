@@ -105,6 +105,7 @@ impl InputFields {
     }
 
     /// Whether `key` names a field or a group.
+    #[cfg(feature = "python")]
     pub fn has(&self, key: &str) -> bool {
         self.by_key.contains_key(key) || self.is_group(key)
     }

@@ -122,11 +122,13 @@ impl VectorWriter {
     }
 
     /// Cuts every episode.
+    #[cfg(feature = "python")]
     pub(crate) fn cut(&mut self) {
         self.base.cut(&ChosenEnvs { rows: RowCount::Unknown, pairs: &self.all });
     }
 
     /// Whether each env's next row will be a step.
+    #[cfg(feature = "python")]
     pub(crate) fn stepping(&self) -> Vec<bool> {
         self.base
             .steps(&ChosenEnvs { rows: RowCount::Many(self.all.len()), pairs: &self.all })

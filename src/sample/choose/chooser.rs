@@ -4,7 +4,7 @@ use super::Generator;
 use super::epochs::{EpochsChooser, PassProgress};
 use super::fifo::FifoPosition;
 use super::uniform::choose_uniformly;
-use super::weighted::{Supply, WeightedChooser, check_exponent};
+use super::weighted::{WeightedChooser, check_exponent};
 use crate::error::bail;
 use crate::sample::eligible::{ItemPool, Pick};
 use crate::sample::plan::Plan;
@@ -118,7 +118,7 @@ impl Chooser {
     }
 
     #[cfg(feature = "python")]
-    pub fn supply(&mut self, pool: &mut ItemPool) -> Result<Supply> {
+    pub fn supply(&mut self, pool: &mut ItemPool) -> Result<super::Supply> {
         pool.begin_draw()?;
         if let OrderKind::Weighted(order) = &mut self.kind {
             return Ok(order.catch_up(pool));
@@ -127,7 +127,7 @@ impl Chooser {
         if let OrderKind::Epochs(order) = &mut self.kind {
             items = order.list(pool)?.len() as u64;
         }
-        Ok(Supply { items, mass: items as f64, least: None })
+        Ok(super::Supply { items, mass: items as f64, least: None })
     }
 
     /// Makes the next draw find every item anew, since some that had left are eligible again.

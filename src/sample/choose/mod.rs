@@ -15,4 +15,5 @@ mod weighted;
 
 pub(super) use chooser::{Bookmark, Chooser};
 pub(super) use rand_xoshiro::Xoshiro256PlusPlus as Generator;
+#[cfg(feature = "python")]
 pub(crate) use weighted::Supply;

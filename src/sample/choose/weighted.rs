@@ -24,6 +24,7 @@ const SAFE_TOTALS: std::ops::Range<f32> = 1e-9 * SCALE..1e36 * SCALE;
 
 /// What a sampler has to draw from.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "python"), allow(dead_code, reason = "only a cluster asks"))]
 pub(crate) struct Supply {
     pub items: u64,
     /// The sum of priority^alpha over them; their number in an order without priorities.
