@@ -8,6 +8,7 @@
 //! out, `batch` gives each column to NumPy without a copy, and `convert` makes errors exceptions.
 //! A class named `PyThing` wraps the crate's `Thing`, and Python knows it as `Thing`.
 
+mod adapters;
 mod arguments;
 mod array;
 mod batch;
@@ -19,7 +20,6 @@ mod exit;
 mod forks;
 mod formats;
 mod mix;
-mod moving;
 mod options;
 mod out;
 mod progress;
@@ -86,6 +86,10 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<writer::PyVectorWriter>()?;
     module.add_class::<writer::PyWriter>()?;
     module.add_function(wrap_pyfunction!(callbacks::set_callbacks, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::checked_priorities, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::draw_from_groups, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::merge_shard_draws, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::pidfd_open, module)?)?;
     module.add_function(wrap_pyfunction!(check_schema, module)?)?;
     module.add_function(wrap_pyfunction!(compress_schema, module)?)?;
     module.add_function(wrap_pyfunction!(formats::append, module)?)?;
@@ -93,10 +97,6 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(formats::load, module)?)?;
     module.add_function(wrap_pyfunction!(formats::read_tianshou, module)?)?;
     module.add_function(wrap_pyfunction!(list_buffers, module)?)?;
-    module.add_function(wrap_pyfunction!(moving::continuing_writer, module)?)?;
-    module.add_function(wrap_pyfunction!(moving::move_steps, module)?)?;
-    module.add_function(wrap_pyfunction!(moving::moved_buffer, module)?)?;
-    module.add_function(wrap_pyfunction!(moving::room_for, module)?)?;
     module.add_function(wrap_pyfunction!(remove, module)?)?;
     module.add_function(wrap_pyfunction!(replace::make_folder, module)?)?;
     module.add_function(wrap_pyfunction!(replace::replace_file, module)?)?;
