@@ -72,7 +72,7 @@ impl RecorderOptions {
             row_bytes: layout::row_bytes(&layout::columns(&lanes.schema)) as u64,
             number: 0,
             totals: Recorded { steps: 0, missed: 0 },
-            cursors: vec![LaneCursor::default(); lanes.count()],
+            cursors: vec![RecordedLane::default(); lanes.count()],
             pins: None,
             written: Instant::now(),
             lanes,
@@ -132,7 +132,7 @@ impl std::fmt::Debug for Recorder {
 
 /// How far a lane is recorded.
 #[derive(Clone, Copy, Default)]
-struct LaneCursor {
+struct RecordedLane {
     /// The rows below this one, and so many steps, are recorded or missed.
     row: u64,
     steps: u64,
@@ -155,7 +155,7 @@ pub(crate) struct Recording {
     /// The number of the newest file; 0 without one.
     number: u64,
     totals: Recorded,
-    cursors: Vec<LaneCursor>,
+    cursors: Vec<RecordedLane>,
     /// None only if they were revoked, and could not be taken again.
     pins: Option<Pins>,
     written: Instant,
@@ -256,7 +256,7 @@ impl Recording {
     }
 
     /// What is new in a lane. Its pins have kept rows that it no longer counts as held.
-    fn unrecorded(lane: Lane<'_>, cursor: &LaneCursor) -> SavedLane {
+    fn unrecorded(lane: Lane<'_>, cursor: &RecordedLane) -> SavedLane {
         let now = lane.saved();
         SavedLane {
             start: cursor.pinned.min(now.end),
@@ -348,7 +348,7 @@ impl Recording {
             })
         })?;
         for (lane, (cursor, saved)) in self.cursors.iter_mut().zip(&manifest.lanes).enumerate() {
-            *cursor = LaneCursor {
+            *cursor = RecordedLane {
                 row: saved.end,
                 steps: saved.steps_written,
                 is_joined: cursor.is_joined || saved.steps > 0,

@@ -43,11 +43,11 @@ impl Span for (u32, u32) {
 /// A value of `width` bytes for each slot, `stride` bytes apart, which others may be writing.
 pub(crate) struct SharedColumn {
     pub bytes: Region<AtomicU8>,
-    shape: Shape,
+    shape: ColumnSize,
 }
 
 #[derive(Clone, Copy)]
-struct Shape {
+struct ColumnSize {
     width: usize,
     stride: usize,
     slots: usize,
@@ -62,7 +62,7 @@ impl SharedColumn {
     /// None unless the values lie in `bytes` without overlapping.
     pub fn new(bytes: Region<AtomicU8>, width: usize, stride: usize, slots: usize) -> Option<Self> {
         (width <= stride && Self::span(width, stride, slots) <= bytes.len())
-            .then_some(Self { bytes, shape: Shape { width, stride, slots } })
+            .then_some(Self { bytes, shape: ColumnSize { width, stride, slots } })
     }
 
     #[inline]
@@ -141,7 +141,7 @@ impl SharedColumn {
 
     #[inline(always)]
     fn gather_with<M: Mover, S: Span>(&self, spans: &[S], reach: usize, mut out: &mut [u8]) {
-        let (Shape { width, stride, slots }, start) = (self.shape, self.address(0, 0));
+        let (ColumnSize { width, stride, slots }, start) = (self.shape, self.address(0, 0));
         let source = |span: S| start.wrapping_add(span.slot() * stride);
         let extent = |span: S| (span.rows().saturating_sub(1) * stride + reach).min(PREFETCH_BYTES);
         let ahead = match spans.first() {

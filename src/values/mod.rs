@@ -26,10 +26,10 @@ use crate::segment::SharedColumn;
 pub(crate) struct Values {
     pub lanes: Arc<Lanes>,
     /// One for each leaf of the schema.
-    fields: Box<[StoredField]>,
+    fields: Box<[FieldColumn]>,
 }
 
-struct StoredField {
+struct FieldColumn {
     kind: Kind,
     column: SharedColumn,
     /// The bytes from a value to the end of the record that it shares with other fields, if it does.
@@ -78,7 +78,7 @@ impl Values {
     }
 }
 
-impl StoredField {
+impl FieldColumn {
     /// Where in the column a slot's value is. `copy` counts only in a mutable field.
     #[inline(always)]
     fn position(&self, slot: u32, copy: u32) -> u32 {

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::{Kind, Request, StoredField, Values};
+use super::{FieldColumn, Kind, Request, Values};
 use crate::Result;
 use crate::batch::memory;
 use crate::lane::{Copied, Flags, NO_SLOT, Pins, Version};
 use crate::segment::{FOREVER, kill_point};
 
 impl Values {
-    fn mutable_fields(&self) -> impl Iterator<Item = (usize, &StoredField)> {
+    fn mutable_fields(&self) -> impl Iterator<Item = (usize, &FieldColumn)> {
         self.fields.iter().enumerate().filter(|(_, field)| field.kind == Kind::Mutable)
     }
 

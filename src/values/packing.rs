@@ -1,6 +1,6 @@
 //! Choosing where each field's values lie in a new segment, and reading that from a segment's table.
 
-use super::{Kind, StoredField};
+use super::{FieldColumn, Kind};
 use crate::lane::Lanes;
 use crate::schema::Leaf;
 use crate::segment::{Blueprint, SharedColumn};
@@ -47,7 +47,7 @@ pub(crate) fn lay_out(schema: &Schema, slots: usize, blueprint: &mut Blueprint) 
 }
 
 /// The columns that a segment's table describes, each checked to lie in the file.
-pub(super) fn read(lanes: &Lanes) -> Result<Box<[StoredField]>> {
+pub(super) fn read(lanes: &Lanes) -> Result<Box<[FieldColumn]>> {
     let (segment, leaves) = (lanes.segment(), lanes.schema.leaves());
     let table = segment.field_table(leaves.len())?;
     let shared = leaves.iter().zip(&table).filter(|(leaf, _)| may_share_record(leaf));
@@ -58,7 +58,7 @@ pub(super) fn read(lanes: &Lanes) -> Result<Box<[StoredField]>> {
         let bytes = segment.region(offset as u64, SharedColumn::span(leaf.width, stride, count))?;
         let column = SharedColumn::new(bytes, leaf.width, stride, count)
             .filter(|_| (offset | stride).is_multiple_of(alignment(leaf)));
-        Ok(StoredField {
+        Ok(FieldColumn {
             kind: if leaf.field.mutable { Kind::Mutable } else { Kind::Plain },
             column: column.ok_or_else(|| segment.damaged())?,
             rest_of_record: record_end

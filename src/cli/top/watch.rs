@@ -127,8 +127,8 @@ impl BufferSummary {
 
 /// The rows of the steps held, with those of their first frames.
 fn rows_in_use(buffer: &Buffer) -> u64 {
-    let windows = buffer.lanes.iter().map(|lane| lane.held()).filter(|it| it.first < it.end);
-    windows.map(|it| it.end - it.first.saturating_sub(buffer.lanes.depth()).max(it.start)).sum()
+    let held = buffer.lanes.iter().map(|lane| lane.held()).filter(|it| it.first < it.end);
+    held.map(|it| it.end - it.first.saturating_sub(buffer.lanes.depth()).max(it.start)).sum()
 }
 
 pub(super) struct Watcher {

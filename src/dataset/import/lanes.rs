@@ -18,7 +18,7 @@ use crate::{Column, DType, Field, Pad, Result, Schema};
 pub(crate) type Tables = Box<dyn Fn(usize) -> Result<Rc<Table>>>;
 
 /// Consecutive steps in adjacent rows of one table.
-struct StepRows {
+struct RowsOfSteps {
     first_step: usize,
     table: usize,
     rows: Range<usize>,
@@ -30,7 +30,7 @@ struct StepRows {
 /// Where the steps of one lane are, and the mark of each.
 #[derive(Default)]
 pub(crate) struct MarkedLane {
-    runs: Vec<StepRows>,
+    runs: Vec<RowsOfSteps>,
     marks: Vec<Mark>,
 }
 
@@ -63,7 +63,13 @@ impl MarkedLane {
                     let wrapped = rows.get(at + 1).filter(|it| !it.is_empty()).map(|it| it.start);
                     let following = if last & CLOSED != 0 { Some(end) } else { wrapped };
                     let (first_step, rows) = (self.marks.len(), start..end);
-                    self.runs.push(StepRows { first_step, table: number, rows, following, late });
+                    self.runs.push(RowsOfSteps {
+                        first_step,
+                        table: number,
+                        rows,
+                        following,
+                        late,
+                    });
                     self.marks.extend_from_slice(steps);
                 }
                 start = end + 1;

@@ -4,7 +4,7 @@
 //! version since 0.5: each class ignores those of the others.
 
 use super::pickler::Pickler;
-use super::sum_tree::SumTree;
+use super::sum_tree::TianshouTree;
 use super::{EXPORTED_SIZE, TAG};
 use crate::dataset::export::{
     GrowingArray, GrowingArrays, LastObservations, ReadSteps, StepReader, below, info_key,
@@ -41,7 +41,7 @@ pub(crate) fn write(
     let has_successors = steps.last_observations() == LastObservations::All;
     let (lanes, capacity) = (steps.lanes(), steps.lane_capacity());
     let mut columns = columns(output, steps, as_frames, has_successors)?;
-    let mut tree = SumTree::new(output, "weight", lanes * capacity)?;
+    let mut tree = TianshouTree::new(output, "weight", lanes * capacity)?;
     let mut pickle =
         GrowingArray::new(output, "buffers", &Field::scalar(DType::U8), &[(TAG, "list".into())]);
     let mut pickler = Pickler::new();

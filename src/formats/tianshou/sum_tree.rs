@@ -8,7 +8,7 @@ use crate::{DType, Result};
 const NODE_BYTES: usize = size_of::<f64>();
 
 /// A heap with its root at 1, so each level is a range of the file that fills from its start.
-pub(super) struct SumTree {
+pub(super) struct TianshouTree {
     writer: Box<dyn RowSink>,
     /// Where the heap begins in the pickle.
     start: usize,
@@ -18,7 +18,7 @@ pub(super) struct SumTree {
     levels: Vec<(usize, Option<f64>)>,
 }
 
-impl SumTree {
+impl TianshouTree {
     pub fn new(output: &dyn ArraySink, place: &str, slots: usize) -> Result<Self> {
         let bound = slots.next_power_of_two();
         let heap_bytes = 2 * bound * NODE_BYTES;

@@ -39,7 +39,7 @@ impl Pin {
 }
 
 impl PinWords<'_> {
-    /// Pins every row of every lane. Windows loaded after this stay whole.
+    /// Pins every row of every lane. The rows that are found held after this stay whole.
     pub fn pin_all(self, patience_ms: u32) {
         let serial = self.state.load(Relaxed).wrapping_add(KIND + 1) & SERIAL;
         self.state.store(u64::from(patience_ms) << 32 | serial | EVERY_ROW, Release);
