@@ -1,7 +1,7 @@
 //! Choosing where each field's values lie in a new segment, and reading that from a segment's table.
 
 use super::heap::{ALIGNMENT, HeapRecord};
-use super::{Kind, StoredField};
+use super::{Kind, FieldColumn};
 use crate::error::ensure;
 use crate::lane::{Geometry, Lanes};
 use crate::schema::Leaf;
@@ -113,7 +113,7 @@ fn lay_out_columns(schema: &Schema, slots: usize, blueprint: &mut Blueprint) {
 }
 
 /// The columns that a segment's table describes, each checked to lie in the file.
-pub(super) fn read(lanes: &Lanes) -> Result<Box<[StoredField]>> {
+pub(super) fn read(lanes: &Lanes) -> Result<Box<[FieldColumn]>> {
     let (segment, leaves) = (lanes.segment(), lanes.schema.leaves());
     let table = segment.field_table(leaves.len())?;
     let shared = leaves.iter().zip(&table).filter(|(leaf, _)| may_share_record(leaf));
@@ -125,7 +125,7 @@ pub(super) fn read(lanes: &Lanes) -> Result<Box<[StoredField]>> {
             segment.region(offset as u64, SharedColumn::span(width(leaf), stride, count))?;
         let column = SharedColumn::new(bytes, width(leaf), stride, count)
             .filter(|_| (offset | stride).is_multiple_of(alignment(leaf)));
-        Ok(StoredField {
+        Ok(FieldColumn {
             kind: kind(leaf),
             column: column.ok_or_else(|| segment.damaged())?,
             rest_of_record: record_end
