@@ -1,6 +1,6 @@
 //! Aligned memory for columns, recycled so that a sampling loop neither zeroes nor faults pages.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, RangeInclusive};
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
@@ -34,16 +34,27 @@ impl Block {
     /// `len` bytes that may hold an earlier column's contents.
     pub fn recycled(len: usize) -> Result<Self> {
         let count = len.div_ceil(size_of::<Line>());
-        let pooled = POOL.try_lock().and_then(|mut pool| {
-            let at = pool.blocks.iter().rposition(|block| block.len() == count)?;
-            pool.lines -= count;
-            Some(pool.blocks.remove(at))
-        });
-        pooled.map_or_else(|| Self::zeroed(len), |lines| Ok(Self { lines, len }))
+        Self::take(len, count..=count, count)
     }
 
-    pub fn zeroed(len: usize) -> Result<Self> {
-        Ok(Self { lines: memory::zeros(len.div_ceil(size_of::<Line>()))?.into(), len })
+    /// Like [`Self::recycled`], for a size that differs from batch to batch. A new block has room
+    /// to spare, so that it fits the later ones too.
+    pub fn of_about(len: usize) -> Result<Self> {
+        const MOST_SPARE_LINES: usize = POOL_LINES / 32;
+        let count = len.div_ceil(size_of::<Line>());
+        Self::take(len, count..=2 * count, count + (count / 4).min(MOST_SPARE_LINES))
+    }
+
+    /// A block of the pool whose lines are within `fitting`, or else one of `new` lines.
+    #[inline]
+    fn take(len: usize, fitting: RangeInclusive<usize>, new: usize) -> Result<Self> {
+        let pooled = POOL.try_lock().and_then(|mut pool| {
+            let at = pool.blocks.iter().rposition(|block| fitting.contains(&block.len()))?;
+            pool.lines -= pool.blocks[at].len();
+            Some(pool.blocks.remove(at))
+        });
+        let lines = pooled.map_or_else(|| memory::zeros(new).map(Into::into), Ok)?;
+        Ok(Self { lines, len })
     }
 }
 

@@ -6,6 +6,7 @@ mod column;
 pub(crate) mod memory;
 mod returns;
 mod value;
+mod varying;
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,8 +22,9 @@ pub(crate) use returns::STEP_KEYS;
 pub use returns::{discounted_returns, gae};
 pub(crate) use value::Bytes;
 pub use value::{Record, Value};
+pub(crate) use varying::Offsets;
 
-use crate::error::ensure;
+use crate::error::{bail, ensure};
 use crate::{DType, Element, Error, Result};
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
@@ -120,28 +122,25 @@ impl Batch {
         Ok(Self { columns: columns.collect::<Result<_>>()? })
     }
 
-    /// Joins batches row after row. Keys that some lack are filled with zeros.
+    /// Joins batches row after row. Keys that some lack are filled with zeros, or empty items.
     pub fn cat(batches: &[Self]) -> Result<Self> {
-        let rows = batches.iter().map(Self::len).sum();
         let mut joined = Self::new();
-        let mut start = 0;
-        for batch in batches {
-            for (key, part) in batch.columns() {
-                if !joined.contains(key) {
-                    let shape = [&[rows], part.row_shape()].concat();
-                    joined.insert(key, Column::zeros(part.dtype(), &shape)?)?;
-                }
-                let whole = joined.column_mut(key)?;
-                ensure!(
-                    (whole.dtype(), whole.row_shape()) == (part.dtype(), part.row_shape())
-                        && part.rows() == batch.len(),
-                    Schema,
-                    "{key:?} is {part:?} in one batch, which does not go with the others"
-                );
-                whole.bytes_mut()[start * part.row_bytes()..][..part.bytes().len()]
-                    .copy_from_slice(part.bytes());
+        for (key, first) in batches.iter().flat_map(Self::columns) {
+            if joined.contains(key) {
+                continue;
             }
-            start += batch.len();
+            let form = |it: &Column| (it.dtype(), Shape::from(it.row_shape()), it.entry_axes());
+            let parts = batches.iter().map(|batch| {
+                let part = batch.position(key).map(|at| &batch.columns[at].1);
+                match part.filter(|part| form(part) != form(first) || part.rows() != batch.len()) {
+                    Some(odd) => bail!(
+                        Schema,
+                        "{key:?} is {odd:?} in one batch, which does not go with the others"
+                    ),
+                    None => Ok((part, batch.len())),
+                }
+            });
+            joined.insert(key, first.joined(&parts.collect::<Result<Vec<_>>>()?)?)?;
         }
         Ok(joined)
     }

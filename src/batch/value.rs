@@ -1,12 +1,13 @@
 //! A borrowed array of any type: what writers accept.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use ndarray::{ArrayBase, Dimension};
 use smallvec::{SmallVec, smallvec};
 
 use super::cast::{self, Number};
-use super::{Column, Shape, memory};
+use super::{Column, Offsets, Shape, memory};
 use crate::error::ensure;
 use crate::host::Checkpoints;
 use crate::{DType, Element, Error, Result};
@@ -53,24 +54,34 @@ impl Bytes<'_> {
     }
 }
 
-/// An array on its way into a buffer: made `From` a scalar, a slice, an `ndarray` or a [`Column`].
+/// An array on its way into a buffer: made `From` a scalar, a slice, an `ndarray`, a `str` or a
+/// [`Column`].
 #[derive(Clone, Debug)]
 pub struct Value<'a> {
     pub(crate) dtype: DType,
     pub(crate) shape: Shape,
     pub(crate) bytes: Bytes<'a>,
+    /// None unless its items vary in length. `shape` then leaves that axis out.
+    pub(crate) offsets: Option<Arc<Offsets>>,
 }
 
 impl<'a> Value<'a> {
+    /// An array of one shape, which `bytes` fill.
+    #[inline]
+    pub(crate) fn array(dtype: DType, shape: Shape, bytes: Bytes<'a>) -> Self {
+        Self { dtype, shape, bytes, offsets: None }
+    }
+
     /// Views `bytes` as an array, in row-major order and native byte order.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &'a [u8]) -> Result<Self> {
+        ensure!(dtype != DType::Str, Schema, "text has no fixed size; make the value from a str");
         ensure!(
             dtype.size() > 0 && super::byte_count(dtype, shape) == Some(bytes.len()),
             Schema,
             "{} bytes do not make an array of {dtype} with shape {shape:?}",
             bytes.len()
         );
-        Ok(Self { dtype, shape: Shape::from_slice(shape), bytes: Bytes::Borrowed(bytes) })
+        Ok(Self::array(dtype, Shape::from_slice(shape), Bytes::Borrowed(bytes)))
     }
 
     /// The elements as `dtype`, borrowed if they are that already. An error names `key`.
@@ -87,9 +98,15 @@ impl<'a> Value<'a> {
     pub(crate) fn row(&self, row: usize, key: &str) -> Result<Value<'static>> {
         let rows = self.shape.first().copied().unwrap_or(0);
         ensure!(row < rows, Schema, "{key:?} has {rows} rows, and row {row} is needed");
+        if let Some(offsets) = &self.offsets {
+            ensure!(self.shape.len() > offsets.entry_axes, Schema, "{key:?} has no axis of rows");
+            let bytes = Bytes::Owned(self.bytes[offsets.bytes(offsets.of_row(row, rows))].into());
+            let sizes = self.row_items(row).map(<[u8]>::len);
+            return Value::of_items(self.dtype, &self.shape[1..], offsets.entry_axes, sizes, bytes);
+        }
         let width = self.bytes.len() / rows;
         let bytes = Bytes::Owned(self.bytes[row * width..][..width].into());
-        Ok(Value { dtype: self.dtype, shape: self.shape[1..].into(), bytes })
+        Ok(Value::array(self.dtype, self.shape[1..].into(), bytes))
     }
 
     /// Every element as a float. Bytes read as 0.
@@ -103,7 +120,7 @@ impl<T: Element> From<T> for Value<'_> {
     #[inline]
     fn from(scalar: T) -> Self {
         let bytes = Bytes::Owned(SmallVec::from_slice(bytemuck::bytes_of(&scalar)));
-        Self { dtype: T::DTYPE, shape: Shape::new(), bytes }
+        Self::array(T::DTYPE, Shape::new(), bytes)
     }
 }
 
@@ -111,7 +128,7 @@ impl<'a, T: Element> From<&'a [T]> for Value<'a> {
     #[inline]
     fn from(elements: &'a [T]) -> Self {
         let bytes = Bytes::Borrowed(bytemuck::cast_slice(elements));
-        Self { dtype: T::DTYPE, shape: smallvec![elements.len()], bytes }
+        Self::array(T::DTYPE, smallvec![elements.len()], bytes)
     }
 }
 
@@ -138,14 +155,14 @@ where
             Some(elements) => Bytes::Borrowed(bytemuck::cast_slice(elements)),
             None => Bytes::Owned(array.iter().flat_map(bytemuck::bytes_of).copied().collect()),
         };
-        Self { dtype: T::DTYPE, shape: Shape::from_slice(array.shape()), bytes }
+        Self::array(T::DTYPE, Shape::from_slice(array.shape()), bytes)
     }
 }
 
 impl<'a> From<&'a Column> for Value<'a> {
     fn from(column: &'a Column) -> Self {
-        let shape = Shape::from_slice(column.shape());
-        Self { dtype: column.dtype(), shape, bytes: Bytes::Borrowed(column.bytes()) }
+        let (shape, offsets) = (Shape::from_slice(column.shape()), column.offsets.clone());
+        Self { dtype: column.dtype(), shape, bytes: Bytes::Borrowed(column.bytes()), offsets }
     }
 }
 

@@ -137,7 +137,7 @@ impl<'py> Loans<'py> {
                 Bytes::Borrowed(unsafe { &*ptr::from_ref(bytes) })
             }
         };
-        Some(Value { dtype, shape: Shape::from_slice(shape), bytes })
+        Some(Value::array(dtype, Shape::from_slice(shape), bytes))
     }
 }
 

@@ -20,7 +20,7 @@ impl<'p, 'a> Pickled<'p, 'a> {
             bytes.extend_from_slice(&number(item)?.into_dtype(dtype, "").ok()?);
         }
         let shape = Shape::from_slice(&[self.items().len()]);
-        Some(Value { dtype, shape, bytes: Bytes::Owned(bytes) })
+        Some(Value::array(dtype, shape, Bytes::Owned(bytes)))
     }
 
     /// The elements of a NumPy array of Python objects that has one axis.
@@ -170,7 +170,7 @@ impl<'a> Strided<'a> {
         // Strides of 0 could make a few bytes any size.
         let length = byte_count(dtype, &shape).filter(|&length| length <= bytes.len())?;
         if !is_swapped && strides == packed_strides(&shape, false) {
-            return Some(Value { dtype, shape, bytes: Bytes::Borrowed(&bytes[..length]) });
+            return Some(Value::array(dtype, shape, Bytes::Borrowed(&bytes[..length])));
         } else if strides.len() != shape.len() {
             return None;
         }
@@ -187,7 +187,7 @@ impl<'a> Strided<'a> {
                 packed[element * size..].reverse();
             }
         }
-        Some(Value { dtype, shape, bytes: Bytes::Owned(packed) })
+        Some(Value::array(dtype, shape, Bytes::Owned(packed)))
     }
 }
 
