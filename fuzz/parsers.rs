@@ -15,7 +15,8 @@ static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| {
         Ok("snapshot") => targets::snapshot,
         Ok("pickle") => targets::pickle,
         Ok("importers") => targets::importers,
-        _ => panic!("set TARGET to segment, schema, snapshot, pickle or importers"),
+        Ok("lossless") => stepring::fuzz_lossless,
+        _ => panic!("set TARGET to segment, schema, snapshot, pickle, importers or lossless"),
     }
 });
 

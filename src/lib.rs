@@ -46,3 +46,7 @@ pub use {half, ndarray};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]
 struct Manual;
+
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use values::codec::lossless::oracle::any_bytes as fuzz_lossless;

@@ -1,7 +1,7 @@
 //! Choosing where each field's values lie in a new segment, and reading that from a segment's table.
 
 use super::heap::{ALIGNMENT, HeapRecord};
-use super::{Kind, FieldColumn};
+use super::{FieldColumn, Kind};
 use crate::error::ensure;
 use crate::lane::{Geometry, Lanes};
 use crate::schema::Leaf;

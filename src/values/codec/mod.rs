@@ -13,21 +13,29 @@ pub(crate) enum Coding {
     Raw = 1,
     Jpeg = 2,
     Lz4 = 3,
-    /// The bytes in which the frame differs from its keyframe.
+    /// The words of four bytes that are not zero in the frame's XOR with its keyframe.
     Patch = 4,
     /// LZ4 of the frame's XOR with its keyframe.
     Lz4Xor = 5,
+    /// Runs of equal bytes.
+    Runs = 6,
+    /// Runs of equal bytes in the frame's XOR with its keyframe.
+    RunsXor = 7,
+    /// The bytes that are not zero in the frame's XOR with its keyframe.
+    BytePatch = 8,
 }
 
 impl Coding {
     pub fn from_byte(byte: u8) -> Option<Self> {
-        let all = [Self::Zeros, Self::Raw, Self::Jpeg, Self::Lz4, Self::Patch, Self::Lz4Xor];
-        all.into_iter().find(|&coding| coding as u8 == byte)
+        use Coding::*;
+        [Zeros, Raw, Jpeg, Lz4, Patch, Lz4Xor, Runs, RunsXor, BytePatch]
+            .get(usize::from(byte))
+            .copied()
     }
 
     /// Whether it refers to the field's newest keyframe in the lane.
     pub fn needs_keyframe(self) -> bool {
-        matches!(self, Self::Patch | Self::Lz4Xor)
+        matches!(self, Self::Patch | Self::Lz4Xor | Self::RunsXor | Self::BytePatch)
     }
 
     /// Whether later frames of a lossless field may refer to it.

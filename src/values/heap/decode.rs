@@ -9,6 +9,9 @@ use crate::values::codec::{Coding, Damaged, jpeg, lossless};
 use crate::values::gather::frames;
 use crate::values::{Access, Request, Values};
 
+/// How many frames before it is decoded a frame's bytes are asked for.
+const FRAMES_AHEAD: usize = 4;
+
 impl Values {
     /// Fills requests for one compressed leaf. A frame that several of them show is decoded once.
     pub(in crate::values) fn gather_coded(
@@ -35,9 +38,10 @@ impl Values {
         let records = self.records(leaf, &slots)?;
         let mut decoder = Decoder::new(self.heap(), Picture::of(&field.shape), width, &records)?;
         for (at, uses) in wanted.chunk_by_mut(|a, b| a.0 == b.0).enumerate() {
-            if let Some(later) = records.get(at + 2) {
-                self.heap().prefetch(later.value.offset, later.value.len().min(PREFETCH_BYTES));
+            if at == 0 {
+                (0..FRAMES_AHEAD).for_each(|first| prefetch(self.heap(), &records, first));
             }
+            prefetch(self.heap(), &records, at + FRAMES_AHEAD);
             if let [(_, first), others @ ..] = uses {
                 decoder.decode(records[at], first).map_err(|Damaged| self.damaged(leaf))?;
                 others.iter_mut().for_each(|(_, other)| other.copy_from_slice(first));
@@ -47,14 +51,26 @@ impl Values {
     }
 }
 
+/// Asks for the first bytes of a frame, and of its keyframe unless the frame before has the same.
+fn prefetch(heap: &SharedBytes, records: &[HeapRecord], at: usize) {
+    let Some(&HeapRecord { value, keyframe }) = records.get(at) else { return };
+    let is_shared = records[..at]
+        .last()
+        .is_some_and(|before| [before.value, before.keyframe].contains(&keyframe));
+    if value.coding.needs_keyframe() && !is_shared {
+        heap.prefetch(keyframe.offset, keyframe.len().min(2 * PREFETCH_BYTES));
+    }
+    heap.prefetch(value.offset, value.len().min(PREFETCH_BYTES));
+}
+
 /// Gives the codecs private copies, since the heap may change while they read.
 struct Decoder<'a> {
     heap: &'a SharedBytes,
     picture: Option<Picture>,
     coded: Vec<u8>,
     scratch: Vec<u8>,
-    /// The last keyframe that had to be decoded, and its frame.
-    keyframe: (Extent, Vec<u8>),
+    /// The last keyframe that had to be decoded, and its frame, which is empty if nothing refers to one.
+    keyframe: (Option<Extent>, Vec<u8>),
 }
 
 impl<'a> Decoder<'a> {
@@ -68,8 +84,7 @@ impl<'a> Decoder<'a> {
         let longest = extents.filter(|it| it.coding != Coding::Raw).map(Extent::len).max();
         let has_keyframes = records.iter().any(|record| record.value.coding.needs_keyframe());
         let frame = || memory::zeros(if has_keyframes { width } else { 0 });
-        let (coded, keyframe) =
-            (memory::zeros(longest.unwrap_or(0))?, (Extent::default(), frame()?));
+        let (coded, keyframe) = (memory::zeros(longest.unwrap_or(0))?, (None, frame()?));
         Ok(Self { heap, picture, coded, scratch: frame()?, keyframe })
     }
 
@@ -86,26 +101,33 @@ impl<'a> Decoder<'a> {
                 let picture = self.picture.ok_or(Damaged)?;
                 jpeg::decode(picture, copy(heap, value, coded), out).map_err(|_| Damaged)?;
             }
-            coding if coding.is_keyframe() => {
-                lossless::decode_keyframe(coding, copy(heap, value, coded), out)?;
-            }
+            coding if coding.is_keyframe() => self.write_keyframe(value, out)?,
             coding => {
-                if keyframe.coding == Coding::Raw {
-                    heap.read(keyframe.offset, out);
-                } else {
-                    let (decoded, frame) = &mut self.keyframe;
-                    if *decoded != keyframe {
-                        lossless::decode_keyframe(
-                            keyframe.coding,
-                            copy(heap, keyframe, coded),
-                            frame,
-                        )?;
-                        *decoded = keyframe;
-                    }
-                    out.copy_from_slice(frame);
-                }
-                lossless::apply(coding, copy(heap, value, coded), &mut self.scratch, out)?;
+                self.write_keyframe(keyframe, out)?;
+                lossless::apply(
+                    coding,
+                    copy(self.heap, value, &mut self.coded),
+                    &mut self.scratch,
+                    out,
+                )?;
             }
+        }
+        Ok(())
+    }
+
+    /// Decodes a keyframe only once for all the frames in a row that need it.
+    fn write_keyframe(&mut self, keyframe: Extent, out: &mut [u8]) -> Result<(), Damaged> {
+        let Self { heap, coded, keyframe: (decoded, frame), .. } = self;
+        if keyframe.coding == Coding::Raw {
+            heap.read(keyframe.offset, out);
+        } else if frame.is_empty() {
+            lossless::decode_keyframe(keyframe.coding, copy(heap, keyframe, coded), out)?;
+        } else {
+            if *decoded != Some(keyframe) {
+                lossless::decode_keyframe(keyframe.coding, copy(heap, keyframe, coded), frame)?;
+                *decoded = Some(keyframe);
+            }
+            out.copy_from_slice(frame);
         }
         Ok(())
     }
