@@ -42,6 +42,8 @@ _core.set_callbacks(
         "warn": _errors.warn,
         "is_only_thread": _errors.is_only_thread,
         "plain": _arrays.plain,
+        "bfloat16": _arrays.bfloat16,
+        "shared_array": _arrays.shared_array,
         "members": _rows.members,
         "columns": _rows.columns,
         "final_obs": _infos.final_obs,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ._errors import SchemaError
+from ._extras import require
 
 # NumPy imports `char` on first use, and a child that is forked during an import waits for ever.
 _encode = np.char.encode
@@ -19,6 +22,41 @@ def is_tensor(value: object) -> bool:
     # Nobody can hold a tensor unless torch has been imported.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+@functools.cache
+def bfloat16() -> np.dtype[Any]:
+    """NumPy has no such type of its own. This is the one that JAX uses."""
+    return np.dtype(require("ml_dtypes", "bfloat16").bfloat16)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    return importlib.util.find_spec("ml_dtypes") is not None
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """NumPy's letter for the kind of a type, by which bfloat16 is a float too."""
+    return "f" if is_bfloat16(dtype) else dtype.kind
+
+
+def shared_array(tensor: Any) -> Any:
+    """An array over the memory of a tensor that is on the CPU."""
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(bfloat16())
+    return tensor.numpy()
+
+
+def to_stored(value: Any) -> npt.NDArray[Any]:
+    """As `to_numpy`, but a bfloat16 tensor keeps its type if ml_dtypes is installed."""
+    if is_tensor(value) and value.dtype is sys.modules["torch"].bfloat16 and _has_bfloat16():
+        return np.asarray(shared_array(value.detach().cpu().resolve_neg()))
+    return to_numpy(value)
 
 
 def to_numpy(value: Any) -> npt.NDArray[Any]:
@@ -33,7 +71,7 @@ def to_numpy(value: Any) -> npt.NDArray[Any]:
 def plain(value: Any, key: str) -> npt.NDArray[Any]:
     """A contiguous array in native byte order, of a type that the native module reads."""
     try:
-        array = to_numpy(value)
+        array = to_stored(value)
         if array.dtype == object:
             value = array.tolist()
             array = np.asarray(value)
@@ -45,14 +83,14 @@ def plain(value: Any, key: str) -> npt.NDArray[Any]:
         if array.dtype.kind == "U":
             array = np.asarray(_encode(array, "utf-8"))
         elif array.dtype.kind not in "biuS" and array.dtype.char not in "efd":
-            array = _as_float(array)
+            array = array if is_bfloat16(array.dtype) else _as_float(array)
     except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
         raise SchemaError(f'"{key}" is not an array of numbers or text: {error}') from None
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
 
 
 def _as_float(array: npt.NDArray[Any]) -> npt.NDArray[np.float64]:
-    """Long doubles, small floats such as bfloat16, and integers too large for NumPy."""
+    """Long doubles, 8-bit floats, and integers too large for NumPy."""
     huge = array.dtype == object and all(isinstance(item, int | float) for item in array.flat)
     if not (huge or np.can_cast(array.dtype, np.longdouble)):
         odd = array.flat[0] if array.dtype == object and array.size == 1 else array.dtype.type()
@@ -69,13 +107,16 @@ def to_tensor(value: Any, device: Any = None, float_dtype: Any = None) -> Any:
 
     if not is_tensor(value):
         array = np.asarray(value)
-        if array.dtype.kind not in "biufc":
+        if kind_of(array.dtype) not in "biufc":
             return value
         # torch has no read-only tensors, negative strides or foreign byte order.
         flags = array.flags
         if not (flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
-        value = torch.from_numpy(array)
+        if is_bfloat16(array.dtype):
+            value = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            value = torch.from_numpy(array)
     return value.to(device=device, dtype=float_dtype if value.is_floating_point() else None)
 
 
@@ -105,7 +146,7 @@ def fit(value: Any, target: Any) -> Any:
         fitted, rounds = source.to(target.dtype), target.is_floating_point()
     else:
         with np.errstate(invalid="ignore"):
-            fitted, rounds = source.astype(target.dtype), target.dtype.kind in "fc"
+            fitted, rounds = source.astype(target.dtype), kind_of(target.dtype) in "fc"
     if not rounds and not (fitted == source).all():
         raise ValueError(f"{target.dtype} cannot hold the value")
     if np.broadcast_shapes(tuple(fitted.shape), tuple(target.shape)) != tuple(target.shape):

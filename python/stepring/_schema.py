@@ -41,7 +41,8 @@ Fields: TypeAlias = "Field | Mapping[str, Fields]"
 class Field:
     """The shape and type of one value of a step.
 
-    `dtype` is bool, an integer of 8 to 64 bits, a float of 16 to 64, or bytes such as `"S32"`.
+    `dtype` is bool, an integer of 8 to 64 bits, a float of 16 to 64, `"bfloat16"`, or bytes
+    such as `"S32"`.
     With `stack=k` (observations only), `shape` is one frame, which is stored once; batches have
     the last k, oldest first, padded at an episode's start as `pad` says. `Buffer.update` can
     rewrite a `mutable` field. With `join_axis`, the frames are joined along that axis of theirs.
@@ -130,19 +131,20 @@ def _count(value: Any, what: str) -> int:
 def _supported_dtype(dtype: Any) -> np.dtype[Any]:
     refusal = SchemaError(
         f"a field cannot have the type {dtype!r}: use bool, (u)int8 to 64, float16 to 64, "
-        '"str", or bytes of a fixed width such as "S32"'
+        'bfloat16, "str", or bytes of a fixed width such as "S32"'
     )
     if dtype is None:
         raise refusal
+    if str(dtype) in ("bfloat16", "torch.bfloat16"):
+        return _arrays.bfloat16()
     try:
         found: np.dtype[Any] = np.dtype(dtype)
     except (SyntaxError, TypeError, ValueError):
         raise refusal from None
     if found.kind == "U" and not found.itemsize:
         return found
-    if not (
-        (found.kind in "biuf" and found.itemsize <= 8) or (found.kind == "S" and found.itemsize)
-    ):
+    kind = _arrays.kind_of(found)
+    if not ((kind in "biuf" and found.itemsize <= 8) or (kind == "S" and found.itemsize)):
         raise refusal
     return np.dtype(_dtype_name(found))
 
@@ -431,7 +433,7 @@ def _example_fields(value: Any, path: str, is_reward: bool, successor: Any = Non
             for key, inner, child in _children(entries.items(), str(path))
         }
     try:
-        array = _arrays.to_numpy(value)
+        array = _arrays.to_stored(value)
         untyped_reward = is_reward and not hasattr(value, "dtype") and array.dtype.kind in "biuf"
         return Field(array.shape, "float32" if untyped_reward else _type_of_both(array, successor))
     except (TypeError, ValueError) as error:
@@ -440,8 +442,8 @@ def _example_fields(value: Any, path: str, is_reward: bool, successor: Any = Non
 
 def _type_of_both(first: npt.NDArray[Any], successor: Any) -> np.dtype[Any]:
     """A type for an observation and its successor: many envs reset to zeros of another type."""
-    later = _arrays.to_numpy(successor)
-    kinds = first.dtype.kind + later.dtype.kind
+    later = _arrays.to_stored(successor)
+    kinds = _arrays.kind_of(first.dtype) + _arrays.kind_of(later.dtype)
     if kinds != "SS" and not set(kinds) <= set("biuf"):
         return first.dtype
     # Python's numbers have no width of their own.
@@ -449,11 +451,17 @@ def _type_of_both(first: npt.NDArray[Any], successor: Any) -> np.dtype[Any]:
         return first.dtype
     if _fits(first, later.dtype, "f"):
         return later.dtype
-    return np.promote_types(first.dtype, later.dtype)
+    if first.dtype == later.dtype:
+        return first.dtype
+    # NumPy does not know what holds both bfloat16 and every other type.
+    one, other = (
+        np.float32 if _arrays.is_bfloat16(it.dtype) else it.dtype for it in (first, later)
+    )
+    return np.promote_types(one, other)
 
 
 def _fits(array: npt.NDArray[Any], dtype: np.dtype[Any], kinds: str) -> bool:
     """Whether `array` has whole numbers, and `dtype` is of one of these kinds and holds them."""
     with np.errstate(over="ignore"):
-        is_whole = array.dtype.kind in "biu" and dtype.kind in kinds
+        is_whole = array.dtype.kind in "biu" and _arrays.kind_of(dtype) in kinds
         return is_whole and bool((array.astype(dtype) == array).all())

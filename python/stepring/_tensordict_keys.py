@@ -22,7 +22,7 @@ _FLAGS = ("done", "terminated", "truncated")
 _SIGNALS = ("reward", *_FLAGS)
 # Entries with no counterpart in a schema live under this key, clear of the names it reserves.
 _OTHERS = "td/"
-# A Field cannot say that a tensor was bfloat16, or that a nested TensorDict has batch axes of its
+# A Field cannot say that a tensor was widened, or that a nested TensorDict has batch axes of its
 # own. A field `td_types/<key>/=<type>` says so by its name, which every snapshot keeps.
 _TYPES = "td_types/"
 # How ("next", "done") departs from "terminated or truncated". Zero says that it does not.
@@ -44,7 +44,7 @@ class Entries:
             if "/" in name:
                 raise SchemaError(f'{key!r} cannot be a key: rename it without "/"')
             if isinstance(value, torch.Tensor) and not value.is_nested:
-                self.columns[key] = column = _arrays.to_numpy(value)
+                self.columns[key] = column = _arrays.to_stored(value)
                 if column.itemsize != value.itemsize:
                     self.types[key] = str(value.dtype)
             elif isinstance(value, tensordict.TensorDictBase):

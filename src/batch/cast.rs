@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytemuck::{Pod, pod_read_unaligned};
-use half::f16;
+use half::{bf16, f16};
 
 use crate::DType;
 
@@ -35,6 +35,7 @@ impl Number {
             DType::I32 => int::<i32>(bytes),
             DType::I64 => int::<i64>(bytes),
             DType::F16 => float::<f16>(bytes),
+            DType::BF16 => float::<bf16>(bytes),
             DType::F32 => float::<f32>(bytes),
             DType::F64 => float::<f64>(bytes),
             DType::Bytes(_) | DType::Str => Self::Int(0),
@@ -76,6 +77,8 @@ impl Number {
             DType::I32 => int::<i32>(self, out),
             DType::I64 => int::<i64>(self, out),
             DType::F16 => float(self.as_f64(), f16::from_f64(self.as_f64()), out),
+            // `from_f64` ignores the low bits that break a tie. This rounds as torch and JAX do.
+            DType::BF16 => float(self.as_f64(), bf16::from_f32(self.as_f64() as f32), out),
             DType::F32 => float(self.as_f64(), self.as_f64() as f32, out),
             DType::F64 => float(self.as_f64(), self.as_f64(), out),
             DType::Bytes(_) | DType::Str => None,
@@ -98,6 +101,8 @@ pub(super) fn convert(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> 
         // Constant types let the compiler make a tight loop of the usual cases.
         (DType::F64, DType::F32) => numbers(DType::F64, source, DType::F32, out),
         (DType::F32, DType::F64) => numbers(DType::F32, source, DType::F64, out),
+        (DType::F32, DType::BF16) => numbers(DType::F32, source, DType::BF16, out),
+        (DType::BF16, DType::F32) => numbers(DType::BF16, source, DType::F32, out),
         (DType::Bytes(_), DType::Bytes(_)) => strings(from.size(), source, to.size(), out),
         _ if from.is_number() && to.is_number() => numbers(from, source, to, out),
         _ => Err(format!("values of type {from}")),

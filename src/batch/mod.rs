@@ -3,6 +3,7 @@
 mod block;
 mod cast;
 mod column;
+mod interleave;
 pub(crate) mod memory;
 mod returns;
 mod value;
@@ -17,6 +18,7 @@ use smallvec::SmallVec;
 pub(crate) use cast::Number;
 pub use column::Column;
 pub(crate) use column::typed;
+pub(crate) use interleave::Interleaving;
 #[cfg(feature = "python")]
 pub(crate) use returns::STEP_KEYS;
 pub use returns::{discounted_returns, gae};

@@ -28,9 +28,16 @@ fn dtype_of(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     let dtype = match descr.num() {
         18 => DType::Bytes(descr.itemsize().try_into().ok().filter(|&width| width > 0)?),
         23 => F16,
+        256.. if is_bfloat16(descr) => DType::BF16,
         number => *NUMBERS.get(number as usize)?,
     };
     (descr.is_native_byteorder() != Some(false)).then_some(dtype)
+}
+
+/// NumPy numbers the types of other packages as they are imported, so this one is told by name.
+#[cold]
+fn is_bfloat16(descr: &Bound<'_, PyArrayDescr>) -> bool {
+    descr.itemsize() == 2 && descr.typeobj().name().is_ok_and(|name| name == "bfloat16")
 }
 
 /// An array's type, shape and bytes, for as long as the object that has them is referred to.
@@ -220,6 +227,7 @@ pub(super) fn descr(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayD
         DType::I64 => numpy::dtype::<i64>(py),
         DType::F32 => numpy::dtype::<f32>(py),
         DType::F64 => numpy::dtype::<f64>(py),
+        DType::BF16 => callbacks().bfloat16.bind(py).call0()?.cast_into()?,
         other => PyArrayDescr::new(py, other.to_string())?,
     })
 }

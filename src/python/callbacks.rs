@@ -17,6 +17,8 @@ pub(super) struct Callbacks {
     pub warn: Py<PyAny>,
     pub is_only_thread: Py<PyAny>,
     pub plain: Py<PyAny>,
+    pub bfloat16: Py<PyAny>,
+    pub shared_array: Py<PyAny>,
     pub members: Py<PyAny>,
     pub columns: Py<PyAny>,
     pub final_obs: Py<PyAny>,

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::array::{OutArray, OutArrays};
 use super::batch::{self, BatchKeys, flatten};
+use super::callbacks::callbacks;
 use super::exit::in_python;
 use crate::error::{bail, ensure};
 use crate::sample::{Destination, OutputColumn};
@@ -38,8 +39,8 @@ impl CallerArrays {
                 continue;
             };
             // A tensor on the CPU shares its memory with this array.
-            let shared =
-                || OutArray::new(&in_python(array.py(), || array.call_method0("numpy")).ok()?);
+            let share = || callbacks().shared_array.bind(array.py()).call1((&array,));
+            let shared = || OutArray::new(&in_python(array.py(), share).ok()?);
             let Some(target) = OutArray::new(&array).or_else(shared) else {
                 bail!(
                     Schema,

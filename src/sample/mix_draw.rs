@@ -53,7 +53,12 @@ impl MixShares {
         for (key, dtype) in &mut columns {
             let outputs = samplers.iter().flat_map(|sampler| sampler.outputs.iter());
             let types = outputs.filter(|output| output.key == *key).map(|output| output.dtype);
-            *dtype = types.max_by_key(|dtype| dtype.size()).unwrap_or(*dtype);
+            *dtype = types.fold(*dtype, |widest, next| match next.size().cmp(&widest.size()) {
+                std::cmp::Ordering::Greater => next,
+                // Neither of float16 and bfloat16 holds the other.
+                std::cmp::Ordering::Equal if next != widest => DType::F32,
+                _ => widest,
+            });
         }
         let weighted = samplers.iter().filter(|sampler| sampler.beta().is_some()).count();
         columns.extend((weighted > 0).then(|| ("weight".into(), DType::F32)));

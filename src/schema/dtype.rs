@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use half::f16;
+use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use crate::error::bail;
@@ -65,7 +65,7 @@ macro_rules! dtypes {
                     _ => bail!(
                         Schema,
                         "the dtype {name:?} is not supported; use bool, (u)int8 to 64, \
-                         float16 to 64, \"str\", or bytes of a fixed width such as \"S32\""
+                         float16 to 64, bfloat16, \"str\", or bytes of a fixed width such as \"S32\""
                     ),
                 }
             }
@@ -91,6 +91,7 @@ dtypes! {
     I32 i32, "int32";
     I64 i64, "int64";
     F16 f16, "float16";
+    BF16 bf16, "bfloat16";
     F32 f32, "float32";
     F64 f64, "float64";
 }
@@ -98,7 +99,13 @@ dtypes! {
 impl DType {
     /// Whether this is one of the floating-point types.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::F32 | Self::F64)
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// The type for files of other libraries. They read with NumPy, which has no bfloat16, and
+    /// float32 holds every one exactly.
+    pub(crate) const fn exported(self) -> Self {
+        if matches!(self, Self::BF16) { Self::F32 } else { self }
     }
 
     pub(crate) const fn is_number(self) -> bool {

@@ -3,7 +3,7 @@
 //! A segment and a snapshot each list the features that they use. So a release that lacks one
 //! refuses them by its name, and can still read all that does without it.
 
-use super::{Codec, Field, Schema};
+use super::{Codec, DType, Field, Schema};
 use crate::{Error, Result};
 
 type IsUsedBy = fn(&Field) -> bool;
@@ -14,6 +14,7 @@ const KNOWN: &[(&str, IsUsedBy)] = &[
     ("jpeg", |field| matches!(field.compression, Some(Codec::Jpeg { .. }))),
     ("varying", Field::varies),
     ("join_axis", |field| field.join_axis.is_some()),
+    ("bfloat16", |field| field.dtype == DType::BF16),
 ];
 
 impl Schema {

@@ -24,7 +24,8 @@ pub(crate) struct GrowingArray<'o> {
 impl<'o> GrowingArray<'o> {
     /// A row is one value of `field`: a whole stack, if it has one.
     pub fn new(output: &'o dyn ArraySink, place: &str, field: &Field, attrs: &Attrs) -> Self {
-        let (field, attrs) = (Field::new(field.stacked_shape(), field.dtype), attrs.into());
+        let field = Field::new(field.stacked_shape(), field.dtype.exported());
+        let attrs = attrs.into();
         Self { output, place: place.into(), field, attrs, rows: 0, held: Vec::new(), writer: None }
     }
 

@@ -160,7 +160,8 @@ impl Hdf5Dataset {
         }
         if counts.contains(&0) {
             return Column::unfilled(dtype, &shape);
-        } else if let DType::Bytes(_) = dtype {
+        } else if let DType::Bytes(_) | DType::BF16 = dtype {
+            // The library's typed reads refuse these.
             let mut bytes = match counts[..] {
                 [] => self.call(H5Dataset::read_raw_bytes)?,
                 _ => self.file.read_raw(&self.place, &starts, &counts)?,

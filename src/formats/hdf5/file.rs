@@ -137,6 +137,8 @@ impl Hdf5File {
             let is_text = matches!(datatype, rust_hdf5::DatatypeMessage::VarLenString { .. });
             Ok(match super::dtype(&datatype) {
                 None if !is_text => None,
+                // The library reads only IEEE floats as numbers.
+                Some(DType::BF16) => None,
                 None | Some(DType::Bytes(_)) => attr.read_strings_lossy()?.pop().map(Attr::Text),
                 Some(DType::Bool) => attr.read_raw()?.pop().map(|byte| Attr::Bool(byte != 0)),
                 Some(dtype) if dtype.is_float() => attr.read_numeric_as()?.pop().map(Attr::Float),

@@ -92,10 +92,27 @@ fn datatype(dtype: DType) -> DatatypeMessage {
         DType::I32 => Type::i32_type(),
         DType::I64 => Type::i64_type(),
         DType::F16 => Type::f16_type(),
+        DType::BF16 => bfloat16_type(),
         DType::F32 => Type::f32_type(),
         DType::F64 => Type::f64_type(),
         DType::Bytes(size) => Type::FixedString { size, padding: NULL_PADDED, charset: 0 },
     }
+}
+
+/// HDF5 describes a float by the places of its bits. h5py reads this one as float32.
+fn bfloat16_type() -> DatatypeMessage {
+    let mut datatype = DatatypeMessage::f16_type();
+    if let DatatypeMessage::FloatingPoint {
+        exponent_location,
+        exponent_size,
+        mantissa_size,
+        exponent_bias,
+        ..
+    } = &mut datatype
+    {
+        (*exponent_location, *exponent_size, *mantissa_size, *exponent_bias) = (7, 8, 7, 127);
+    }
+    datatype
 }
 
 /// Our type for the elements of `datatype`, in either byte order.
@@ -105,6 +122,7 @@ fn dtype(datatype: &DatatypeMessage) -> Option<DType> {
     match datatype {
         Type::FixedPoint { signed: true, .. } => format!("int{bits}").parse().ok(),
         Type::FixedPoint { .. } | Type::BitField { .. } => format!("uint{bits}").parse().ok(),
+        Type::FloatingPoint { .. } if *datatype == bfloat16_type() => Some(DType::BF16),
         Type::FloatingPoint { .. } => {
             datatype.ieee_format().and(format!("float{bits}").parse().ok())
         }

@@ -138,7 +138,7 @@ impl ArraySink for Hdf5Sink {
 
     /// The library writes slices only of the types that it has Rust types for.
     fn needs_chunks(&self, dtype: DType) -> bool {
-        matches!(dtype, DType::F16 | DType::Bytes(_))
+        matches!(dtype, DType::F16 | DType::BF16 | DType::Bytes(_))
     }
 }
 

@@ -6,8 +6,8 @@ use super::*;
 use crate::dataset::{ArraySink, Attr, Storage};
 use crate::{Column, Error, Value};
 
-const DTYPES: [DType; 6] =
-    [DType::Bool, DType::I8, DType::F16, DType::U32, DType::F64, DType::Bytes(5)];
+const DTYPES: [DType; 7] =
+    [DType::Bool, DType::I8, DType::F16, DType::BF16, DType::U32, DType::F64, DType::Bytes(5)];
 
 proptest! {
     #![proptest_config(ProptestConfig {

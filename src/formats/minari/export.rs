@@ -13,7 +13,7 @@ use crate::error::{bail, ensure};
 use crate::formats::atomic::{self, cannot_write};
 use crate::formats::hdf5::{Address, Hdf5Appender};
 use crate::schema::{Leaf, Role, is_under};
-use crate::{DType, Field, Result, Schema};
+use crate::{DType, Field, Result, Schema, Value};
 
 const FILES: [&str; 2] = ["main_data.hdf5", "metadata.json"];
 
@@ -145,7 +145,7 @@ impl<'s> MinariWriter<'s> {
         for EpisodeArray { place, field, role, cursor, .. } in &mut self.members {
             // Observations and infos begin with the reset's.
             let rows = steps + usize::from(matches!(role, Role::Obs | Role::Extra));
-            let shape = [&[rows], &field.stacked_shape()[..]].concat();
+            let shape = [&[rows], &field.shape[..]].concat();
             let (dataset, values) = self.file.dataset(field.dtype, &shape)?;
             // A buffer does not keep the reset's info, so that row stays zero.
             *cursor = values + if *role == Role::Extra { field.width() as u64 } else { 0 };
@@ -178,7 +178,8 @@ impl<'s> MinariWriter<'s> {
 
 impl EpisodeArray {
     fn new(key: &str, place: String, field: Field, role: Role) -> Self {
-        let is_scalar = field.stacked_shape().is_empty();
+        let field = Field::new(field.stacked_shape(), field.dtype.exported());
+        let is_scalar = field.shape.is_empty();
         let is_discrete = role < Role::Reward && field.dtype == DType::I64 && is_scalar;
         let bounds = is_discrete.then_some((0, 0));
         Self { key: key.into(), place, field, role, bounds, cursor: 0 }
@@ -187,7 +188,7 @@ impl EpisodeArray {
     fn is_image(&self) -> bool {
         self.role < Role::Reward
             && self.field.dtype == DType::U8
-            && matches!(self.field.stacked_shape()[..], [h, w] | [h, w, _] if h.min(w) >= 32)
+            && matches!(self.field.shape[..], [h, w] | [h, w, _] if h.min(w) >= 32)
     }
 
     fn copy(
@@ -205,7 +206,10 @@ impl EpisodeArray {
         }
         let width = column.row_bytes();
         let bytes = &column.bytes()[rows.start * width..rows.end * width];
-        file.write(self.cursor, bytes)?;
+        let values =
+            Value::from_bytes(column.dtype(), &[bytes.len() / column.dtype().size()], bytes)?;
+        let bytes = values.into_dtype(self.field.dtype, key)?;
+        file.write(self.cursor, &bytes)?;
         self.cursor += bytes.len() as u64;
         Ok(())
     }
@@ -219,7 +223,7 @@ impl EpisodeArray {
             return json!({"type": "Discrete", "dtype": "int64", "start": start, "n": n})
                 .to_string();
         }
-        let (dtype, shape) = (self.field.dtype, self.field.stacked_shape());
+        let (dtype, shape) = (self.field.dtype, &self.field.shape);
         let values = 1_i128 << (8 * dtype.size());
         let (low, high) = match dtype {
             _ if dtype.is_float() => ("-Infinity".into(), "Infinity".into()),

@@ -131,6 +131,7 @@ fn torch_storage(mut bytes: &[u8]) -> Option<(DType, &[u8])> {
         "IntStorage" => DType::I32,
         "LongStorage" => DType::I64,
         "HalfStorage" => DType::F16,
+        "BFloat16Storage" => DType::BF16,
         "FloatStorage" => DType::F32,
         "DoubleStorage" => DType::F64,
         _ => return None,
