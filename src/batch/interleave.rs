@@ -4,7 +4,9 @@
 
 use std::array;
 
-use multiversion::multiversion;
+use fearless_simd::{Level, dispatch};
+
+use crate::Field;
 
 /// How `parts` arrays of equal length are woven: the woven array takes `piece` bytes of each in turn.
 #[derive(Clone, Copy, Debug)]
@@ -38,27 +40,23 @@ macro_rules! with_constants {
 }
 
 impl Interleaving {
+    /// How a field's stacks are woven. None if their frames lie end to end.
+    pub fn of(field: &Field) -> Option<Self> {
+        let piece = field.shape[field.join_axis?..].iter().product::<usize>() * field.dtype.size();
+        (piece < field.width()).then_some(Self { parts: field.stack, piece })
+    }
+
     /// Fills `woven` from the parts, which lie end to end in `separate`. Both have one length,
     /// which is not 0.
     pub fn join(self, separate: &[u8], woven: &mut [u8]) {
-        join(self, separate, woven);
+        // Code for the first x86-64 processors cannot shuffle bytes, and is ten times slower here.
+        dispatch!(Level::new(), _ => with_constants!(self, join_fixed, join_any, separate, woven));
     }
 
     /// The inverse of [`Self::join`].
     pub fn split(self, woven: &[u8], separate: &mut [u8]) {
-        split(self, woven, separate);
+        dispatch!(Level::new(), _ => with_constants!(self, split_fixed, split_any, woven, separate));
     }
-}
-
-// The first x86-64 processors cannot shuffle bytes, and code for them is ten times slower here.
-#[multiversion(targets("x86_64+avx2"))]
-fn join(how: Interleaving, separate: &[u8], woven: &mut [u8]) {
-    with_constants!(how, join_fixed, join_any, separate, woven);
-}
-
-#[multiversion(targets("x86_64+avx2"))]
-fn split(how: Interleaving, woven: &[u8], separate: &mut [u8]) {
-    with_constants!(how, split_fixed, split_any, woven, separate);
 }
 
 #[inline(always)]

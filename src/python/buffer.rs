@@ -10,6 +10,7 @@ use super::convert::{self, count, location, optional_count};
 use super::exit::argument;
 use super::options::configure;
 use super::progress::long_work;
+use super::sampler::DETACH_BYTES;
 use super::sampler::PySampler;
 use super::writer::{PyVectorWriter, PyWriter};
 use crate::error::bail;
@@ -145,7 +146,16 @@ impl PyBuffer {
     fn get<'py>(&self, ids: &Object<'py>) -> PyResult<Object<'py>> {
         let (py, loans) = (ids.py(), Loans::new());
         let ids = loans.value(ids, "ids")?;
-        let mut batch = self.0.get(&flat_ids(&ids)?)?;
+        let flat = flat_ids(&ids)?;
+        let row_bytes = self.0.schema().leaves().iter().map(|leaf| leaf.width).sum::<usize>();
+        let mut batch = match flat.len().saturating_mul(row_bytes) >= DETACH_BYTES {
+            // Another Python thread could change the caller's array.
+            true => {
+                let own = flat.to_vec();
+                py.detach(|| self.0.get(&own))?
+            }
+            false => self.0.get(&flat)?,
+        };
         if ids.shape.len() != 1 {
             let columns = batch.columns.into_iter().map(|(key, column)| {
                 let shape = [&ids.shape, column.row_shape()].concat();

@@ -21,7 +21,7 @@ use crate::{Batch, Error, Hindsight, Result};
 type Object<'py> = Bound<'py, PyAny>;
 
 /// Smaller draws keep the GIL, since getting it back from a busy thread takes longer than they do.
-const DETACH_BYTES: usize = 512 << 10;
+pub(super) const DETACH_BYTES: usize = 512 << 10;
 
 #[pyclass(name = "Sampler", frozen, module = "stepring._core")]
 pub(super) struct PySampler {

@@ -141,9 +141,7 @@ impl Field {
     #[inline]
     pub(crate) fn most_heap_bytes(&self) -> usize {
         match self.compression {
-            // A JPEG that is given as it is may be larger than its pixels, and carry metadata.
-            Some(Codec::Jpeg { .. }) => 2 * self.entry_bytes() + (64 << 10),
-            Some(Codec::Lossless) => self.entry_bytes(),
+            Some(_) => self.entry_bytes(),
             None => self.entry_bytes() * self.max_length.unwrap_or(0),
         }
     }

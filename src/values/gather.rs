@@ -47,6 +47,19 @@ impl Values {
     /// leaf counts only if the rows then prove to have been whole.
     #[inline]
     pub fn gather(&self, requests: &mut [Request<'_>], access: Access) -> Result<()> {
+        if self.interleaves && access != Access::AsStored {
+            return self.gather_interleaved(requests, access);
+        }
+        self.gather_end_to_end(requests, access)
+    }
+
+    /// [`Self::gather`], with the frames of each stack one after another.
+    #[inline]
+    pub(super) fn gather_end_to_end(
+        &self,
+        requests: &mut [Request<'_>],
+        access: Access,
+    ) -> Result<()> {
         let (mut has_records, mut others) = (false, SmallVec::<[_; 4]>::new());
         for request in requests {
             let (stored, field) =

@@ -9,6 +9,7 @@
 pub(crate) mod codec;
 mod gather;
 mod heap;
+mod join;
 mod mutable;
 mod packing;
 mod view;
@@ -24,6 +25,7 @@ pub(crate) use packing::lay_out;
 pub(crate) use view::InPlace;
 
 use crate::Result;
+use crate::batch::Interleaving;
 use crate::lane::{Lane, Lanes};
 use crate::segment::{SharedBytes, SharedColumn};
 
@@ -36,6 +38,8 @@ pub(crate) struct Values {
     heap: Option<SharedBytes>,
     /// The leaves that vary in length.
     varying: Box<[usize]>,
+    /// Whether the frames of some field are joined along an inner axis.
+    interleaves: bool,
 }
 
 struct FieldColumn {
@@ -68,7 +72,8 @@ impl Values {
         }
         let varying =
             (0..fields.len()).filter(|&leaf| fields[leaf].kind == Kind::Varying).collect();
-        Ok(Arc::new(Self { lanes, fields, heap, varying }))
+        let interleaves = lanes.schema.fields().any(|(_, field)| Interleaving::of(field).is_some());
+        Ok(Arc::new(Self { lanes, fields, heap, varying, interleaves }))
     }
 
     /// Stores a value in a new row: of a stack its newest frame, and zeros for an empty one. A

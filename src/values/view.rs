@@ -3,6 +3,7 @@
 
 use super::gather::frames;
 use super::{Kind, Values};
+use crate::batch::Interleaving;
 use crate::lane::{NO_SLOT, Pins};
 use crate::{DType, Result};
 
@@ -16,7 +17,11 @@ pub(crate) struct InPlace<'a> {
 impl Values {
     /// Whether a lease can ever point at this leaf's values.
     pub fn has_views(&self, leaf: usize) -> bool {
-        self.fields[leaf].kind == Kind::Plain
+        let (stored, field) = (&self.fields[leaf], &self.lanes.schema.leaves()[leaf].field);
+        // Strides can describe a joined stack only if nothing lies between its frames.
+        let is_in_one_piece =
+            || Interleaving::of(field).is_none() && stored.column.stride() == stored.column.width();
+        stored.kind == Kind::Plain && (field.join_axis.is_none() || is_in_one_piece())
     }
 
     /// A leaf's values or stacks at `slots`, without a copy. None unless they lie one after

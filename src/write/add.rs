@@ -114,7 +114,7 @@ fn add(
         {
             let given = |leaf| call.obs_bytes(leaf, row);
             writer.reserve(values, locks, lead_rows(lanes, obs), given, &mut wait)?;
-            writer.begin(values, obs);
+            writer.begin(values, call, obs);
         }
         if !call.flags(row).intersects(Flags::NO_NEXT) {
             writer.check_stacks(values, |leaf| call.stored(leaf, row))?;
@@ -126,7 +126,8 @@ fn add(
     // Fill and commit.
     for &(env, row) in pairs {
         let writer = &mut writers[env];
-        ids[row] = writer.step(values, call, row, call.flags(row), |leaf| call.stored(leaf, row));
+        ids[row] =
+            writer.step(values, call, row, call.flags(row), (|leaf| call.stored(leaf, row), call));
         writer.set_labels(call.labels(row));
     }
     Ok(())

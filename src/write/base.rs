@@ -131,7 +131,7 @@ impl BaseWriter {
 
         // Fill. These rows are committed with the episode's first step.
         for &(env, row) in envs.pairs {
-            writers[env].begin(values, |leaf| call.obs(leaf, row));
+            writers[env].begin(values, &call, |leaf| call.obs(leaf, row));
         }
         Ok(())
     }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::fields::{Argument, InputField, InputFields};
+use super::jpegs::JpegFiles;
 use super::labels::{LabelColumns, RowLabels};
-use crate::batch::{Bytes, memory};
+use crate::batch::{Bytes, Interleaving, memory};
 use crate::error::{bail, ensure};
 use crate::lane::{Flags, stored_priority};
 use crate::{DType, Error, Record, Result, Value};
@@ -37,6 +38,8 @@ pub(crate) struct CallValues<'p, 'a> {
     priorities: SmallVec<[f32; 2]>,
     has_priorities: bool,
     label_columns: Option<Box<LabelColumns<'a>>>,
+    /// The files that the values at these positions were decoded from.
+    jpegs: Vec<(usize, JpegFiles<'a>)>,
 }
 
 impl<'p, 'a> CallValues<'p, 'a> {
@@ -51,6 +54,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
             priorities: SmallVec::new(),
             has_priorities: false,
             label_columns: None,
+            jpegs: Vec::new(),
         }
     }
 
@@ -84,13 +88,72 @@ impl<'p, 'a> CallValues<'p, 'a> {
             }
             _ => false,
         };
+        if !is_plain && (field.compression.is_some() || field.join_axis.is_some()) {
+            return self.set_unpacked(at, dtype, shape, bytes);
+        }
         let stride = if is_plain { *width } else { self.frames(at, shape)? * width };
         let bytes =
             if dtype == field.dtype { bytes } else { bytes.converted(dtype, field.dtype, key)? };
-        let value = &mut self.given[at];
-        ensure!(value.is_none(), Schema, "{key:?} is given twice");
-        *value = Some(GivenValue { bytes, stride });
+        self.keep(at, GivenValue { bytes, stride })
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, at: usize, value: GivenValue<'a>) -> Result<()> {
+        let place = &mut self.given[at];
+        ensure!(place.is_none(), Schema, "{:?} is given twice", self.fields.all[at].key);
+        *place = Some(value);
         Ok(())
+    }
+
+    /// Sets a value that may be JPEG files or joined stacks, as frames that lie end to end.
+    fn set_unpacked(
+        &mut self,
+        at: usize,
+        dtype: DType,
+        shape: &[usize],
+        bytes: Bytes<'a>,
+    ) -> Result<()> {
+        let input @ InputField { key, field, width, .. } = &self.fields.all[at];
+        let row_axes = usize::from(!matches!(self.rows, RowCount::One));
+        if let Some((files, stride)) = JpegFiles::layout(field, (dtype, shape, &bytes), row_axes) {
+            let frames = self.frames(at, &[files, &field.shape].concat()).map_err(|_| {
+                Error::Schema(format!(
+                    "{key:?} has JPEGs in the shape {files:?}; give one for each row, or for each \
+                     frame of its stack"
+                ))
+            })?;
+            let files = JpegFiles { bytes, stride };
+            self.keep(at, GivenValue { bytes: files.decode(input)?, stride: frames * width })?;
+            self.set_jpegs(at, files);
+            return Ok(());
+        }
+        let stride = self.frames(at, shape)? * width;
+        let mut bytes =
+            if dtype == field.dtype { bytes } else { bytes.converted(dtype, field.dtype, key)? };
+        let is_joined = stride > *width && shape.len() == row_axes + field.shape.len();
+        if let Some(how) = Interleaving::of(field).filter(|_| is_joined) {
+            let mut frames = memory::zeros(bytes.len())?;
+            let stacks = bytes.chunks_exact(stride).zip(frames.chunks_exact_mut(stride));
+            stacks.for_each(|(joined, frames)| how.split(joined, frames));
+            bytes = Bytes::Owned(frames.into());
+        }
+        self.keep(at, GivenValue { bytes, stride })
+    }
+
+    /// Says which files the frames that were set at `at` came from, so that they are not encoded again.
+    pub fn set_jpegs(&mut self, at: usize, files: JpegFiles<'a>) {
+        self.jpegs.push((at, files));
+    }
+
+    /// The file of `frame`, which is a part of this call's values, if it was given as one.
+    pub(super) fn jpeg_of(&self, frame: &[u8]) -> Option<&[u8]> {
+        self.jpegs.iter().find_map(|(at, files)| {
+            let pixels = &self.given[*at].as_ref()?.bytes;
+            let offset = frame.as_ptr().addr().checked_sub(pixels.as_ptr().addr())?;
+            (offset < pixels.len())
+                .then(|| files.get(offset / frame.len()))
+                .filter(|it| !it.is_empty())
+        })
     }
 
     /// How many frames a row of this shape has, or an error if the field cannot take it.
@@ -110,6 +173,9 @@ impl<'p, 'a> CallValues<'p, 'a> {
                 if field.stack > 1 && *stack == field.stack && same(frame, &field.shape) =>
             {
                 Ok(*stack)
+            }
+            Some(shape) if field.join_axis.is_some() && *shape == field.stacked_shape() => {
+                Ok(field.stack)
             }
             // Empty values are all alike.
             Some(shape) if field.width() == 0 && shape.contains(&0) => Ok(1),
@@ -187,6 +253,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
     pub fn forget_extras(&mut self) {
         let extras = (0..self.fields.obs).filter(|&at| self.fields.is_extra(at));
         extras.for_each(|at| self.given[at] = None);
+        self.jpegs.retain(|&(at, _)| !self.fields.is_extra(at));
     }
 
     /// Whether nothing was set.

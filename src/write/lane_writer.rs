@@ -74,11 +74,19 @@ impl LaneWriter {
         heap.reserve(values, &mut self.appender, locks, heap.bytes_for(values, rows, given), wait)
     }
 
+    /// Stores `value`, which is one of `call`'s.
     #[inline(always)]
-    fn put(&mut self, values: &Values, leaf: usize, slot: u32, value: &[u8]) {
+    fn put(
+        &mut self,
+        values: &Values,
+        leaf: usize,
+        slot: u32,
+        value: &[u8],
+        call: &CallValues<'_, '_>,
+    ) {
         match &mut self.heap {
             None => values.put(leaf, slot, value),
-            Some(heap) => heap.put(values, leaf, slot, value),
+            Some(heap) => heap.put(values, leaf, slot, value, |frame| call.jpeg_of(frame)),
         }
     }
 
@@ -104,7 +112,12 @@ impl LaneWriter {
     }
 
     /// Starts an episode in reserved rows, which are committed with its first step.
-    pub fn begin<'a>(&mut self, values: &Values, obs: impl Observation<'a>) {
+    pub fn begin<'a>(
+        &mut self,
+        values: &Values,
+        call: &CallValues<'_, '_>,
+        obs: impl Observation<'a>,
+    ) {
         let lanes = &*values.lanes;
         self.cut(lanes);
         let (leaves, rows) = (lanes.schema.leaves(), lead_rows(lanes, obs) as usize);
@@ -116,7 +129,7 @@ impl LaneWriter {
                 let padding = frames.get(..leaf.width).filter(|_| leaf.field.pad == Pad::Repeat);
                 let frame = frames.rchunks_exact(leaf.width.max(1)).nth(back).or(padding);
                 let frame = if leaf.field.varies() { (back == 0).then_some(frames) } else { frame };
-                self.put(values, at, slot, frame.unwrap_or_default());
+                self.put(values, at, slot, frame.unwrap_or_default(), call);
             }
             self.place.lead += 1;
             lanes.describe(slot, row, Flags::HEAD.when(self.place.lead == 1), self.place, 0.0);
@@ -124,15 +137,16 @@ impl LaneWriter {
         self.state = EpisodeState::Open;
     }
 
-    /// Writes a step into a reserved row, commits it, and gives its id.
+    /// Writes a step into a reserved row, commits it, and gives its id. `next_obs` comes with the
+    /// values that it is among, since an episode's last observation may be given apart.
     #[inline]
-    pub fn step<'a>(
+    pub fn step<'a, 'v>(
         &mut self,
         values: &Values,
-        call: &CallValues<'_, '_>,
+        call: &CallValues<'_, 'v>,
         at: usize,
         flags: Flags,
-        next_obs: impl Observation<'a>,
+        (next_obs, next_obs_call): (impl Observation<'a>, &CallValues<'_, 'v>),
     ) -> i64 {
         let lanes = &*values.lanes;
         let flags = flags | Flags::FIRST.when(self.place.step == 0);
@@ -143,7 +157,8 @@ impl LaneWriter {
                 Role::Obs => next_obs(position),
                 _ => call.stored(position, at),
             };
-            self.put(values, position, slot, value);
+            let source = if leaf.role == Role::Obs { next_obs_call } else { call };
+            self.put(values, position, slot, value, source);
             if leaf.role == Role::Reward {
                 self.total_reward += reward_sum(leaf, value);
             }
@@ -241,7 +256,7 @@ pub(super) fn check_older_frames<'a>(
             older.is_empty() || leaf.field.varies() || follows(at, older),
             Schema,
             "the older frames of {:?} are not those of the stack before it; stacks must move on by \
-             one frame along their first axis, oldest first, or else be stored with stack=1",
+             one frame along their first axis or join_axis, oldest first, or else be stored with stack=1",
             leaf.next_key()
         );
     }

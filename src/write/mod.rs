@@ -19,6 +19,7 @@ mod base;
 mod check;
 mod claim;
 mod fields;
+mod jpegs;
 mod labels;
 mod lane_writer;
 mod single;

@@ -125,16 +125,16 @@ impl BaseWriter {
         for &(env, row) in envs.pairs {
             let (writer, next_obs) = (&mut writers[env], |leaf| call.stored(leaf, row));
             if writer.state != EpisodeState::Open {
-                writer.begin(values, next_obs);
+                writer.begin(values, &call, next_obs);
             } else if let Some(last) = restarts(row).then(|| finals.next()).flatten() {
                 let flags =
                     (call.flags(row) - Flags::NO_NEXT) | Flags::NO_NEXT.when(last.is_empty());
-                ids[row] = writer.step(values, &call, row, flags, |leaf| last.obs(leaf, 0));
+                ids[row] = writer.step(values, &call, row, flags, (|leaf| last.obs(leaf, 0), last));
                 if has_successors {
-                    writer.begin(values, next_obs);
+                    writer.begin(values, &call, next_obs);
                 }
             } else {
-                ids[row] = writer.step(values, &call, row, call.flags(row), next_obs);
+                ids[row] = writer.step(values, &call, row, call.flags(row), (next_obs, &call));
             }
         }
         Ok(())

@@ -1,13 +1,10 @@
 //! Minari's images: one JPEG file in each row.
-//!
-//! The decoder is a port of libjpeg-turbo, so the pixels are those that Minari gets from Pillow.
 
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use libjpeg_turbo_rs::{PixelFormat, decompress_to, probe};
 
 use crate::dataset::{Array, ArrayKind, ArraySource};
+use crate::schema::Picture;
+use crate::values::codec::jpeg;
 use crate::{Column, DType, Error, Result};
 
 /// How Pillow starts a file. An observation of raw bytes could begin with just the first two.
@@ -20,6 +17,7 @@ struct JpegFrames {
     files: Array,
     /// Rows, height, width, and 3 if in colour.
     shape: Vec<usize>,
+    picture: Picture,
 }
 
 /// The frames in `files` if it holds JPEG files, and else the array as it is.
@@ -32,8 +30,10 @@ pub(super) fn decoded(files: Array) -> Result<Array> {
     if !first.starts_with(SIGNATURE) {
         return Ok(files);
     }
-    let shape = [vec![files.rows()], shape_of(&first).ok_or_else(|| damaged(&files, 0))?].concat();
-    Ok(Box::new(JpegFrames { files, shape }))
+    let picture = picture_in(&first).ok_or_else(|| damaged(&files, 0))?;
+    let mut shape = vec![files.rows(), picture.height, picture.width];
+    shape.extend((picture.channels > 1).then_some(picture.channels));
+    Ok(Box::new(JpegFrames { files, shape, picture }))
 }
 
 impl ArraySource for JpegFrames {
@@ -51,13 +51,9 @@ impl ArraySource for JpegFrames {
 
     fn read(&self, rows: Range<usize>) -> Result<Column> {
         let mut frames = Column::unfilled(DType::U8, &[&[rows.len()], &self.shape[1..]].concat())?;
-        let format = if self.shape.len() == 3 { PixelFormat::Grayscale } else { PixelFormat::Rgb };
         for (at, row) in rows.enumerate() {
-            let (file, frame) = (file(&self.files, row)?, frames.row_mut(at));
-            let image = (shape_of(&file).filter(|shape| *shape == self.shape[1..]))
-                .and_then(|_| guarded(|| decompress_to(&file, format)))
-                .filter(|image| image.data.len() == frame.len());
-            frame.copy_from_slice(&image.ok_or_else(|| damaged(&self.files, row))?.data);
+            jpeg::decode(self.picture, &file(&self.files, row)?, frames.row_mut(at))
+                .map_err(|_| damaged(&self.files, row))?;
         }
         Ok(frames)
     }
@@ -79,16 +75,9 @@ fn damaged(files: &Array, row: usize) -> Error {
     files.error(format_args!("has a damaged JPEG frame, or one of another size, in row {row}"))
 }
 
-fn shape_of(file: &[u8]) -> Option<Vec<usize>> {
-    let info = guarded(|| probe(file))?;
-    let shape = match info.components {
-        1 => vec![info.height, info.width],
-        3 => vec![info.height, info.width, 3],
-        _ => return None,
-    };
-    (1..=file.len() * EXPANSION).contains(&shape.iter().product()).then_some(shape)
-}
-
-fn guarded<T>(decode: impl FnOnce() -> libjpeg_turbo_rs::Result<T>) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(decode)).ok()?.ok()
+fn picture_in(file: &[u8]) -> Option<Picture> {
+    jpeg::picture_in(file).filter(|&Picture { height, width, channels, .. }| {
+        matches!(channels, 1 | 3)
+            && (1..=file.len() * EXPANSION).contains(&(height * width * channels))
+    })
 }

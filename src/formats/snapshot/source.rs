@@ -240,7 +240,9 @@ fn transitions(part: &SnapshotFile, lane: usize, rows: &[usize]) -> Result<Batch
             continue;
         };
         for (key, back) in [(leaf.key.clone(), 1), (leaf.next_key(), 0)] {
-            let shape = [&[rows.len()], &leaf.field.stacked_shape()[..]].concat();
+            // Writers take the frames of a joined field on an axis of their own too.
+            let unjoined = crate::Field { join_axis: None, ..leaf.field.clone() };
+            let shape = [&[rows.len()], &unjoined.stacked_shape()[..]].concat();
             let mut stacks = Column::zeros(spec.dtype, &shape)?;
             for (at, &row) in rows.iter().enumerate() {
                 let has_frames = back == 1 || !flags[row].intersects(Flags::NO_NEXT);

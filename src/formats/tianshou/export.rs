@@ -90,12 +90,14 @@ pub(crate) fn write(
 }
 
 fn common_stack(schema: &Schema) -> Result<usize> {
-    let is_alike = |field: &Field| (field.stack, field.pad) == (schema.stack(), Pad::Repeat);
+    let is_alike = |field: &Field| {
+        (field.stack, field.pad, field.join_axis) == (schema.stack(), Pad::Repeat, None)
+    };
     ensure!(
         schema.stack() > 1 && schema.observations().iter().all(|leaf| is_alike(&leaf.field)),
         Schema,
-        "\"tianshou-frames\" needs observations that all have one stack, padded by repeating; \
-         export to \"tianshou\""
+        "\"tianshou-frames\" needs observations that all have one stack, padded by repeating and \
+         without a join_axis; export to \"tianshou\""
     );
     Ok(schema.stack())
 }

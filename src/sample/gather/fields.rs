@@ -6,14 +6,17 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::destination::Destination;
-use super::threads::share_work;
-use crate::Result;
+use super::threads::{Limit, share_work};
 use crate::sample::output::OutputColumn;
 use crate::sample::plan::Plan;
+use crate::values::codec::jpeg;
 use crate::values::{Access, Request, Values};
+use crate::{Codec, Result};
 
 /// Items go tile by tile, so that what one field has fetched is still in the cache for the next.
 const TILE_BYTES: usize = 128 << 10;
+/// Neighbouring steps share frames, which are decoded once for each tile that shows them.
+const LEAST_DECODED_STEPS: usize = 16;
 
 /// An immutable field's output, and the part of its column that is still to be filled.
 type FieldCopy<'a> = (&'a OutputColumn, usize, &'a mut [u8]);
@@ -32,7 +35,13 @@ pub(crate) fn copy_fields(
     if bytes <= TILE_BYTES {
         return copy_tile(values, plan, 0..plan.items, &mut jobs);
     }
-    let size = (plan.items * TILE_BYTES / bytes).max(1);
+    let leaves = values.lanes.schema.leaves();
+    let is_jpeg = |leaf: usize| matches!(leaves[leaf].field.compression, Some(Codec::Jpeg { .. }));
+    let decoded: usize = jobs.iter().filter(|job| is_jpeg(job.1)).map(|job| job.2.len()).sum();
+    let is_scan = plan.length.is_none() && plan.access() == Access::Runs;
+    let least = if decoded > 0 && is_scan { LEAST_DECODED_STEPS } else { 1 };
+    let size = (plan.items * TILE_BYTES / bytes).max(least);
+    let limit = if decoded > 0 { Limit::Processor } else { Limit::Memory };
     let tiles = Mutex::new((0..plan.items).step_by(size).map(|first| {
         let (items, left) = (first..(first + size).min(plan.items), plan.items - first);
         let parts = jobs.iter_mut().map(|(output, leaf, out)| {
@@ -43,7 +52,7 @@ pub(crate) fn copy_fields(
     }));
     let next = || tiles.lock().next();
     let failure = Mutex::new(None);
-    share_work(bytes, || {
+    share_work(bytes + decoded * jpeg::COST_OF_A_BYTE, limit, || {
         let mut tiles = 0;
         while let Some((mut jobs, items)) = next() {
             tiles += 1;

@@ -10,9 +10,8 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use crate::host;
 use crate::segment::Generation;
 
-/// Waking a thread pays only with this much to copy, and a few threads use up the memory's speed.
+/// Waking a thread pays only with this much to copy, or with work that takes as long.
 const THREAD_BYTES: usize = 2 << 20;
-const MOST_THREADS: usize = 4;
 /// When collectors keep every core busy, waiting for a helper costs more than it saves. Each time
 /// in a row that this happens, twice as many gathers are then done alone, up to this many.
 const MOST_ALONE: usize = 128;
@@ -20,16 +19,37 @@ const MOST_ALONE: usize = 128;
 static LEFT_ALONE: AtomicUsize = AtomicUsize::new(0);
 static LAST_ALONE: AtomicUsize = AtomicUsize::new(0);
 
-/// This process's helper threads, if it has a second core and may start threads.
-fn helpers() -> Option<&'static ThreadPool> {
-    static HELPERS: Mutex<Option<(Generation, Option<&ThreadPool>)>> = Mutex::new(None);
+/// What limits the speed of a gather.
+#[derive(Clone, Copy)]
+pub(super) enum Limit {
+    Memory,
+    /// It decodes JPEG.
+    Processor,
+}
+
+impl Limit {
+    fn most_threads(self) -> usize {
+        match self {
+            // So many use up the memory's speed.
+            Self::Memory => 4,
+            Self::Processor => 16,
+        }
+    }
+}
+
+/// This process's helper threads, if it has a second core and may start threads. Each limit has its
+/// own, so that a process that only copies starts few.
+fn helpers(limit: Limit) -> Option<&'static ThreadPool> {
+    type Helpers = Mutex<Option<(Generation, Option<&'static ThreadPool>)>>;
+    static HELPERS: [Helpers; 2] = [const { Mutex::new(None) }; 2];
     // A fork may have copied the lock while it was held, so nobody waits for it.
-    let mut helpers = HELPERS.try_lock()?;
+    let mut helpers = HELPERS[limit as usize].try_lock()?;
     // A forked child has none of its parent's threads. Their pool is leaked, since dropping it
     // would take locks that those threads may have held.
     helpers.take_if(|(generation, _)| !generation.is_current());
     let start = || {
-        let threads = std::thread::available_parallelism().ok()?.get().min(MOST_THREADS) - 1;
+        let threads =
+            std::thread::available_parallelism().ok()?.get().min(limit.most_threads()) - 1;
         let builder = ThreadPoolBuilder::new().thread_name(|_| "stepring-gather".into());
         Some(&*Box::leak(Box::new(
             (threads > 0).then(|| builder.num_threads(threads).build())?.ok()?,
@@ -38,12 +58,12 @@ fn helpers() -> Option<&'static ThreadPool> {
     helpers.get_or_insert_with(|| (Generation::now(), start())).1
 }
 
-/// Runs `work` here and on helpers, under this thread's host. Each call takes tiles, of `bytes` in
-/// all, until none is left, and counts those that it took.
-pub(super) fn share_work(bytes: usize, work: impl Fn() -> usize + Sync) {
-    let wanted = (bytes / THREAD_BYTES).min(MOST_THREADS);
+/// Runs `work` here and on helpers, under this thread's host. Each call takes tiles until none
+/// is left, and counts those that it took. All of them take as long as a copy of `bytes`.
+pub(super) fn share_work(bytes: usize, limit: Limit, work: impl Fn() -> usize + Sync) {
+    let wanted = (bytes / THREAD_BYTES).min(limit.most_threads());
     let stays_alone = || LEFT_ALONE.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1)).is_ok();
-    let Some(helpers) = (wanted > 1 && !stays_alone()).then(helpers).flatten() else {
+    let Some(helpers) = (wanted > 1 && !stays_alone()).then(|| helpers(limit)).flatten() else {
         work();
         return;
     };

@@ -158,9 +158,17 @@ impl HeapWriter {
         Ok(())
     }
 
-    /// Like [`Values::put`], for a field of any kind. Its bytes have been reserved.
+    /// Like [`Values::put`], for a field of any kind. Its bytes have been reserved. `given_jpeg`
+    /// finds the file that a frame was decoded from, which is then stored in its place.
     #[inline]
-    pub fn put(&mut self, values: &Values, leaf: usize, slot: u32, value: &[u8]) {
+    pub fn put<'j>(
+        &mut self,
+        values: &Values,
+        leaf: usize,
+        slot: u32,
+        value: &[u8],
+        given_jpeg: impl FnOnce(&[u8]) -> Option<&'j [u8]>,
+    ) {
         let Some(field) = &mut self.fields[leaf] else { return values.put(leaf, slot, value) };
         let width = values.lanes.schema.leaves()[leaf].width;
         let value = if width == 0 { value } else { &value[value.len().saturating_sub(width)..] };
@@ -175,7 +183,12 @@ impl HeapWriter {
             FieldEncoder::None => (Coding::Raw, value),
             FieldEncoder::Lossless(encoder) => encoder.encode(value),
             FieldEncoder::Jpeg(encoder) => {
-                encoder.encode(value).map_or((Coding::Raw, value), |jpeg| (Coding::Jpeg, jpeg))
+                let jpeg = match given_jpeg(value) {
+                    // Its pixels lose nothing more, and only their size has been reserved.
+                    Some(file) => Some(file).filter(|file| file.len() <= value.len()),
+                    None => encoder.encode(value),
+                };
+                jpeg.map_or((Coding::Raw, value), |jpeg| (Coding::Jpeg, jpeg))
             }
         };
         let extent =
