@@ -37,7 +37,7 @@ struct FieldWriter {
 
 enum FieldEncoder {
     None,
-    Lossless(lossless::Encoder),
+    Lossless(Box<lossless::Encoder>),
     Jpeg(jpeg::Encoder),
 }
 
@@ -49,6 +49,7 @@ impl FieldWriter {
             }
             (Some(_), _) => FieldEncoder::Lossless(
                 lossless::Encoder::new(*width, LONGEST_GROUP)
+                    .map(Box::new)
                     .map_err(|_| memory::no_memory::<u8>(*width))?,
             ),
             (None, _) => FieldEncoder::None,

@@ -10,11 +10,9 @@
 
 use std::collections::TryReserveError;
 
-use super::kernels::{
-    BLOCK, Block, Kernels, REACH, count_ones, mark_nonzero, pack_marked, try_each_set_bit,
-};
+use super::kernels::{BLOCK, Bits64, Block, Kernels, REACH, count_ones, mark_nonzero, pack_marked};
 use super::padded::Padded;
-use super::{Damaged, zeroed};
+use super::{Damaged, xor, zeroed};
 
 /// Which bytes are marked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +94,18 @@ fn mark_run_starts(kernels: impl Kernels, source: &Padded, marks: &mut [Block]) 
     count
 }
 
+/// Replaces `out` with the runs that `coded` stands for.
+pub(super) fn decode_runs(
+    kernels: impl Kernels,
+    coded: &[u8],
+    out: &mut [u8],
+) -> Result<(), Damaged> {
+    kernels.enabled(
+        #[inline(always)]
+        || decode::<true, false>(kernels, coded, out),
+    )
+}
+
 /// XORs `frame` with the bytes that `coded` stands for.
 pub(super) fn apply(
     kernels: impl Kernels,
@@ -106,14 +116,21 @@ pub(super) fn apply(
     kernels.enabled(
         #[inline(always)]
         || match marked {
-            Marked::Nonzero => apply_blocks::<false>(kernels, coded, frame),
-            Marked::RunStarts => apply_blocks::<true>(kernels, coded, frame),
+            Marked::Nonzero => decode::<false, true>(kernels, coded, frame),
+            Marked::RunStarts => decode::<true, true>(kernels, coded, frame),
         },
     )
 }
 
+/// Eight blocks, whose byte marks fill one block.
+type Blocks = [Block; 8];
+/// The bytes that the kernels may read for [`Blocks`].
+const BLOCKS_REACH: usize = 7 * BLOCK + REACH;
+
+/// Expands every block, marked or not: these codings are for frames that have marks all over, and
+/// branches would cost more than they save. Each level of marks is expanded as marked bytes are.
 #[inline(always)]
-fn apply_blocks<const RUNS: bool>(
+fn decode<const RUNS: bool, const XOR: bool>(
     kernels: impl Kernels,
     coded: &[u8],
     frame: &mut [u8],
@@ -121,49 +138,59 @@ fn apply_blocks<const RUNS: bool>(
     let (block_marks, rest) =
         coded.split_at_checked(block_marks_len(frame.len())).ok_or(Damaged)?;
     let octet_marks = rest.get(..count_ones(block_marks)).ok_or(Damaged)?;
-    let mut byte_marks_at = block_marks.len() + octet_marks.len();
-    let mut value_at = byte_marks_at + count_ones(octet_marks);
+    // A kernel reads from the byte before its first, so each of these is one behind.
+    let mut octet_marks_at = block_marks.len().checked_sub(1).ok_or(Damaged)?;
+    let mut byte_marks_at = octet_marks_at + octet_marks.len();
+    let mut value_at = byte_marks_at + count_ones(octet_marks) + 1;
 
     // Kernels read past what they use, so near the end they read from a padded copy.
-    let (mut tail, tail_at) = ([0; 2 * REACH], coded.len().saturating_sub(REACH));
+    let (mut tail, tail_at) = ([0; 2 * BLOCKS_REACH], coded.len().saturating_sub(BLOCKS_REACH));
     tail[..coded.len() - tail_at].copy_from_slice(&coded[tail_at..]);
     let read = |at: usize| {
         let bytes = if at < tail_at { coded.get(at..) } else { tail.get(at - tail_at..) };
-        bytes.and_then(<[u8]>::first_chunk::<REACH>).ok_or(Damaged)
+        bytes.and_then(<[u8]>::first_chunk::<BLOCKS_REACH>).ok_or(Damaged)
     };
 
-    let mut done = 0;
-    try_each_set_bit(
-        block_marks,
-        octet_marks,
-        #[inline(always)]
-        |block, octets| {
-            let marks =
-                u64::from_le_bytes(kernels.unpack(read(byte_marks_at)?.as_chunks().0[0], octets));
-            let values = read(value_at)?;
-            byte_marks_at += octets.count_ones() as usize;
-            value_at += marks.count_ones() as usize;
+    for (part, block_marks) in frame.chunks_mut(64 * BLOCK).zip(Bits64(block_marks)) {
+        let (mut octet_marks, mut byte_marks) = ([0; BLOCK], [[0; BLOCK]; 8]);
+        kernels.apply_bytes::<false>(
+            &read(octet_marks_at)?.as_chunks().0[0],
+            block_marks,
+            &mut octet_marks,
+        );
+        octet_marks_at += block_marks.count_ones() as usize;
+        byte_marks_at +=
+            expand::<false, false>(kernels, read(byte_marks_at)?, &octet_marks, &mut byte_marks);
 
-            let (before, rest) = frame.split_at_mut_checked(block * BLOCK).ok_or(Damaged)?;
-            if RUNS && values[0] != 0 {
-                for skipped in before[done..].as_chunks_mut::<BLOCK>().0 {
-                    *skipped = skipped.map(|byte| byte ^ values[0]);
-                }
-            }
-            done = (block + 1) * BLOCK;
-            if let Some(whole) = rest.first_chunk_mut() {
-                kernels.apply_bytes::<RUNS>(values, marks, whole);
+        for (out, marks) in part.chunks_mut(size_of::<Blocks>()).zip(&byte_marks) {
+            let values = read(value_at)?;
+            if let Some(whole) = out.as_chunks_mut().0.first_chunk_mut() {
+                value_at += expand::<RUNS, XOR>(kernels, values, marks, whole);
             } else {
-                let mut changes = [0; BLOCK];
-                kernels.apply_bytes::<RUNS>(values, marks, &mut changes);
-                super::xor(rest, &changes);
+                let mut padded = [[0; BLOCK]; 8];
+                value_at += expand::<RUNS, false>(kernels, values, marks, &mut padded);
+                let last = &padded.as_flattened()[..out.len()];
+                if XOR { xor(out, last) } else { out.copy_from_slice(last) }
             }
-            Ok(())
-        },
-    )?;
-    let Some(&[last]) = coded.get(value_at..) else { return Err(Damaged) };
-    if RUNS && last != 0 {
-        frame.iter_mut().skip(done).for_each(|byte| *byte ^= last);
+        }
     }
-    Ok(())
+    if value_at + 1 == coded.len() { Ok(()) } else { Err(Damaged) }
+}
+
+/// Replaces `out`, or XORs it, with the expanded `values`, and counts those used.
+#[inline(always)]
+fn expand<const RUNS: bool, const XOR: bool>(
+    kernels: impl Kernels,
+    values: &[u8; BLOCKS_REACH],
+    marks: &Block,
+    out: &mut Blocks,
+) -> usize {
+    let mut used = 0;
+    for (&marks, out) in marks.as_chunks().0.iter().zip(out) {
+        let (marks, mut block) = (u64::from_le_bytes(marks), if XOR { *out } else { [0; BLOCK] });
+        kernels.apply_bytes::<RUNS>(&values[used..].as_chunks().0[0], marks, &mut block);
+        *out = block;
+        used += marks.count_ones() as usize;
+    }
+    used
 }

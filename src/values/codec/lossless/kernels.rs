@@ -25,9 +25,6 @@ pub(super) trait Kernels: Copy {
     /// Moves the marked bytes to the start. The bytes after them may be anything.
     fn pack(self, octet: [u8; 8], marks: u8) -> [u8; 8];
 
-    /// Spreads the first bytes of `packed` to the marked places, with zeros between them.
-    fn unpack(self, packed: [u8; 8], marks: u8) -> [u8; 8];
-
     /// Moves the marked words to the start. The words after them may be anything.
     fn pack_words(self, group: &Group, marks: u8) -> Group;
 
@@ -95,7 +92,7 @@ pub(super) fn try_each_set_bit(
 }
 
 /// Bytes as little-endian numbers of 64 bits, the last padded with zeros.
-struct Bits64<'a>(&'a [u8]);
+pub(super) struct Bits64<'a>(pub(super) &'a [u8]);
 
 impl Iterator for Bits64<'_> {
     type Item = u64;

@@ -76,10 +76,7 @@ fn decode_keyframe_with(
             Ok(())
         }
         Coding::Lz4 => decompress(coded, out),
-        Coding::Runs => {
-            out.fill(0);
-            bytes::apply(kernels, Marked::RunStarts, coded, out)
-        }
+        Coding::Runs => bytes::decode_runs(kernels, coded, out),
         _ => Err(Damaged),
     }
 }

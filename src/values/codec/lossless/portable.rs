@@ -48,15 +48,6 @@ impl Kernels for Portable {
     }
 
     #[inline]
-    fn unpack(self, packed: [u8; 8], marks: u8) -> [u8; 8] {
-        places(marks)
-            .zip(packed)
-            .map(|(to, byte)| u64::from(byte) << (8 * to))
-            .sum::<u64>()
-            .to_le_bytes()
-    }
-
-    #[inline]
     fn pack_words(self, group: &Group, marks: u8) -> Group {
         let (words, mut packed) = (cast::<_, [u32; 8]>(*group), [0; 8]);
         packed.iter_mut().zip(places(marks)).for_each(|(to, from)| *to = words[from]);
@@ -65,7 +56,9 @@ impl Kernels for Portable {
 
     #[inline]
     fn apply_bytes<const RUNS: bool>(self, values: &[u8; REACH], marks: u64, block: &mut Block) {
-        if RUNS {
+        if RUNS && marks == 0 {
+            *block = block.map(|byte| byte ^ values[0]);
+        } else if RUNS {
             let mut used = 0;
             for (place, byte) in block.iter_mut().enumerate() {
                 used += (marks >> place & 1) as usize;

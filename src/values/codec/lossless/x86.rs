@@ -79,12 +79,6 @@ impl<const AVX512: bool> Kernels for X86<AVX512> {
     }
 
     #[inline(always)]
-    fn unpack(self, packed: [u8; 8], marks: u8) -> [u8; 8] {
-        // SAFETY: `self` exists only where `detect` found AVX2.
-        unsafe { shuffle_bytes(packed, SHUFFLES.unpack[usize::from(marks)]) }
-    }
-
-    #[inline(always)]
     fn pack_words(self, group: &Group, marks: u8) -> Group {
         // SAFETY: `self` exists only where `detect` found AVX2.
         cast(unsafe { shuffle_words(group, SHUFFLES.pack[usize::from(marks)]) })
@@ -104,7 +98,7 @@ impl<const AVX512: bool> Kernels for X86<AVX512> {
 
     #[inline(always)]
     fn apply_words(self, values: &Group, marks: u8, group: &mut Group) {
-        let places = SHUFFLES.unpack_last[usize::from(marks)];
+        let places = SHUFFLES.unpack[usize::from(marks)];
         // SAFETY: `self` exists only where `detect` found AVX2.
         *group = cast(unsafe { _mm256_xor_si256(cast(*group), shuffle_words(values, places)) });
     }
@@ -114,23 +108,20 @@ impl<const AVX512: bool> Kernels for X86<AVX512> {
 /// negative place gives zero.
 struct Shuffles {
     pack: [[i8; 8]; 256],
-    /// Spreads the first items to the marked places.
-    unpack: [[i8; 8]; 256],
     /// Spreads the last items to the marked places.
-    unpack_last: [[i8; 8]; 256],
+    unpack: [[i8; 8]; 256],
 }
 
 static SHUFFLES: Shuffles = {
     let blank = [[-1; 8]; 256];
-    let mut shuffles = Shuffles { pack: blank, unpack: blank, unpack_last: blank };
+    let mut shuffles = Shuffles { pack: blank, unpack: blank };
     let mut index = 0_usize;
     while index < 256 * 8 {
         let (marks, place) = (index / 8, index % 8);
         if marks >> place & 1 == 1 {
             let rank = (marks % (1 << place)).count_ones();
             shuffles.pack[marks][rank as usize] = place as i8;
-            shuffles.unpack[marks][place] = rank as i8;
-            shuffles.unpack_last[marks][place] = (8 - marks.count_ones() + rank) as i8;
+            shuffles.unpack[marks][place] = (8 - marks.count_ones() + rank) as i8;
         }
         index += 1;
     }
