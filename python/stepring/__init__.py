@@ -1,6 +1,6 @@
 """A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
 
-from . import _arrays, _core, _errors, _infos, _rows
+from . import _arrays, _core, _errors, _infos, _ragged, _rows
 from ._batch import Batch, _wrap
 from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__
@@ -28,6 +28,7 @@ from ._options import (
     Transitions,
     Uniform,
 )
+from ._ragged import Ragged
 from ._returns import discounted_returns, gae
 from ._sampler import Sampler
 from ._schema import Field, Schema
@@ -38,6 +39,9 @@ _core.set_callbacks(
     {
         "batch_class": Batch,
         "wrap_batch": _wrap,
+        "wrap_ragged": Ragged._of,
+        "varying_rows": _rows.varying_rows,
+        "varying_parts": _ragged.parts,
         "errors": _errors,
         "warn": _errors.warn,
         "is_only_thread": _errors.is_only_thread,
@@ -70,6 +74,7 @@ __all__ = [
     "NotEnoughData",
     "NotFound",
     "Prioritized",
+    "Ragged",
     "RateLimit",
     "Recorder",
     "Sampler",

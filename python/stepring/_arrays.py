@@ -72,7 +72,7 @@ def plain(value: Any, key: str) -> npt.NDArray[Any]:
     """A contiguous array in native byte order, of a type that the native module reads."""
     try:
         array = to_stored(value)
-        if array.dtype == object:
+        if array.dtype.kind in "OT":
             value = array.tolist()
             array = np.asarray(value)
         if isinstance(value, list | tuple) and array.dtype == float and (array >= 2.0**63).any():

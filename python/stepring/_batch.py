@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays
+from . import _arrays, _ragged
 from ._errors import SchemaError
 from ._pytree import when_jax_loads
+from ._ragged import Ragged
 
 # Deeper than any schema, and well short of Python's recursion limit.
 _MAX_DEPTH = 64
@@ -25,7 +26,8 @@ class Batch:
     iteration go by rows, `in` by keys. Both keys and rows can be assigned to.
 
     A single item, such as `batch[0]`, is a Batch too. Its arrays share no axis, so it has no
-    length. The arrays may be NumPy's or torch's, and JAX takes a Batch as a pytree.
+    length. The arrays may be NumPy's or torch's, and JAX takes a Batch as a pytree. A field
+    that varies in length is a Ragged, and text is an object array of `str`.
     """
 
     __slots__ = ("_data",)
@@ -131,14 +133,16 @@ class Batch:
     def to_torch(self, device: Any = None, dtype: Any = None) -> Batch:
         """A Batch of tensors on `device`; `dtype` applies to floats only.
 
-        Tensors share memory with writable arrays that need no conversion. Byte strings, which
-        torch cannot hold, stay NumPy arrays.
+        Tensors share memory with writable arrays that need no conversion. Text and byte strings,
+        which torch cannot hold, stay NumPy arrays.
         """
-        return self._map(lambda array: _arrays.to_tensor(array, device, dtype))
+        return self._map_arrays(lambda array: _arrays.to_tensor(array, device, dtype))
 
     def pin_memory(self) -> Batch:
         """The same with its tensors in pinned memory, as a DataLoader's `pin_memory` asks."""
-        return self._map(lambda array: array.pin_memory() if _arrays.is_tensor(array) else array)
+        return self._map_arrays(
+            lambda array: array.pin_memory() if _arrays.is_tensor(array) else array
+        )
 
     def split(self, size: int) -> list[Batch]:
         """Views of `size` rows each, in order. The last may be shorter."""
@@ -149,7 +153,10 @@ class Batch:
     def group_by(self, key: str) -> dict[Any, Batch]:
         """The rows for each value of the column `key`, by rising value, each in their order."""
         column = self[key]
-        if isinstance(column, Batch) or tuple(column.shape) not in {(len(self),), (len(self), 1)}:
+        if isinstance(column, Batch | Ragged) or tuple(column.shape) not in {
+            (len(self),),
+            (len(self), 1),
+        }:
             raise SchemaError(f"cannot group by {key!r}: choose a key with one value for each row")
         column = _arrays.to_numpy(column).ravel()
         order = np.argsort(column, kind="stable")
@@ -175,6 +182,10 @@ class Batch:
             }
         )
 
+    def _map_arrays(self, function: Callable[[Any], Any]) -> Batch:
+        """Like `_map`, but of a Ragged it takes the values and the offsets."""
+        return self._map(lambda it: it._map(function) if isinstance(it, Ragged) else function(it))
+
     def _parent_of(self, path: str) -> tuple[Batch, str]:
         node: Any = self
         for key in path.split("/"):
@@ -197,14 +208,15 @@ class Batch:
             if isinstance(target, np.ndarray) and not target.flags.writeable:
                 raise SchemaError(f"cannot assign to {key!r}, which is read-only: copy it first")
             place = _arrays.index_for(target, index)
-            # The ellipsis keeps a single element an array, with the column's own dtype.
-            chosen = target[place if isinstance(place, tuple) else (place, ...)]
             try:
-                values[key] = _arrays.fit(values[key], chosen)
+                values[key] = _fitted(values[key], target, place)
             except (TypeError, ValueError) as error:
                 raise SchemaError(f"cannot assign to rows of {key!r}: {error}") from None
         for key, target in targets.items():
-            target[_arrays.index_for(target, index)] = values[key]
+            if isinstance(target, Ragged):
+                vars(target).update(vars(values[key]))
+            else:
+                target[_arrays.index_for(target, index)] = values[key]
 
 
 Batch.__module__ = "stepring"
@@ -225,6 +237,16 @@ def _leaves(batch: Batch, prefix: str = "") -> dict[str, Any]:
         else:
             leaves[prefix + key] = value
     return leaves
+
+
+def _fitted(value: Any, target: Any, place: Any) -> Any:
+    """What to assign to `target[place]`. For a Ragged, whose items move, it is all of the new one."""
+    if isinstance(target, Ragged):
+        return target._replaced(place, value)
+    # The ellipsis keeps a single element an array, with the column's own dtype.
+    fitted = _arrays.fit(value, target[place if isinstance(place, tuple) else (place, ...)])
+    # An object array would keep an array without axes as its element.
+    return fitted[()] if fitted.dtype == object else fitted
 
 
 def _length(array: Any) -> int | None:
@@ -292,7 +314,10 @@ def _convert_value(value: Any, path: str) -> Any:
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise SchemaError(f"{path!r} is not a regular array: {error}") from None
+        raise SchemaError(
+            f"{path!r} is not a regular array; if its rows differ in length, make it a Ragged: "
+            f"{error}"
+        ) from None
     if array.dtype == object:
         raise SchemaError(f"{path!r} holds Python objects: a batch takes arrays, numbers and text")
     return array
@@ -309,21 +334,26 @@ def _join(batches: Iterable[Batch | Mapping[str, Any]], new_axis: int | None) ->
     # Stacked parts agree in every axis; concatenated ones each have their own number of rows.
     leads = [(_shared_length(part),) if new_axis is None else () for part in parts]
     examples = {key: array for part in parts for key, array in part.items()}
+    examples |= {key: it for part in parts for key, it in part.items() if isinstance(it, Ragged)}
+    # Only a single item has a scalar. Its arrays may be those of a field that varies in length.
+    stacks_items = new_axis == 0 and None in map(_length, examples.values())
     columns = {}
     for key, example in examples.items():
+        shape = tuple(getattr(example, "shape", ()))
         arrays = [
-            part[key] if key in part else _arrays.zeros(example, lead + example.shape[len(lead) :])
+            part[key] if key in part else _ragged.blank(example, lead + shape[len(lead) :])
             for part, lead in zip(parts, leads, strict=True)
         ]
         try:
-            columns[key] = _arrays.join(arrays, new_axis)
+            varies = stacks_items and len(set(map(_length, arrays))) > 1
+            columns[key] = Ragged(arrays) if varies else _ragged.join(arrays, new_axis)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise SchemaError(f"cannot join the arrays of {key!r}: {error}") from None
     return _convert(columns)
 
 
 def _describe(array: Any) -> str:
-    if not hasattr(array, "dtype"):
+    if isinstance(array, Ragged) or not hasattr(array, "dtype"):
         return repr(array)
     text = f"{array.dtype}{list(array.shape)}"
     if _arrays.is_tensor(array):
@@ -362,6 +392,7 @@ def _register_pytree(tree_util: ModuleType) -> None:
         return _wrap(dict(zip(keys, values, strict=True)))
 
     tree_util.register_pytree_with_keys(Batch, flatten, unflatten)
+    _ragged.register_pytree(tree_util)
 
 
 when_jax_loads(_register_pytree)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import operator
 import os
 import threading
@@ -12,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from . import _arrays, _core
-from ._batch import Batch, _leaves
+from ._batch import Batch
 from ._errors import Error, SchemaError
 from ._extras import require
 
@@ -73,7 +74,7 @@ def _on_cuda(
         # The GPU reads a pinned copy, never the batch. Torch's host allocator hands that copy's
         # memory out again only when the transfer is done.
         with cuda.device(device), cuda.stream(side_stream):
-            return batch.to_torch().pin_memory()._map(upload), side_stream.record_event()
+            return batch.to_torch().pin_memory()._map_arrays(upload), side_stream.record_event()
 
     # A new thread begins on GPU 0, and would make a context there.
     with contextlib.closing(items(send, lambda: cuda.set_device(device))) as transfers:
@@ -81,9 +82,13 @@ def _on_cuda(
             stream = cuda.current_stream(device)
             stream.wait_event(arrived)
             # Otherwise the side stream could reuse a freed tensor that a kernel has yet to read.
-            for tensor in filter(_arrays.is_tensor, _leaves(batch).values()):
-                tensor.record_stream(stream)
+            batch._map_arrays(functools.partial(_record_stream, stream))
             yield batch
+
+
+def _record_stream(stream: Any, array: Any) -> None:
+    if _arrays.is_tensor(array):
+        array.record_stream(stream)
 
 
 def _delivered(

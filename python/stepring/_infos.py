@@ -14,6 +14,7 @@ import numpy.typing as npt
 
 from . import _arrays
 from ._errors import SchemaError
+from ._ragged import Ragged
 from ._rows import member, members, row_of
 
 Mask: TypeAlias = npt.NDArray[np.bool_]
@@ -171,7 +172,7 @@ def _is_list(value: Any) -> bool:
     """Whether its rows are Python objects."""
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim > 0
-    return isinstance(value, list | tuple) and not hasattr(value, "_fields")
+    return isinstance(value, list | tuple | Ragged) and not hasattr(value, "_fields")
 
 
 def _has_rows(value: Any, rows: int) -> bool:

@@ -12,11 +12,15 @@ from . import _arrays, _infos
 from ._buffer import Buffer, attach
 from ._core import VectorWriter
 from ._errors import SchemaError
+from ._ragged import Ragged
 from ._rows import members
 from ._schema import Field, Schema, _flatten
 
 BufferOrName: TypeAlias = "Buffer | str | os.PathLike[str]"
 Extras: TypeAlias = Callable[[Any], Mapping[str, Any]]
+
+#: A `max_length` for the fields given to `check_fit`, which compares only keys and shapes.
+ANY_LENGTH = 1
 
 
 def opened(buffer: BufferOrName, timeout: float | None) -> Buffer:
@@ -44,7 +48,9 @@ def _shapes(fields: Mapping[str, Any], keys: Collection[str]) -> dict[str, Field
     return {entry.pop("key"): Field(**entry) for entry in flat}
 
 
-def _holds(field: Field, shape: tuple[int, ...]) -> bool:
+def _holds(field: Field, shape: tuple[Any, ...]) -> bool:
+    if field.shape[:1] == (None,):
+        return bool(shape) and shape[1:] == field.shape[1:]
     # A writer takes one frame or a whole stack, which for a plain scalar is shape (1,).
     return shape in (field.shape, (field.stack, *field.shape))
 
@@ -77,9 +83,7 @@ class ExtrasReader:
             if key not in fields:
                 raise SchemaError(f"defaults has {key!r}, which is no extra: use {list(fields)}")
             try:
-                array = _arrays.plain(value, key)
-                like = np.empty(fields[key].shape, fields[key].dtype)
-                self._defaults[key] = np.broadcast_to(_arrays.fit(array, like), like.shape)
+                self._defaults[key] = _default(value, fields[key], key)
             except ValueError as error:
                 raise SchemaError(f"the default of {key!r} does not fit: {error}") from None
         self._has_defaults = bool(defaults)
@@ -123,6 +127,22 @@ class ExtrasReader:
             values, given = _infos.column(infos, path, len(is_step))
             columns[key] = _infos.filled(key, values, given, is_step, self._defaults.get(key))
         return columns
+
+
+def _default(value: Any, field: Field, key: str) -> Any:
+    """`value` as one step's value of `field`."""
+    if field.max_length is None:
+        like = np.empty(field.shape, field.dtype)
+        return np.broadcast_to(_arrays.fit(_arrays.plain(value, key), like), like.shape)
+    if not field.shape:
+        if not isinstance(value, str) or len(value.encode()) > field.max_length:
+            raise ValueError(f"give a str of up to {field.max_length} bytes")
+        return np.array(value, object)
+    array = Ragged([value]).values
+    if len(array) > field.max_length:
+        raise ValueError(f"it is longer than the max_length of {field.max_length}")
+    like = np.empty((len(array), *field.shape[1:]), field.dtype)
+    return _arrays.fit(array, like).reshape(like.shape) if len(array) else like
 
 
 def _flat(values: Any, prefix: str = "") -> dict[str, Any]:

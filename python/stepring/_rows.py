@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import _arrays
 from ._errors import SchemaError
+from ._ragged import Ragged
 
 _IMMUTABLE = (int, np.generic, float, str, bytes, type(None))
 
@@ -44,6 +45,22 @@ class _Tuples(list[Any]):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self._rows, dtype)
+
+
+def varying_rows(column: Any, key: str) -> Any:
+    """The rows of a field that varies in length: as a list, a Ragged, or one array of numbers."""
+    if isinstance(column, _Tuples):
+        return column._rows
+    if isinstance(column, Ragged):
+        return column
+    if isinstance(column, str | bytes):
+        raise SchemaError(f'"{key}" is one value, and this call takes many rows; give a list')
+    if _arrays.is_tensor(column):
+        return list(column.unbind()) if column.is_nested else column
+    if isinstance(column, Sequence):
+        return list(column)
+    array = np.asarray(column)
+    return list(array) if array.ndim and array.dtype.kind in "OTU" else array
 
 
 def members(value: Any) -> dict[Any, Any] | None:

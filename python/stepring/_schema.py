@@ -196,6 +196,7 @@ class Schema:
         extras: Mapping[str, Fields] | None = None,
         compression: Compression | Mapping[str, Any] | None = None,
         join_axis: int | None = None,
+        max_length: int | None = None,
     ) -> Schema:
         """Read the spaces of a Gymnasium environment, single or vector.
 
@@ -206,11 +207,13 @@ class Schema:
         `compression` applies to every image among the observations, or is a dict by key. JPEG is
         applied only by key, or to three-channel images with sides of 32 or more; the other images
         are coded losslessly.
+
+        A Text space is text. With `max_length`, a Sequence space varies in length up to so much.
         """
-        obs = _space_fields(_space_of(env, "observation_space"), "obs")
+        obs = _space_fields(_space_of(env, "observation_space"), "obs", max_length)
         return cls(
             obs if stack is None else _unstack(obs, stack, pad, join_axis, "obs"),
-            _space_fields(_space_of(env, "action_space"), "action"),
+            _space_fields(_space_of(env, "action_space"), "action", max_length),
             _SCALAR_REWARD if reward is None else reward,
             extras,
         )._compressed(compression)
@@ -229,7 +232,7 @@ class Schema:
 
         With `obs`, `action` and `next_obs` in it, the schema has episodes; otherwise it is a table.
         Arrays keep their types and Python numbers get NumPy's, except that a reward is float32.
-        The type of an observation holds both `obs` and `next_obs`.
+        The type of an observation holds both `obs` and `next_obs`. A `str` is text.
         """
         named = members(row)
         row = _top_level(row if named is None else named, "an example")
@@ -367,24 +370,38 @@ def _space_of(env: Any, name: str) -> Any:
     raise SchemaError(f"{type(env).__name__} has no {name}: pass a Gymnasium environment")
 
 
-def _space_fields(space: Any, path: str) -> Any:
+def _space_fields(space: Any, path: str, max_length: int | None = None) -> Any:
     # By name, so that Gymnasium need not be imported.
     kinds = {kind.__name__ for kind in type(space).__mro__}
     if kinds & {"Dict", "Tuple"}:
         spaces = space.spaces if "Dict" in kinds else _numbered(space.spaces)
         children = _children(spaces.items(), path)
-        fields = {key: _space_fields(value, child) for key, value, child in children}
+        fields = {key: _space_fields(value, child, max_length) for key, value, child in children}
         # An empty Dict or Tuple has nothing to store.
         return {key: inner for key, inner in fields.items() if inner != {}}
     if "Text" in kinds:
-        widest = max(len(character.encode()) for character in space.character_set)
-        return Field((), f"S{space.max_length * widest}")
+        widest = max((len(character.encode()) for character in space.character_set), default=1)
+        return Field((), "str", max_length=max(space.max_length * widest, 1))
+    if "Sequence" in kinds:
+        return _sequence_field(space.feature_space, path, max_length)
     if getattr(space, "shape", None) is None or getattr(space, "dtype", None) is None:
         raise SchemaError(
             f"{path!r} is a {type(space).__name__}, not a space of fixed shape: "
             "pad it with a wrapper, or declare the Fields yourself"
         )
     return Field(space.shape, space.dtype)
+
+
+def _sequence_field(entry_space: Any, path: str, max_length: int | None) -> Field:
+    if max_length is None:
+        raise SchemaError(f"{path!r} is a Sequence, whose length varies: give a max_length")
+    entry = _space_fields(entry_space, path, max_length)
+    if not isinstance(entry, Field) or entry.max_length is not None:
+        raise SchemaError(
+            f"{path!r} is a Sequence of {type(entry_space).__name__}, and a field that varies in "
+            "length has entries of one shape: flatten them with a wrapper"
+        )
+    return Field((None, *entry.shape), entry.dtype, max_length=max_length)
 
 
 def _unstack(fields: Any, stack: Any, pad: Pad, join_axis: int | None, path: str) -> Any:
@@ -434,6 +451,8 @@ def _example_fields(value: Any, path: str, is_reward: bool, successor: Any = Non
         }
     try:
         array = _arrays.to_stored(value)
+        if not array.ndim and isinstance(array.item(), str):
+            return Field((), "str")
         untyped_reward = is_reward and not hasattr(value, "dtype") and array.dtype.kind in "biuf"
         return Field(array.shape, "float32" if untyped_reward else _type_of_both(array, successor))
     except (TypeError, ValueError) as error:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._errors import SchemaError
 from ._extras import require
-from ._recording import BufferOrName, Extras, ExtrasReader, check_fit, opened
+from ._recording import ANY_LENGTH, BufferOrName, Extras, ExtrasReader, check_fit, opened
 from ._rows import copied
 from ._schema import Schema
 
@@ -25,7 +25,7 @@ def _check(env: Any, kind: type, schema: Schema) -> None:
             f"{type(env).__name__} is no {kind.__name__}: wrap a single Gymnasium environment "
             "in Record, and a vector one in RecordVector"
         )
-    spaces = Schema.from_env(env)
+    spaces = Schema.from_env(env, max_length=ANY_LENGTH)
     check_fit(schema, {"obs": spaces.obs, "action": spaces.action}, "Schema.from_env(env)")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ._errors import SchemaError
 from ._extras import require
 from ._infos import final_obs, own_info
-from ._recording import BufferOrName, Extras, ExtrasReader, check_fit, opened
+from ._recording import ANY_LENGTH, BufferOrName, Extras, ExtrasReader, check_fit, opened
 from ._rows import copied
 from ._schema import Field, Fields, Schema, _space_fields
 
@@ -33,38 +33,48 @@ _Readers = Callable[..., ExtrasReader]
 
 
 def joint_schema(
-    env: Any, *, state: bool = False, extras: Mapping[str, Fields] | None = None
+    env: Any,
+    *,
+    state: bool = False,
+    extras: Mapping[str, Fields] | None = None,
+    max_length: int | None = None,
 ) -> Schema:
     """The schema in which a step holds every agent of a parallel env.
 
     `obs`, `action`, `reward` and the flags `active`, `agent_terminated` and `agent_truncated` each
-    have a key for every agent. With `state`, `obs["state"]` is `env.state()`.
+    have a key for every agent. With `state`, `obs["state"]` is `env.state()`. `max_length` is
+    for Sequence spaces, as in `Schema.from_env`.
     """
-    agents = {str(agent): _agent_fields(env, agent) for agent in _agents(env)}
+    agents = {str(agent): _agent_fields(env, agent, max_length) for agent in _agents(env)}
     obs = {key: fields["obs"] for key, fields in agents.items()}
     if state:
         if "state" in obs or not hasattr(env, "state_space"):
             raise SchemaError("state=True needs an env with a state_space, and no agent so named")
-        obs["state"] = _space_fields(env.state_space, "obs/state")
+        obs["state"] = _space_fields(env.state_space, "obs/state", max_length)
     flags = dict.fromkeys(_AGENT_FLAGS, dict.fromkeys(agents, Field((), "bool")))
     action = {key: fields["action"] for key, fields in agents.items()}
     return Schema(obs, action, dict.fromkeys(agents, Field((), "float32")), _with(flags, extras))
 
 
 def agent_schema(
-    env: Any, agent: Any = None, *, extras: Mapping[str, Fields] | None = None
+    env: Any,
+    agent: Any = None,
+    *,
+    extras: Mapping[str, Fields] | None = None,
+    max_length: int | None = None,
 ) -> Schema:
     """The schema in which a step is one agent's: that of `agent`, or the one that all share.
 
-    The extra `agent` is the agent's place in `env.possible_agents`.
+    The extra `agent` is the agent's place in `env.possible_agents`. `max_length` is for Sequence
+    spaces, as in `Schema.from_env`.
     """
     agents = _agents(env)
     if agent is not None and agent not in agents:
         raise SchemaError(f"the env has no agent {agent!r}: choose among {agents}")
     first, *others = agents if agent is None else [agent]
-    fields = _agent_fields(env, first)
+    fields = _agent_fields(env, first, max_length)
     for other in others:
-        if _agent_fields(env, other) != fields:
+        if _agent_fields(env, other, max_length) != fields:
             raise SchemaError(
                 f"{first!r} and {other!r} have different spaces: give each agent a buffer of its "
                 "own, with agent_schema(env, agent)"
@@ -81,10 +91,10 @@ def _agents(env: Any) -> list[Any]:
     return list(env.possible_agents)
 
 
-def _agent_fields(env: Any, agent: Any) -> dict[str, Any]:
+def _agent_fields(env: Any, agent: Any, max_length: int | None) -> dict[str, Any]:
     return {
-        "obs": _space_fields(env.observation_space(agent), "obs"),
-        "action": _space_fields(env.action_space(agent), "action"),
+        "obs": _space_fields(env.observation_space(agent), "obs", max_length),
+        "action": _space_fields(env.action_space(agent), "action", max_length),
     }
 
 
@@ -96,7 +106,8 @@ def _with(own: Mapping[str, Fields], extras: Mapping[str, Fields] | None) -> dic
 
 def _zeros(fields: Any) -> Any:
     if isinstance(fields, Field):
-        return np.zeros(fields.shape, fields.dtype)
+        shape = [axis or 0 for axis in fields.shape]
+        return "" if fields.dtype.kind == "U" else np.zeros(shape, fields.dtype)
     return {key: _zeros(member) for key, member in fields.items()}
 
 
@@ -115,7 +126,7 @@ class _ByAgent:
         with contextlib.ExitStack() as claimed:
             for agent, buffer in buffers.items():
                 schema = buffer.schema
-                check_fit(schema, _agent_fields(env, agent), "agent_schema(env, agent)")
+                check_fit(schema, _agent_fields(env, agent, ANY_LENGTH), "agent_schema(env, agent)")
                 if (sharing := users[_identity(buffer)]) > buffer.lanes:
                     raise SchemaError(
                         f"{sharing} agents need a lane each, and their buffer has {buffer.lanes}: "
@@ -177,14 +188,14 @@ def _identity(buffer: Any) -> Any:
 
 
 class _Jointly:
-    """One lane, whose steps hold all agents. Those that are absent have zeros."""
+    """One lane, whose steps hold all agents. Those that are absent have zeros, or empty values."""
 
     def __init__(self, env: Any, buffer: Any, readers: _Readers, timeout: float | None):
         buffer = opened(buffer, timeout)
         self._env, self._keys = env, {agent: str(agent) for agent in _agents(env)}
         obs = buffer.schema.obs
         self._has_state = isinstance(obs, dict) and "state" in obs.keys() - self._keys.values()
-        needed = joint_schema(env, state=self._has_state).fields
+        needed = joint_schema(env, state=self._has_state, max_length=ANY_LENGTH).fields
         check_fit(buffer.schema, needed, "joint_schema(env), or give a dict of buffers by agent")
         self._absent = _zeros(needed)
         self._extras = readers(buffer.schema, own=_AGENT_FLAGS)

@@ -115,7 +115,9 @@ impl Steps {
     fn new(steps: &Record<'_>) -> Result<Self> {
         let find = |key: &str| steps.0.iter().find(|(own, _)| *own == key).map(|(_, value)| value);
         let needed = |key: &str| match (find(key), steps.0.iter().find(|it| is_under(it.0, key))) {
-            (Some(value), _) if value.dtype.is_number() => Ok(value),
+            (Some(value), _) if value.dtype.is_number() => {
+                value.ensure_regular(key).map(|()| value)
+            }
             (_, Some((part, value))) if *part != key => bail!(
                 Schema,
                 "{key:?} has parts; put one of them, such as {part:?} ({}), in its place",
@@ -144,6 +146,7 @@ impl Steps {
         );
         let column = |key: &str| {
             let Some(value) = find(key) else { return Ok(None) };
+            value.ensure_regular(key)?;
             ensure!(
                 value.shape == *shape,
                 Schema,
@@ -183,6 +186,7 @@ impl Steps {
 
     /// One number for each reward. A network's trailing axis of 1 does no harm.
     fn estimates(&mut self, name: &str, values: &Value<'_>) -> Result<Vec<f64>> {
+        values.ensure_regular(name)?;
         ensure!(
             values.dtype.is_number() && super::same_when_squeezed(&values.shape, &self.shape),
             Schema,

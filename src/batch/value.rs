@@ -1,6 +1,6 @@
 //! A borrowed array of any type: what writers accept.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use ndarray::{ArrayBase, Dimension};
@@ -32,6 +32,14 @@ impl Deref for Bytes<'_> {
 }
 
 impl Bytes<'_> {
+    /// Some of them. Those that are borrowed stay so.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        match self {
+            Self::Borrowed(bytes) => Self::Borrowed(&bytes[range]),
+            Self::Owned(bytes) => Self::Owned(bytes[range].into()),
+        }
+    }
+
     /// These elements of type `from`, as `to`. An error names `key`.
     pub fn converted(&self, from: DType, to: DType, key: &str) -> Result<Bytes<'static>> {
         const AT_ONCE: usize = 1 << 16;

@@ -169,6 +169,12 @@ impl Column {
         Ok(column)
     }
 
+    /// All items end to end, as one regular array.
+    #[cfg(feature = "python")]
+    pub(crate) fn into_entries(self) -> Self {
+        Self { shape: self.array_shape(), offsets: None, ..self }
+    }
+
     /// How many of its last axes are those of an entry. None unless the items vary in length.
     pub(crate) fn entry_axes(&self) -> Option<usize> {
         self.offsets.as_ref().map(|offsets| offsets.entry_axes)
@@ -222,6 +228,17 @@ impl<'a> Value<'a> {
     /// The bytes of each item in a row of the first axis. A value of one shape has none.
     pub(crate) fn row_items(&self, row: usize) -> impl Iterator<Item = &[u8]> + Clone {
         items(self.offsets.as_deref(), &self.bytes, row, self.shape.first().map_or(1, |rows| *rows))
+    }
+
+    /// Fails if its items vary in length. An error names `key`.
+    #[inline]
+    pub(crate) fn ensure_regular(&self, key: &str) -> Result<()> {
+        ensure!(
+            self.offsets.is_none(),
+            Schema,
+            "{key:?} takes a regular array, not text or items that vary in length"
+        );
+        Ok(())
     }
 
     /// The type and shape of its entries, if it can be one item of a column.

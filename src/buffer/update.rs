@@ -28,6 +28,7 @@ impl Buffer {
                 )
             };
             let field = &leaves[at].field;
+            value.ensure_regular(key)?;
             let own = value.shape.strip_prefix(&ids.shape[..]);
             let fits =
                 own.is_some_and(|own| own == field.shape || (own == [1] && field.shape.is_empty()));

@@ -25,7 +25,8 @@ pub(super) fn merge_shard_draws<'py>(
     let ((n, count, replace, seed), loans) = (draw, Loans::new());
     let leaves = rows.iter().map(|it| flatten(it, "rows")).collect::<Result<Vec<_>>>()?;
     let rows = leaves.iter().map(|leaves| {
-        let values = leaves.iter().map(|(key, it)| Ok((&**key, loans.value(it, key)?)));
+        let values =
+            leaves.iter().map(|(key, it)| Ok((&**key, super::varying::column(&loans, it, key)?)));
         values.collect::<Result<_>>().map(Record)
     });
     let supplies = supplies.into_iter().map(|(items, mass, least)| Supply { items, mass, least });

@@ -7,6 +7,7 @@ use super::Object;
 use super::array::{self, Loans};
 use super::batch::{as_dict, for_each_entry, within};
 use super::callbacks::callbacks;
+use super::varying;
 use crate::error::{bail, ensure};
 use crate::write::{Argument, CallValues};
 use crate::{Error, Result};
@@ -38,13 +39,27 @@ pub(super) fn put_any<'a, 'py>(
     object: &Object<'py>,
 ) -> Result<()> {
     match call.fields.unnested(argument) {
-        Some(at) => call.set(at, loans.value(object, argument.key())?),
+        Some(at) => put_field(call, loans, at, object, argument.key()),
         None => {
             let mut key = String::with_capacity(64);
             key.push_str(argument.key());
             put_group(call, loans, argument, &mut key, object)
         }
     }
+}
+
+#[inline]
+fn put_field<'a, 'py>(
+    call: &mut CallValues<'_, 'a>,
+    loans: &'a Loans<'py>,
+    at: usize,
+    object: &Object<'py>,
+    key: &str,
+) -> Result<()> {
+    if call.fields.field(at).varies() {
+        return varying::put(call, loans, at, object, key);
+    }
+    call.set(at, loans.value(object, key)?)
 }
 
 fn put_group<'a, 'py>(
@@ -96,7 +111,7 @@ fn put_member<'a, 'py>(
         return call.set_priority(&loans.value(object, key)?);
     }
     match call.fields.find(argument, key) {
-        Ok(Some(at)) => call.set(at, loans.value(object, key)?),
+        Ok(Some(at)) => put_field(call, loans, at, object, key),
         Ok(None) => match loans.value(object, key) {
             // What is not stored may be of any type.
             Err(Error::Schema(_)) => Ok(()),

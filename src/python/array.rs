@@ -232,29 +232,31 @@ pub(super) fn descr(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayD
     })
 }
 
-/// Hands a column over to NumPy. `descr` must be that of its type.
+/// Hands a regular column over to NumPy. `descr` must be that of its type.
 pub(super) fn from_column<'py>(
     descr: Bound<'py, PyArrayDescr>,
     mut column: Column,
     writable: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    assert_eq!(dtype_of(&descr), Some(column.dtype()));
+    assert_eq!((dtype_of(&descr), column.offsets()), (Some(column.dtype()), None));
     let (data, shape) = (column.bytes_mut().as_mut_ptr(), Shape::from_slice(column.shape()));
     let flags = if writable { NPY_ARRAY_WRITEABLE } else { 0 };
     // SAFETY: the column has that type and shape, and its heap block stays where it is.
     unsafe { wrap(descr, &shape, None, data, flags, MemoryOwner::Column(column)) }
 }
 
-/// A read-only array over rows that a lease has pinned. It keeps the segment mapped.
+/// A read-only array over rows that a lease has pinned. It keeps the segment mapped. What cannot be
+/// viewed goes to `from_copy`.
 pub(super) fn from_lease<'py>(
     py: Python<'py>,
     lease: &crate::Lease,
     item: usize,
     output: &crate::sample::OutputColumn,
+    from_copy: impl FnOnce(Bound<'py, PyArrayDescr>, Column) -> PyResult<Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let descr = descr(py, output.dtype)?;
     match lease.value(item, output)? {
-        crate::sample::Leased::Copied(column) => from_column(descr, column, false),
+        crate::sample::Leased::Copied(column) => from_copy(descr, column),
         crate::sample::Leased::InPlace { bytes, shape, strides } => {
             let owner = MemoryOwner::Segment(lease.lanes().clone());
             // SAFETY: the shape and strides stay within `bytes`, which lie in the owner's map.

@@ -4,10 +4,10 @@ use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString};
 
-use super::array;
 use super::callbacks::callbacks;
 use super::exit::protect_thread;
 use super::forks::Cached;
+use super::{array, varying};
 use crate::error::{bail, ensure};
 use crate::schema::limits;
 use crate::{Batch, Column, DType, Result};
@@ -45,7 +45,7 @@ impl BatchKeys {
         at: usize,
         column: Column,
     ) -> PyResult<Bound<'py, PyAny>> {
-        array::from_column(self.0[at].descr.bind(py).clone(), column, true)
+        varying::from_column(self.0[at].descr.bind(py).clone(), column, true)
     }
 
     /// A Batch of one that has this layout's columns, in its order.

@@ -12,6 +12,9 @@ use super::exit::protect_thread;
 pub(super) struct Callbacks {
     pub batch_class: Py<PyAny>,
     pub wrap_batch: Py<PyAny>,
+    pub wrap_ragged: Py<PyAny>,
+    pub varying_rows: Py<PyAny>,
+    pub varying_parts: Py<PyAny>,
     /// Has each class of exception as an attribute.
     pub errors: Py<PyAny>,
     pub warn: Py<PyAny>,

@@ -28,6 +28,7 @@ mod sampler;
 mod store;
 mod targets;
 mod threads;
+mod varying;
 mod writer;
 
 use std::sync::Arc;

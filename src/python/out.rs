@@ -38,6 +38,12 @@ impl CallerArrays {
                 ensure!(is_batch, Schema, "out has {key:?}, which these batches do not");
                 continue;
             };
+            ensure!(
+                !outputs[at].varies,
+                Schema,
+                "{key:?} varies in length, so no array of out can hold it; leave it out of out, and \
+                 take it from the batch that is returned"
+            );
             // A tensor on the CPU shares its memory with this array.
             let share = || callbacks().shared_array.bind(array.py()).call1((&array,));
             let shared = || OutArray::new(&in_python(array.py(), share).ok()?);
@@ -97,9 +103,7 @@ impl Destination for CallerArrays {
             self.out_columns.iter_mut().zip(outputs)
         {
             match it {
-                OutColumn::Made(column) => {
-                    *column = Some(Column::unfilled(*dtype, &output.column_shape(items, length))?)
-                }
+                OutColumn::Made(column) => *column = Some(output.unfilled(items, length)?),
                 OutColumn::Given(at) => {
                     let target = &self.targets[*at];
                     let shape = output.column_shape(self.asked, length);
@@ -114,6 +118,10 @@ impl Destination for CallerArrays {
             }
         }
         Ok(())
+    }
+
+    fn replace(&mut self, at: usize, column: Column) {
+        self.out_columns[at] = OutColumn::Made(Some(column));
     }
 
     fn columns(&mut self) -> SmallVec<[&mut [u8]; 12]> {

@@ -15,6 +15,7 @@ use super::exit::argument;
 use super::out::CallerArrays;
 use super::targets::visit_functions;
 use super::threads::{Deadline, Shared};
+use super::varying;
 use crate::sample::{Destination, OutputColumn, PriorityUpdater, wait_for_data};
 use crate::{Batch, Error, Hindsight, Result};
 
@@ -209,8 +210,9 @@ impl PyLease {
         if item >= self.len {
             return Err(PyIndexError::new_err(format!("the lease has {} items", self.len)));
         }
-        self.layout
-            .nest(py, self.outputs.iter().map(|output| array::from_lease(py, &lease, item, output)))
+        let from_copy = |descr, column| varying::from_column(descr, column, false);
+        let value = |output| array::from_lease(py, &lease, item, output, from_copy);
+        self.layout.nest(py, self.outputs.iter().map(value))
     }
 
     /// Let writers have the rows again.

@@ -16,7 +16,7 @@ use crate::{Column, Error, Hindsight, Record, Result};
 type Object<'py> = Bound<'py, PyAny>;
 
 fn to_array(py: Python<'_>, column: Column) -> PyResult<Object<'_>> {
-    array::from_column(array::descr(py, column.dtype())?, column, true)
+    super::varying::from_column(array::descr(py, column.dtype())?, column, true)
 }
 
 /// Runs `compute` on a batch, less the keys that would be costly to fetch from a device for nothing.

@@ -27,6 +27,7 @@ pub(crate) struct BurnIn {
 
 /// Ids of any shape and any numeric type, flat.
 pub(crate) fn flat_ids<'a>(ids: &'a Value<'_>) -> Result<Cow<'a, [i64]>> {
+    ids.ensure_regular("ids")?;
     if let (DType::I64, Ok(ids)) = (ids.dtype, bytemuck::try_cast_slice(&ids.bytes)) {
         return Ok(Cow::Borrowed(ids));
     }
@@ -75,6 +76,7 @@ fn priority_ids<'a>(
     values: &Value<'_>,
 ) -> Result<Cow<'a, [i64]>> {
     ensure!(values.dtype.is_number(), Schema, "priorities must be numbers, not {}", values.dtype);
+    values.ensure_regular("priority")?;
     let flat = flat_ids(ids)?;
     let fits = |shape: &[usize]| same_when_squeezed(shape, &values.shape);
     match (burn_in, &ids.shape[..]) {

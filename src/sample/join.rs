@@ -16,6 +16,14 @@ pub(crate) fn join_rows(
         let widest = values.iter().map(|value| &value.shape[1..]).max().unwrap_or_default();
         let mut shape = [&[picks.len()], widest].concat();
         shape.iter_mut().skip(1).zip(steps).for_each(|(axis, steps)| *axis = steps);
+        if let Some(offsets) = &first.offsets {
+            let each = offsets.split(&shape).0[1..].iter().product();
+            let items = picks.iter().flat_map(|&(part, row)| {
+                values[part].row_items(row).chain(std::iter::repeat(&[][..])).take(each)
+            });
+            batch.insert(key, Column::of_items(first.dtype, &shape, offsets.entry_axes, items)?)?;
+            continue;
+        }
         let mut column = Column::unfilled(first.dtype, &shape)?;
         for (to, &(part, row)) in picks.iter().enumerate() {
             let (from, to) = (values[part].row_bytes(row), column.row_mut(to));

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ndarray::{ArrayD, ArrayViewD, CowArray, IxDyn, ShapeBuilder};
+use ndarray::{ArrayViewD, CowArray, IxDyn, ShapeBuilder};
 
+use super::gather::varying_column;
 use super::output::OutputColumn;
 use super::plan::Plan;
 use crate::batch::{Shape, byte_count, typed};
-use crate::error::{bail, ensure};
-use crate::lane::Pins;
+use crate::error::ensure;
+use crate::lane::{NO_SLOT, Pins};
 use crate::values::{Access, InPlace, Request, Values};
 use crate::{Batch, Column, Element, Error, Result};
 
@@ -61,14 +62,10 @@ impl Lease {
     ///
     /// It points into the buffer, except for mutable and computed keys, and where the item wraps
     /// the ring or needs padding. Fails if there is no such item or key, or `T` is not its type.
+    ///
+    /// The steps of a sequence that vary in length are copied end to end; see [`Self::column`].
     pub fn view<T: Element>(&self, item: usize, key: &str) -> Result<CowArray<'_, T, IxDyn>> {
-        let Some(output) = self.outputs.iter().find(|output| &*output.key == key) else {
-            bail!(
-                Schema,
-                "the lease has no key {key:?}; it has {:?}",
-                self.keys().collect::<Vec<_>>()
-            )
-        };
+        let output = self.output(key)?;
         let array = match self.value(item, output)? {
             Leased::InPlace { bytes, shape, strides } => {
                 let elements = typed(output.dtype, bytes)?;
@@ -76,11 +73,22 @@ impl Lease {
                 ArrayViewD::from_shape(IxDyn(&shape).strides(IxDyn(&strides)), elements)
                     .map(Into::into)
             }
-            Leased::Copied(column) => {
-                ArrayD::from_shape_vec(column.shape(), column.as_slice()?.to_vec()).map(Into::into)
-            }
+            Leased::Copied(column) => Ok(column.view()?.to_owned().into()),
         };
         array.map_err(|error| Error::Schema(format!("{key:?} cannot be viewed: {error}")))
+    }
+
+    /// A copy of one key of one item, with no batch axis. It has the offsets and the text of a field
+    /// that varies in length.
+    pub fn column(&self, item: usize, key: &str) -> Result<Column> {
+        self.copy(item, self.output(key)?)
+    }
+
+    fn output(&self, key: &str) -> Result<&OutputColumn> {
+        self.outputs.iter().find(|output| &*output.key == key).ok_or_else(|| {
+            let keys: Vec<_> = self.keys().collect();
+            Error::Schema(format!("the lease has no key {key:?}; it has {keys:?}"))
+        })
     }
 
     #[cfg(feature = "python")]
@@ -94,6 +102,48 @@ impl Lease {
     }
 
     pub(crate) fn value(&self, item: usize, output: &OutputColumn) -> Result<Leased<'_>> {
+        let (mut shape, slots) = self.locate(item, output)?;
+        let copy = || self.copy(item, output).map(Leased::Copied);
+        let Some(leaf) = output.in_place(&self.values) else { return copy() };
+        let field = &self.values.lanes.schema.leaves()[leaf].field;
+        let view = match slots {
+            _ if !output.varies => self.values.view(&self.pins, leaf, slots)?,
+            // Only one step's array can be viewed: the bytes of several do not lie end to end.
+            &[slot]
+                if slot != NO_SLOT
+                    && field.has_varying_axis()
+                    && shape.len() == field.shape.len() =>
+            {
+                let (bytes, stride) =
+                    (self.values.view_varying(&self.pins, leaf, slot)?, field.entry_bytes());
+                shape.insert(0, bytes.map_or(0, <[u8]>::len) / stride);
+                bytes.map(|bytes| InPlace { bytes, stride })
+            }
+            _ => None,
+        };
+        let Some(InPlace { bytes, stride }) = view else { return copy() };
+        let row_axes = shape.len() - field.shape.len();
+        let within = |axis: usize| byte_count(output.dtype, &shape[axis + 1..]).unwrap_or(0);
+        let strides =
+            (0..shape.len()).map(|axis| if axis < row_axes { stride } else { within(axis) });
+        Ok(Leased::InPlace { bytes, strides: strides.collect(), shape })
+    }
+
+    fn copy(&self, item: usize, output: &OutputColumn) -> Result<Column> {
+        let (shape, slots) = self.locate(item, output)?;
+        let Some(leaf) = output.in_place(&self.values) else {
+            return self.copied.column(&output.key)?.take(&[item])?.reshaped(&shape);
+        };
+        if output.varies {
+            return varying_column(&self.values, leaf, &shape, &self.values.records(leaf, slots)?);
+        }
+        let mut column = Column::unfilled(output.dtype, &shape)?;
+        self.values.gather(&mut [Request::new(leaf, slots, column.bytes_mut())], Access::Runs)?;
+        Ok(column)
+    }
+
+    /// The shape of one item's value, and its slots.
+    fn locate(&self, item: usize, output: &OutputColumn) -> Result<(Shape, &[u32])> {
         ensure!(
             self.pins.are_ours(),
             Closed,
@@ -101,22 +151,8 @@ impl Lease {
         );
         ensure!(item < self.len(), Schema, "item {item} is not among the {} leased", self.len());
         let shape = Shape::from_slice(&output.column_shape(1, self.plan.length)[1..]);
-        let Some(leaf) = output.in_place(&self.values) else {
-            let row = self.copied.column(&output.key)?.take(&[item])?;
-            return row.reshaped(&shape).map(Leased::Copied);
-        };
         let positions = if output.slots.side { item..item + 1 } else { self.plan.positions(item) };
-        let slots = &output.slots.of(&self.plan)[positions];
-        if let Some(InPlace { bytes, stride }) = self.values.view(&self.pins, leaf, slots)? {
-            let row_axes = shape.len() - self.values.lanes.schema.leaves()[leaf].field.shape.len();
-            let within = |axis: usize| byte_count(output.dtype, &shape[axis + 1..]).unwrap_or(0);
-            let strides =
-                (0..shape.len()).map(|axis| if axis < row_axes { stride } else { within(axis) });
-            return Ok(Leased::InPlace { bytes, strides: strides.collect(), shape });
-        }
-        let mut column = Column::unfilled(output.dtype, &shape)?;
-        self.values.gather(&mut [Request::new(leaf, slots, column.bytes_mut())], Access::Runs)?;
-        Ok(Leased::Copied(column))
+        Ok((shape, output.slots.of(&self.plan).get(positions).unwrap_or_default()))
     }
 }
 
@@ -124,7 +160,7 @@ impl OutputColumn {
     /// The leaf, if a lease can point at this output.
     pub(super) fn in_place(&self, values: &Values) -> Option<usize> {
         self.immutable_leaf(&values.lanes)
-            .filter(|&leaf| values.has_views(leaf) && !self.is_rewritten)
+            .filter(|&leaf| (self.varies || values.has_views(leaf)) && !self.is_rewritten)
     }
 }
 

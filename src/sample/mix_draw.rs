@@ -39,7 +39,12 @@ impl MixShares {
                     one.2 == other.2 && (one.1 == other.1 || one.1.is_float() && other.1.is_float())
                 });
                 let [one, other] = [one, other].map(|found| {
-                    found.map_or("missing".into(), |(_, dtype, shape)| format!("{dtype}{shape:?}"))
+                    found.map_or("missing".into(), |(_, dtype, (shape, varies))| {
+                        format!(
+                            "{dtype}{shape:?}{}",
+                            if *varies { " of varying length" } else { "" }
+                        )
+                    })
                 });
                 ensure!(
                     agree,
@@ -272,8 +277,9 @@ impl MixDraw<'_> {
     }
 }
 
-/// The keys that must agree, with the type and shape of one item. An episode has length 0.
-fn layout(sampler: &Sampler) -> Vec<(Arc<str>, DType, Shape)> {
+/// The keys that must agree, with the type and shape of one item, and whether its length varies. An
+/// episode has length 0.
+fn layout(sampler: &Sampler) -> Vec<(Arc<str>, DType, (Shape, bool))> {
     let length = match &sampler.options.unit {
         Unit::Transitions(_) => None,
         Unit::Sequences(unit) => Some(unit.length.saturating_add(unit.burn_in)),
@@ -283,6 +289,6 @@ fn layout(sampler: &Sampler) -> Vec<(Arc<str>, DType, Shape)> {
     (outputs.filter(|output| {
         !matches!(output.source, ColumnSource::Weight | ColumnSource::Probability)
     }))
-    .map(|it| (it.key.clone(), it.dtype, it.column_shape(1, length)[1..].into()))
+    .map(|it| (it.key.clone(), it.dtype, (it.column_shape(1, length)[1..].into(), it.varies)))
     .collect()
 }

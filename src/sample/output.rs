@@ -7,7 +7,7 @@ use crate::batch::Shape;
 use crate::error::ensure;
 use crate::lane::{Flags, Lanes};
 use crate::schema::{Leaf, Role, is_under, top_key};
-use crate::{ClosingRows, DType, Order, Result, Schema, Unit};
+use crate::{ClosingRows, Column, DType, Order, Result, Schema, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum ColumnSource {
@@ -57,6 +57,8 @@ pub(crate) struct OutputColumn {
     pub dtype: DType,
     /// The shape of the value at one position.
     pub(super) shape: Vec<usize>,
+    /// Whether the values vary in length. `shape` is then that of one entry.
+    pub varies: bool,
     pub(super) source: ColumnSource,
     pub(super) slots: SlotChoice,
     /// Whether hindsight changes it after the gather.
@@ -69,6 +71,7 @@ impl OutputColumn {
             key: key.into(),
             dtype,
             shape: Vec::new(),
+            varies: false,
             source,
             slots: SlotChoice::default(),
             is_rewritten: false,
@@ -80,6 +83,15 @@ impl OutputColumn {
         match self.source {
             ColumnSource::Stored(leaf) if !lanes.schema.leaves()[leaf].field.mutable => Some(leaf),
             _ => None,
+        }
+    }
+
+    /// A column for a gather to fill. If the values vary, it is empty, and the gather replaces it.
+    #[inline]
+    pub fn unfilled(&self, items: usize, length: Option<usize>) -> Result<Column> {
+        match self.varies {
+            true => Column::unfilled(DType::U8, &[items, 0]),
+            false => Column::unfilled(self.dtype, &self.column_shape(items, length)),
         }
     }
 
@@ -101,6 +113,7 @@ fn fields(schema: &Schema) -> Vec<OutputColumn> {
         key,
         dtype: leaf.field.dtype,
         shape: leaf.field.stacked_shape(),
+        varies: leaf.field.varies(),
         source: ColumnSource::Stored(at),
         slots: SlotChoice { side: false, obs },
         is_rewritten: false,

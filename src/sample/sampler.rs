@@ -165,7 +165,11 @@ impl Sampler {
         let length = (!is_single).then(|| self.pool.rule.length().unwrap_or(256));
         let bytes = |output: &OutputColumn| {
             let shape = output.column_shape(1, length.map(|length| length as usize));
-            crate::batch::byte_count(output.dtype, &shape).unwrap_or(usize::MAX)
+            let bytes = crate::batch::byte_count(output.dtype, &shape).unwrap_or(usize::MAX);
+            let leaf = output.immutable_leaf(&self.pool.lanes);
+            let most = leaf.and_then(|leaf| self.pool.lanes.schema.leaves()[leaf].field.max_length);
+            // Values that vary are mostly far shorter than they may be.
+            bytes.saturating_mul(most.map_or(1, |most| most.div_ceil(32)))
         };
         self.outputs.iter().map(bytes).fold(0, usize::saturating_add)
     }

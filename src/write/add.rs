@@ -44,7 +44,9 @@ impl BaseWriter {
             // Such a stack can be checked only against the rows before it. By then those would be
             // written, and a call that is refused must write nothing.
             ensure!(
-                rows == 1 || call.obs(at, 0).len() >= call.stored(at, 0).len(),
+                rows == 1
+                    || leaf.field.varies()
+                    || call.obs(at, 0).len() >= call.stored(at, 0).len(),
                 Schema,
                 "{:?} has single frames and {:?} whole stacks; give both in the same form",
                 leaf.key,

@@ -13,10 +13,24 @@ use crate::lane::{Flags, stored_priority};
 use crate::{DType, Error, Record, Result, Value};
 
 /// What a call gave for one field, converted to the field's type.
-struct GivenValue<'a> {
-    bytes: Bytes<'a>,
-    /// Bytes in one row: one value or frame, or a whole stack.
-    stride: usize,
+pub(super) enum GivenValue<'a> {
+    Rows {
+        bytes: Bytes<'a>,
+        /// Bytes in one row: one value or frame, or a whole stack.
+        stride: usize,
+    },
+    /// Each row of a field that varies in length.
+    Items(Vec<Bytes<'a>>),
+}
+
+impl GivenValue<'_> {
+    #[inline(always)]
+    fn row(&self, row: usize) -> &[u8] {
+        match self {
+            Self::Rows { bytes, stride } => &bytes[row * stride..][..*stride],
+            Self::Items(items) => &items[row],
+        }
+    }
 }
 
 /// How many rows a call has.
@@ -32,7 +46,7 @@ pub(crate) enum RowCount {
 /// The values of one call. Each is checked as it is set, and borrowed unless it needs converting.
 pub(crate) struct CallValues<'p, 'a> {
     pub fields: &'p InputFields,
-    rows: RowCount,
+    pub(super) rows: RowCount,
     given: SmallVec<[Option<GivenValue<'a>>; 8]>,
     /// No priority, one for all rows, or one for each row.
     priorities: SmallVec<[f32; 2]>,
@@ -69,7 +83,16 @@ impl<'p, 'a> CallValues<'p, 'a> {
 
     #[inline]
     pub fn set(&mut self, at: usize, value: Value<'a>) -> Result<()> {
+        if self.fields.field(at).varies() {
+            return self.set_varying(at, value);
+        }
+        value.ensure_regular(&self.fields.all[at].key)?;
         self.set_array(at, value.dtype, &value.shape, value.bytes)
+    }
+
+    /// Whether the values have no leading axis of rows.
+    pub fn is_one_row(&self) -> bool {
+        matches!(self.rows, RowCount::One)
     }
 
     #[inline(always)]
@@ -81,6 +104,9 @@ impl<'p, 'a> CallValues<'p, 'a> {
         bytes: Bytes<'a>,
     ) -> Result<()> {
         let InputField { key, field, width, .. } = &self.fields.all[at];
+        if field.varies() {
+            return self.set_varying(at, Value::array(dtype, shape.into(), bytes));
+        }
         let is_plain = match (self.rows, shape) {
             (RowCount::One, shape) => same(shape, &field.shape),
             (RowCount::Many(rows), [first, shape @ ..]) => {
@@ -94,11 +120,11 @@ impl<'p, 'a> CallValues<'p, 'a> {
         let stride = if is_plain { *width } else { self.frames(at, shape)? * width };
         let bytes =
             if dtype == field.dtype { bytes } else { bytes.converted(dtype, field.dtype, key)? };
-        self.keep(at, GivenValue { bytes, stride })
+        self.keep(at, GivenValue::Rows { bytes, stride })
     }
 
     #[inline(always)]
-    fn keep(&mut self, at: usize, value: GivenValue<'a>) -> Result<()> {
+    pub(super) fn keep(&mut self, at: usize, value: GivenValue<'a>) -> Result<()> {
         let place = &mut self.given[at];
         ensure!(place.is_none(), Schema, "{:?} is given twice", self.fields.all[at].key);
         *place = Some(value);
@@ -114,7 +140,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
         bytes: Bytes<'a>,
     ) -> Result<()> {
         let input @ InputField { key, field, width, .. } = &self.fields.all[at];
-        let row_axes = usize::from(!matches!(self.rows, RowCount::One));
+        let row_axes = usize::from(!self.is_one_row());
         if let Some((files, stride)) = JpegFiles::layout(field, (dtype, shape, &bytes), row_axes) {
             let frames = self.frames(at, &[files, &field.shape].concat()).map_err(|_| {
                 Error::Schema(format!(
@@ -123,7 +149,10 @@ impl<'p, 'a> CallValues<'p, 'a> {
                 ))
             })?;
             let files = JpegFiles { bytes, stride };
-            self.keep(at, GivenValue { bytes: files.decode(input)?, stride: frames * width })?;
+            self.keep(
+                at,
+                GivenValue::Rows { bytes: files.decode(input)?, stride: frames * width },
+            )?;
             self.set_jpegs(at, files);
             return Ok(());
         }
@@ -137,7 +166,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
             stacks.for_each(|(joined, frames)| how.split(joined, frames));
             bytes = Bytes::Owned(frames.into());
         }
-        self.keep(at, GivenValue { bytes, stride })
+        self.keep(at, GivenValue::Rows { bytes, stride })
     }
 
     /// Says which files the frames that were set at `at` came from, so that they are not encoded again.
@@ -148,7 +177,9 @@ impl<'p, 'a> CallValues<'p, 'a> {
     /// The file of `frame`, which is a part of this call's values, if it was given as one.
     pub(super) fn jpeg_of(&self, frame: &[u8]) -> Option<&[u8]> {
         self.jpegs.iter().find_map(|(at, files)| {
-            let pixels = &self.given[*at].as_ref()?.bytes;
+            let Some(GivenValue::Rows { bytes: pixels, .. }) = &self.given[*at] else {
+                return None;
+            };
             let offset = frame.as_ptr().addr().checked_sub(pixels.as_ptr().addr())?;
             (offset < pixels.len())
                 .then(|| files.get(offset / frame.len()))
@@ -230,14 +261,10 @@ impl<'p, 'a> CallValues<'p, 'a> {
     #[cold]
     #[cfg(feature = "python")]
     pub fn set_no_successor(&mut self) -> Result<()> {
-        ensure!(
-            matches!(self.rows, RowCount::One),
-            Schema,
-            "\"next_obs\" is None; give a row for each env"
-        );
+        ensure!(self.is_one_row(), Schema, "\"next_obs\" is None; give a row for each env");
         for (value, leaf) in self.given.iter_mut().zip(self.fields.schema.observations()) {
             let bytes = Bytes::Owned(memory::zeros(leaf.width)?.into());
-            *value = Some(GivenValue { bytes, stride: leaf.width });
+            *value = Some(GivenValue::Rows { bytes, stride: leaf.width });
         }
         self.set(self.fields.terminated + 2, false.into())
     }
@@ -330,9 +357,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
     /// What a row stores of a leaf, which for an observation is `next_obs`. Empty if left out.
     #[inline(always)]
     pub(super) fn stored(&self, leaf: usize, row: usize) -> &[u8] {
-        self.given[leaf]
-            .as_ref()
-            .map_or(&[], |value| &value.bytes[row * value.stride..][..value.stride])
+        self.given[leaf].as_ref().map_or(&[], |value| value.row(row))
     }
 
     /// What the call gave for a leaf of `obs`: one frame, or a whole stack.
@@ -350,7 +375,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
     pub(super) fn flags(&self, row: usize) -> Flags {
         let flag = |at: usize| {
             let value = self.given.get(self.fields.terminated + at)?.as_ref()?;
-            Some(value.bytes[row] != 0)
+            Some(value.row(row)[0] != 0)
         };
         Flags::STEP
             | Flags::TERMINATED.when(flag(0) == Some(true))

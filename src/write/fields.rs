@@ -99,6 +99,12 @@ impl InputFields {
         self.unnested[argument as usize]
     }
 
+    /// The field at a position.
+    #[inline]
+    pub fn field(&self, at: usize) -> &Field {
+        &self.all[at].field
+    }
+
     /// Whether `key` names a group of fields rather than one.
     pub fn is_group(&self, key: &str) -> bool {
         !self.groups.is_empty() && self.groups.contains(key)

@@ -24,6 +24,7 @@ mod labels;
 mod lane_writer;
 mod single;
 mod step;
+mod varying;
 mod vector;
 
 pub(crate) use base::{BaseWriter, ChosenEnvs};

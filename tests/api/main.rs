@@ -3,6 +3,7 @@
 mod cartpole;
 mod format;
 mod model;
+mod varying;
 mod views;
 
 const NOW: std::time::Duration = std::time::Duration::ZERO;

@@ -30,7 +30,10 @@ def joined(stacks, shape, axis):
 def filled(shape, dtype, stack, axis, **options):
     """A buffer of plain stacks and one of joined stacks, which were given the same episodes."""
     plain = buffer_of(shape, dtype, stack, pad=options.get("pad", "repeat"))
-    buffer, rng = buffer_of(shape, dtype, stack, join_axis=axis, **options), np.random.default_rng(0)
+    buffer, rng = (
+        buffer_of(shape, dtype, stack, join_axis=axis, **options),
+        np.random.default_rng(0),
+    )
     with plain.writer() as first, buffer.writer() as second:
         for length in (30, 1, 9, 12):
             frames = rng.integers(2 if dtype == "bool" else 200, size=(length + stack, *shape))

@@ -103,7 +103,9 @@ def test_a_bad_file_is_refused_and_nothing_is_written(file, cause):
     buffer, good = table(), jpeg(image(1))
     with buffer.writer() as writer:
         writer.add({"camera": good})
-        message = f'"camera" has .*{cause}.* at position 1; give a whole JPEG of height 37, width 50'
+        message = (
+            f'"camera" has .*{cause}.* at position 1; give a whole JPEG of height 37, width 50'
+        )
         with pytest.raises(sr.SchemaError, match=message):
             writer.extend({"camera": [good, file]})
     np.testing.assert_array_equal(buffer.read().camera, [decoded(good)])

@@ -124,7 +124,7 @@ def test_every_space_of_fixed_size_can_be_stored():
         "box": Field((2, 3), "float64"),
         "choices": Field(2, "int64"),
         "bits": Field(5, "int8"),
-        "mission": Field((), "S12"),
+        "mission": Field((), "str", max_length=12),
         "pair": {str(place): INT for place in range(12)},
     }
     buffer, obs = sr.create(None, schema, 4), space.sample()
@@ -133,7 +133,7 @@ def test_every_space_of_fixed_size_can_be_stored():
         writer.step(0, space.sample(), 0, True, False)
     pair = {str(place): value for place, value in enumerate(obs["pair"])}
     assert_same(buffer.read()[0].obs, obs | {"pair": pair}, ignore=["mission"])
-    assert buffer.read().obs.mission[0].decode() == obs["mission"]
+    assert buffer.read().obs.mission[0] == obs["mission"]
 
 
 def test_a_vector_env_gives_the_schema_of_one_env():

@@ -10,12 +10,12 @@ use crate::error::{bail, ensure};
 use crate::lane::{Flags, Lanes, NO_SLOT};
 use crate::sample::choose::Generator;
 use crate::sample::eligible::{ItemPool, LaneView, Pick};
-use crate::sample::gather::Destination;
+use crate::sample::gather::{Destination, varying_column};
 use crate::sample::hindsight::GoalFunction;
 use crate::sample::output::{ColumnSource, OutputColumn, SlotChoice};
 use crate::sample::plan::{Plan, check_memory};
 use crate::values::Values;
-use crate::{Column, DType, Goals, Hindsight, Result, Schema};
+use crate::{Column, DType, Goals, Hindsight, Result, Schema, Value};
 
 /// A [`Hindsight`], checked against a schema.
 pub(crate) struct Relabeller {
@@ -54,6 +54,7 @@ impl GoalPairs {
             "the {name} function gave {given:?} for {} pairs of goals; it must give shape {shape:?}",
             shape[0]
         );
+        Value::from(&given).ensure_regular(name)?;
         given.reshaped(&shape)?.cast(dtype, name)
     }
 }
@@ -76,7 +77,8 @@ impl Relabeller {
         let [one, other] = [achieved, desired].map(|leaf| &schema.leaves()[leaf]);
         ensure!(
             achieved != desired
-                && (one.field.dtype, &one.field.shape) == (other.field.dtype, &other.field.shape),
+                && (one.field.dtype, &one.field.shape) == (other.field.dtype, &other.field.shape)
+                && one.field.varies() == other.field.varies(),
             Schema,
             "{:?} cannot stand in for {:?}; the goals must be two fields of one shape and type",
             one.key,
@@ -222,6 +224,7 @@ impl Relabeller {
         outputs: &[OutputColumn],
         destination: &mut dyn Destination,
     ) -> Result<Option<(usize, GoalPairs)>> {
+        self.gather_varying_goals(values, plan, outputs, destination)?;
         let mut rewards = None;
         for (index, (output, out)) in outputs.iter().zip(destination.columns()).enumerate() {
             match output.source {
@@ -235,6 +238,7 @@ impl Relabeller {
                         out.as_chunks_mut().0[at] = (discount as f32).to_ne_bytes();
                     }
                 }
+                _ if output.varies => {}
                 ColumnSource::Stored(leaf) if leaf == self.desired => {
                     let relabelled = || self.relabelled(plan, output.slots);
                     let goals = memory::collect(relabelled().map(|(.., goal)| goal))?;
@@ -251,6 +255,29 @@ impl Relabeller {
             }
         }
         Ok(rewards.filter(|(_, pairs)| !pairs.positions.is_empty()))
+    }
+
+    /// Makes the columns of desired goals anew if they vary in length, since a new goal may not fit.
+    fn gather_varying_goals(
+        &self,
+        values: &Values,
+        plan: &Plan,
+        outputs: &[OutputColumn],
+        destination: &mut dyn Destination,
+    ) -> Result<()> {
+        for (index, output) in outputs.iter().enumerate() {
+            if output.varies && output.is_rewritten {
+                let relabelled = || self.relabelled(plan, output.slots);
+                let goals = memory::collect(relabelled().map(|(.., goal)| goal))?;
+                let mut records = values.records(self.desired, output.slots.of(plan))?;
+                for ((at, ..), goal) in relabelled().zip(values.records(self.achieved, &goals)?) {
+                    records[at] = goal;
+                }
+                let shape = output.column_shape(plan.items, plan.length);
+                destination.replace(index, varying_column(values, self.desired, &shape, &records)?);
+            }
+        }
+        Ok(())
     }
 
     /// The positions among `slots` that have a new goal, each with its own slot and the goal's.
@@ -270,8 +297,12 @@ impl Relabeller {
 
     fn achieved_at(&self, values: &Values, slots: &[u32]) -> Result<Column> {
         let field = &values.lanes.schema.leaves()[self.achieved].field;
-        let mut column =
-            Column::unfilled(field.dtype, &[&[slots.len()], &field.shape[..]].concat())?;
+        let shape = [&[slots.len()], &field.shape[..]].concat();
+        if field.varies() {
+            let records = values.records(self.achieved, slots)?;
+            return varying_column(values, self.achieved, &shape, &records);
+        }
+        let mut column = Column::unfilled(field.dtype, &shape)?;
         values.gather_one(self.achieved, slots, column.bytes_mut())?;
         Ok(column)
     }

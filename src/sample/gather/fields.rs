@@ -27,7 +27,7 @@ pub(crate) fn copy_fields(
     outputs: &[OutputColumn],
     destination: &mut dyn Destination,
 ) -> Result<()> {
-    let columns = outputs.iter().zip(destination.columns());
+    let columns = outputs.iter().zip(destination.columns()).filter(|(output, _)| !output.varies);
     let mut jobs: SmallVec<[FieldCopy<'_>; 8]> = columns
         .filter_map(|(output, out)| Some((output, output.immutable_leaf(&values.lanes)?, out)))
         .collect();

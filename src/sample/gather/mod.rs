@@ -1,12 +1,14 @@
 //! The third stage of a draw, and the one gather: from a plan's slots into a batch's columns.
 //!
 //! It reads values only through `Values`, and writes to a `destination`. `fields` copies the
-//! immutable fields, on several `threads` if they are large; this file fills the other columns.
+//! immutable fields, on several `threads` if they are large, and `varying` those that vary in
+//! length. This file fills the other columns.
 //! Nothing that it copies may be trusted until `validate` has passed the plan.
 
 mod destination;
 mod fields;
 mod threads;
+mod varying;
 
 use bytemuck::NoUninit;
 use smallvec::SmallVec;
@@ -18,8 +20,10 @@ use crate::batch::memory;
 use crate::lane::{Flags, NO_SLOT};
 use crate::values::{Access, Request, Values};
 use fields::copy_fields;
+use varying::copy_varying_fields;
 
 pub(crate) use destination::Destination;
+pub(super) use varying::varying_column;
 
 /// For each output that is an n-step return: its position, its leaf, and the rewards to sum.
 pub(super) type GatheredRewards = SmallVec<[(usize, usize, Vec<u8>); 1]>;
@@ -34,6 +38,7 @@ pub(super) fn gather(
     let lanes = &*values.lanes;
     destination.prepare(outputs, plan.items, plan.length)?;
     copy_fields(values, plan, outputs, destination)?;
+    copy_varying_fields(values, plan, outputs, destination)?;
     let all_flags = lanes.all_flags();
     // Mutable fields and rewards are read in one call, so that a step's come from one update.
     let (mut rewards, mut together) = (GatheredRewards::new(), SmallVec::<[_; 2]>::new());

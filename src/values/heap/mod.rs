@@ -118,7 +118,7 @@ impl Values {
     }
 
     #[cold]
-    fn damaged(&self, leaf: usize) -> Error {
+    pub fn damaged(&self, leaf: usize) -> Error {
         Error::Format(format!(
             "a value of {:?} in {} is damaged; restore the buffer from a snapshot",
             self.lanes.schema.leaves()[leaf].key,
