@@ -50,9 +50,7 @@ def main():
             times[name] += rounds(draw, None, TURN_SECONDS)
     draws = {name: statistics.median(each) for name, each in times.items()}
     print(f"{options.rows:,} rows of int32, mean length {mean:,}, longest {lengths.max():,}\n")
-    print(
-        f"| | MB | against the tokens | a write, us | a draw of {options.batch}, us | against fixed |"
-    )
+    print(f"| | MB | x the tokens | a write, us | a draw of {options.batch}, us | x fixed |")
     print("|---|---|---|---|---|---|")
     for name, (buffer, write) in tables.items():
         memory = f"{buffer.nbytes / 1e6:.1f} | {buffer.nbytes / (4 * lengths.sum()):.3f}"

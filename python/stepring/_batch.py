@@ -240,7 +240,7 @@ def _leaves(batch: Batch, prefix: str = "") -> dict[str, Any]:
 
 
 def _fitted(value: Any, target: Any, place: Any) -> Any:
-    """What to assign to `target[place]`. For a Ragged, whose items move, it is all of the new one."""
+    """What to assign to `target[place]`. For a Ragged, whose items move, it is a whole one."""
     if isinstance(target, Ragged):
         return target._replaced(place, value)
     # The ellipsis keeps a single element an array, with the column's own dtype.

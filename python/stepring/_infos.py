@@ -24,8 +24,11 @@ _FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
 _FINAL_KEYS = (*_FINAL_OBS, "final_info")
 
 
-def final_obs(info: Any, row: int | None = None) -> Any:
-    """The last observation of an episode that has ended, or None if the env gave none."""
+def final_obs(info: Any, row: int | None = None, varying: Collection[str] = ()) -> Any:
+    """The last observation of an episode that has ended, or None if the env gave none.
+
+    `varying` has the keys of the observation that vary in length.
+    """
     try:
         if row is not None and _is_list(info):
             info, row = info[row], None
@@ -33,7 +36,7 @@ def final_obs(info: Any, row: int | None = None) -> Any:
             obs = member(info, name)
             if obs is not None and row is not None:
                 mask = member(info, f"_{name}")
-                obs = row_of(obs, row) if mask is None or mask[row] else None
+                obs = row_of(obs, row, varying) if mask is None or mask[row] else None
             if obs is not None:
                 return obs
     except (IndexError, KeyError, TypeError) as error:

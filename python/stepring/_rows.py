@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,14 +84,21 @@ def member(value: Any, name: Any) -> Any:
     return (members(value) or {}).get(name)
 
 
-def row_of(value: Any, row: int) -> Any:
-    """One row of a column, or of each in a group of columns."""
-    if isinstance(value, np.ndarray):
+def row_of(value: Any, row: int, varying: Collection[str] = (), key: str = "obs") -> Any:
+    """One row of a column, or of each in a group of columns.
+
+    A tuple is a group, except at the `varying` keys: Gymnasium gives their rows as a tuple.
+    """
+    if isinstance(value, np.ndarray) or key in varying:
         return value[row]
     if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(row_of(inner, row) for inner in value)
+        names = getattr(value, "_fields", range(len(value)))
+        rows = (
+            row_of(it, row, varying, f"{key}/{name}") for name, it in zip(names, value, strict=True)
+        )
+        return getattr(value, "_make", tuple)(rows)
     if (entries := members(value)) is not None:
-        return {key: row_of(inner, row) for key, inner in entries.items()}
+        return {name: row_of(it, row, varying, f"{key}/{name}") for name, it in entries.items()}
     return value[row]
 
 

@@ -10,7 +10,7 @@ use super::callbacks::callbacks;
 use super::varying;
 use crate::error::{bail, ensure};
 use crate::write::{Argument, CallValues};
-use crate::{Error, Result};
+use crate::{Error, Result, Schema};
 
 /// Puts an argument into `call`: one array, or dicts and tuples of them.
 #[inline(always)]
@@ -196,12 +196,14 @@ pub(super) fn put_vector_extras<'a, 'py>(
 /// The observation that `info` gives for an ended episode: of the env in `row`, or of a lone env.
 pub(super) fn final_obs<'py>(
     info: &Object<'py>,
-    row: Option<usize>,
+    row: Option<(usize, &Schema)>,
 ) -> PyResult<Option<Object<'py>>> {
     if info.cast::<PyDict>().is_ok_and(|info| info.is_empty()) {
         return Ok(None);
     }
-    let obs = callbacks().final_obs.bind(info.py()).call1((info, row))?;
+    let leaves = row.iter().flat_map(|(_, schema)| schema.observations());
+    let varying: Vec<_> = leaves.filter(|it| it.field.varies()).map(|it| &*it.key).collect();
+    let obs = callbacks().final_obs.bind(info.py()).call1((info, row.map(|it| it.0), varying))?;
     Ok(Some(obs).filter(|obs| !obs.is_none()))
 }
 

@@ -254,7 +254,11 @@ impl PyVectorWriter {
                 step.give(call, &loans)?;
                 extras.map_or(Ok(()), |it| put_vector_extras(call, &loans, it, || steps.by_row()))
             },
-            |row, call| match info.map(|info| final_obs(info, Some(row))).transpose()?.flatten() {
+            |row, call| match info
+                .map(|info| final_obs(info, Some((row, &call.fields.schema))))
+                .transpose()?
+                .flatten()
+            {
                 Some(last) => put_any(call, &loans, Argument::Obs, &last),
                 None => {
                     lacks_info |= info.is_none();

@@ -225,6 +225,19 @@ def test_added_steps_go_on_with_their_episode_whatever_their_lengths():
     assert buffer.read().episode.tolist() == [0, 0, 0, 1]
 
 
+@pytest.mark.parametrize("column", [list, tuple, sr.Ragged])
+def test_a_vector_writer_takes_last_observations_as_it_takes_the_others(column):
+    buffer = sr.create(None, sr.Schema({"x": TOKENS}, TEXT), 16, lanes=2)
+    with buffer.vector_writer(2, autoreset="same_step") as writer:
+        writer.reset({"x": column([[1], []])})
+        info = {"final_obs": {"x": column([[2, 3], [4, 5, 6]])}}
+        writer.step(["a", "b"], {"x": column([[], [7]])}, [0, 0], [1, 1], [0, 0], info)
+        writer.step(["c"], {"x": column([[8]])}, [0], [0], [0], {}, envs=[1])
+    steps = buffer.read()
+    assert lists(steps.obs.x) == [[1], [], [7]]
+    assert lists(steps.next_obs.x) == [[2, 3], [4, 5, 6], [8]]
+
+
 def test_a_draw_is_whole_while_a_writer_goes_round():
     buffer, numbers = sr.create(None, STEPS, 24), itertools.count(1)
     writer = buffer.writer()
