@@ -11,12 +11,13 @@ static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| {
     drop(std::panic::take_hook());
     match std::env::var("TARGET").as_deref() {
         Ok("segment") => targets::segment,
+        Ok("heap") => targets::heap,
         Ok("schema") => targets::schema,
         Ok("snapshot") => targets::snapshot,
         Ok("pickle") => targets::pickle,
         Ok("importers") => targets::importers,
         Ok("lossless") => stepring::fuzz_lossless,
-        _ => panic!("set TARGET to segment, schema, snapshot, pickle, importers or lossless"),
+        _ => panic!("set TARGET to segment, heap, schema, snapshot, pickle, importers or lossless"),
     }
 });
 

@@ -81,7 +81,7 @@ pub(super) fn stat(target: &BufferArgs, console: &Console) -> Result<()> {
             safe(&text::name(buffer.location())),
             counted(stats.capacity as u64, "row"),
             counted(stats.lanes.len() as u64, "lane"),
-            text::bytes(stats.nbytes),
+            text::memory(stats.nbytes, stats.max_bytes, &stats.ratios),
             counted(stats.steps, "step"),
             count(stats.steps_written),
             counted(stats.samples, "item"),

@@ -1,5 +1,6 @@
 //! Numbers, names and tables, for people.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use comfy_table::{CellAlignment, Table, presets};
@@ -74,6 +75,13 @@ pub(super) fn table<const N: usize>(
         column.set_padding((0, 2)).set_cell_alignment(side);
     }
     table.trim_fmt()
+}
+
+/// The memory in use, with its bound and how much smaller each field in the heap is than it could be.
+pub(super) fn memory(nbytes: usize, bound: Option<u64>, ratios: &BTreeMap<String, f64>) -> String {
+    let bound = bound.map(|_| " reserved".to_owned());
+    let ratios = ratios.iter().map(|(key, ratio)| format!(", {} {ratio:.1}x smaller", safe(key)));
+    [bytes(nbytes)].into_iter().chain(bound).chain(ratios).collect()
 }
 
 pub(super) fn fields(schema: &Schema) -> String {

@@ -135,10 +135,10 @@ impl Appender {
     }
 
     /// Stops holding the steps that need a row below `row`, as if the lane were smaller. False, and
-    /// nothing changes, if the next step will need such a row, or if rows are being withheld.
+    /// nothing changes, if the newest step needs such a row, or if rows are being withheld.
     pub fn drop_rows_below(&self, lanes: &Lanes, row: u64) -> bool {
         let may =
-            self.withheld.is_none() && row.saturating_add(lanes.depth().max(1)) <= self.committed;
+            self.withheld.is_none() && row.saturating_add(lanes.depth() + 1) <= self.committed;
         if may {
             lanes.lane(self.lane).counters().raise_floor(row + lanes.depth());
         }

@@ -97,7 +97,7 @@ impl Lane<'_> {
 
     /// Rows that can still be committed before a pin at `row` stops the writer.
     pub fn slack(self, row: u64) -> u64 {
-        // Under `max_bytes`, the bytes of a row that has left the window are the next to be needed.
+        // Under `max_bytes`, the bytes of a row that is no longer held are the next to be needed.
         if self.lanes.segment.header.max_bytes != 0 && row < self.unneeded_below() {
             return 0;
         }

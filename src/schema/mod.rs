@@ -60,6 +60,12 @@ pub(crate) struct Leaf {
 }
 
 impl Leaf {
+    /// What a row stores of what was given for it: of a stack the newest frame, and else all.
+    #[inline]
+    pub fn newest_frame<'a>(&self, given: &'a [u8]) -> &'a [u8] {
+        if self.field.stack == 1 { given } else { &given[given.len().saturating_sub(self.width)..] }
+    }
+
     /// The key of an observation's successor.
     pub fn next_key(&self) -> Arc<str> {
         format!("next_{}", self.key).into()

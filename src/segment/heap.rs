@@ -74,11 +74,15 @@ impl Segment {
 
     /// Fails unless the heap could get so many more bytes now.
     pub fn check_room(&self, bytes: u64) -> Result<()> {
-        let memory = (!self.is_durable).then(os::memory_room).flatten();
+        let is_due = !self.is_durable && bytes > self.checked_room.load(Relaxed);
+        let memory = is_due.then(os::memory_room).flatten();
         let memory = memory.map(|(room, what)| (room.saturating_sub(HEADROOM), what));
         let disk = os::file_system_room(&self.file).map(|room| (room, "its file system"));
         for (room, what) in memory.into_iter().chain(disk) {
             ensure!(bytes <= room, NoSpace, "{what} has only {} MB to spare", room / 1_000_000);
+        }
+        if is_due {
+            self.checked_room.store(bytes.saturating_add(BYTES_PER_LOOK), Relaxed);
         }
         Ok(())
     }
@@ -86,11 +90,11 @@ impl Segment {
     /// Gives memory, or blocks of the disk, to these bytes of the heap, which nobody has written.
     pub fn back(&self, bytes: Range<u64>) -> Result<()> {
         let len = bytes.end - bytes.start;
-        let take = |checked: u64| checked.checked_sub(len);
-        if !self.is_durable && self.checked_room.fetch_update(Relaxed, Relaxed, take).is_err() {
-            self.check_room(len)?;
-            self.checked_room.store(BYTES_PER_LOOK, Relaxed);
-        }
+        self.check_room(len)?;
+        self.checked_room.store(
+            self.checked_room.load(Relaxed).saturating_sub(len).min(BYTES_PER_LOOK),
+            Relaxed,
+        );
         let in_file = self.header.heap + bytes.start..self.header.heap + bytes.end;
         os::allocate(&self.file, in_file.clone(), |error| match error.raw_os_error() {
             Some(libc::ENOSPC | libc::EDQUOT | libc::ENOMEM) => {

@@ -53,14 +53,15 @@ impl BaseWriter {
                 leaf.next_key()
             );
         }
+        self.claim.writers[env].check_room(&self.claim.values, &call)?;
         let (mut ids, mut checkpoints) = (memory::zeros(rows)?, Checkpoints::new());
         let row_bytes = row_work(&self.claim.lanes);
         for row in 0..rows {
             checkpoints.after(row_bytes)?;
+            let written = |cause| format!("{cause}. The first {row} of {rows} rows were written");
             add(&mut self.claim, &call, &[(env, row)], &mut ids).map_err(|error| match error {
-                Error::Timeout(cause) => {
-                    Error::Timeout(format!("{cause}. The first {row} of {rows} rows were written"))
-                }
+                Error::Timeout(cause) => Error::Timeout(written(cause)),
+                Error::NoSpace(cause) if row > 0 => Error::NoSpace(written(cause)),
                 other => other,
             })?;
         }

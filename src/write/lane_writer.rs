@@ -74,6 +74,25 @@ impl LaneWriter {
         heap.reserve(values, &mut self.appender, locks, heap.bytes_for(values, rows, given), wait)
     }
 
+    /// Fails if the heap cannot get the memory for all the rows of a call to `extend`.
+    pub fn check_room(&self, values: &Values, call: &CallValues<'_, '_>) -> Result<()> {
+        let Some(heap) = &self.heap else { return Ok(()) };
+        let (lanes, rows) = (&*values.lanes, call.rows());
+        let staying = rows.saturating_sub(lanes.slots() / lanes.count())..rows;
+        heap.check_room(values, self.appender.next_row() + rows as u64, |at| {
+            let leaf = &lanes.schema.leaves()[at];
+            staying.clone().flat_map(move |row| {
+                let begins =
+                    row == 0 || call.flags(row - 1).intersects(Flags::ENDED | Flags::NO_NEXT);
+                let first = (begins && leaf.role == Role::Obs).then(|| call.obs(at, row));
+                first
+                    .into_iter()
+                    .chain([call.stored(at, row)])
+                    .map(move |given| leaf.newest_frame(given))
+            })
+        })
+    }
+
     /// Stores `value`, which is one of `call`'s.
     #[inline(always)]
     fn put(

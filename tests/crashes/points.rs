@@ -10,7 +10,7 @@ use crate::actor::Actor;
 use crate::archives;
 use crate::roles::Role::{self, *};
 use crate::roles::{CURRICULUM, audit};
-use crate::stage::{LANES, Stage};
+use crate::stage::{LANES, Stage, Storage};
 
 const LANE_ROWS: usize = 24;
 /// Steps that take a writer twice round its ring, spare rows and all.
@@ -41,11 +41,28 @@ fn casting(point: &str) -> (&'static [Role], &'static [usize]) {
         ("update" | "priority", _) => (&[Updater], &[0, 5]),
         ("rate", _) => (&[RateLimiter], &[0]),
         ("clear", _) => (&[Clearer], &[0, 1]),
+        ("floor", _) => (&[Clearer, Collector(0)], &[0, 1]),
+        ("heap", "backed") => (&[Collector(0)], &[0]),
+        ("heap", _) => (&[Collector(0)], &[0, 1, 90]),
         ("flush", _) => (&[Flusher], &[0, 1]),
         ("replace" | "save", _) => (&[Snapshotter, Recorder], &[0]),
         ("rotate", _) => (&[Snapshotter], &[0]),
         ("record", _) => (&[Recorder], &[0]),
         _ => panic!("no role is known to reach {point}"),
+    }
+}
+
+/// The kinds of buffer in which `role` is stopped at a point.
+fn storages(point: &str, role: Role) -> &'static [Storage] {
+    use Storage::*;
+    match (point.split_once('.').unwrap(), role) {
+        (("floor", _), Collector(_)) => &[BoundedHeap],
+        (("heap", "backed"), _) => &[Heap],
+        (("heap", _), _) => &[Heap, BoundedHeap],
+        (("reclaim" | "clear" | "floor", _) | ("write", "filled"), _) => {
+            &[Columns, Heap, BoundedHeap]
+        }
+        _ => &[Columns],
     }
 }
 
@@ -80,12 +97,14 @@ fn check_priorities(stage: &Stage, witness: &mut stepring::Sampler) {
     assert!(errors.iter().all(|error| error.abs() < 1e-5), "the tree is off by {errors}");
 }
 
-fn interrupt(point: &str, role: Role, visits: usize, fatally: bool) {
-    println!("{role:?} at {point} after {visits} visits, fatally: {fatally}");
+fn interrupt(point: &str, role: Role, visits: usize, storage: Storage, fatally: bool) {
+    println!("{role:?} at {point} in {storage:?} after {visits} visits, fatally: {fatally}");
     // Only a buffer on a disk has anything to flush.
     let parent = if role == Flusher { env!("CARGO_TARGET_TMPDIR") } else { "/dev/shm" };
     let folder = tempfile::tempdir_in(parent).unwrap();
-    let stage = &Stage::create(folder.path(), 4, LANE_ROWS);
+    // The first steps of wider frames do not fit the memory that a heap begins with.
+    let width = if point == "heap.backed" { 2000 } else { 4 };
+    let stage = &Stage::create(folder.path(), width, LANE_ROWS, storage);
     (0..LANES).for_each(|lane| Collector(lane).take_turns(stage, 10));
     let mut witness = stage.buffer.sampler().order(Prioritized::new(1.0, 1.0)).build().unwrap();
     check_priorities(stage, &mut witness);
@@ -144,7 +163,9 @@ fn interrupt_everywhere(fatally: bool) {
         for (&role, &visits) in
             roles.iter().flat_map(|role| visits.iter().map(move |it| (role, it)))
         {
-            interrupt(point, role, visits, fatally);
+            for &storage in storages(point, role) {
+                interrupt(point, role, visits, storage, fatally);
+            }
         }
     }
 }

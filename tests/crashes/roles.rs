@@ -131,6 +131,7 @@ pub fn audit(stage: &Stage, lane: usize) -> Result<u64> {
         // Only the rows that lead into an episode, or serve as frames, hold no step.
         let starts = words(&steps, "action").iter().filter(|&&stamp| step_of(stamp) == 1).count();
         let is_full = held.len() + starts + 2 >= stage.buffer.capacity() / LANES;
+        let is_full = is_full || stage.buffer.max_bytes().is_some();
         assert!(is_full || held.len() as u64 == written, "only {held:?} are held");
     }
     Ok(written)

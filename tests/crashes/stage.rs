@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant, SystemTime};
 
 use memmap2::MmapRaw;
-use stepring::Buffer;
+use stepring::{Buffer, Location};
 
 use crate::stamps;
 
@@ -31,6 +31,15 @@ pub enum Score {
     Turns(u64),
 }
 
+/// Where the buffer keeps its frames.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Storage {
+    Columns,
+    Heap,
+    /// A heap of the least `max_bytes`, which fills before the ring does.
+    BoundedHeap,
+}
+
 pub struct Stage {
     pub folder: PathBuf,
     pub buffer: Buffer,
@@ -40,8 +49,17 @@ pub struct Stage {
 impl Stage {
     const WORDS: usize = 4096;
 
-    pub fn create(folder: &Path, width: usize, lane_rows: usize) -> Self {
-        let options = Buffer::options(&stamps::schema(width), lane_rows * LANES).lanes(LANES);
+    pub fn create(folder: &Path, width: usize, lane_rows: usize, storage: Storage) -> Self {
+        let schema = stamps::schema(width, storage != Storage::Columns);
+        let lane_rows =
+            if storage == Storage::BoundedHeap { lane_rows.max(200) } else { lane_rows };
+        let mut options = Buffer::options(&schema, lane_rows * LANES).lanes(LANES);
+        if storage == Storage::BoundedHeap {
+            let refusal = options.clone().max_bytes(1).create(Location::Temporary).unwrap_err();
+            let least =
+                refusal.to_string().split([' ', ';']).filter_map(|it| it.parse().ok()).max();
+            options = options.max_bytes(least.unwrap());
+        }
         options.create(folder.join("buffer")).unwrap();
         File::create(folder.join("board")).unwrap().set_len(8 * Self::WORDS as u64).unwrap();
         Self::open(folder)

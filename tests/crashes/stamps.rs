@@ -2,12 +2,13 @@
 //!
 //! A stamp is a number that no other episode has, above a byte for the step.
 
-use stepring::{Batch, DType, Field, Pad, Schema};
+use stepring::{Batch, Codec, DType, Field, Pad, Schema};
 
-pub fn schema(width: usize) -> Schema {
+pub fn schema(width: usize, has_heap: bool) -> Schema {
     let (words, word) = (Field::new([width], DType::U64), Field::scalar(DType::U64));
+    let obs = words.clone().stacked(2, Pad::Repeat);
     Schema::new([
-        ("obs", words.clone().stacked(2, Pad::Repeat)),
+        ("obs", if has_heap { obs.compressed(Codec::Lossless) } else { obs }),
         ("action", word.clone()),
         // How many steps its lane has had, with this one.
         ("ordinal", word.clone()),

@@ -10,11 +10,14 @@ use crate::actor::Actor;
 use crate::archives;
 use crate::roles::Role::{self, *};
 use crate::roles::audit;
-use crate::stage::{LANES, Score, Stage, microseconds};
+use crate::stage::{LANES, Score, Stage, Storage, microseconds};
 
 const KILLS_PER_ROUND: u64 = 25;
 /// Words in a frame, and rows in a lane.
 const SHAPES: [(usize, usize); 5] = [(2, 12), (200, 12), (3, 64), (2, 500), (1, 2000)];
+/// There are four, so that each meets every shape and every cast.
+const STORAGES: [Storage; 4] =
+    [Storage::Columns, Storage::BoundedHeap, Storage::Heap, Storage::Columns];
 
 #[derive(Default)]
 struct Tally {
@@ -50,7 +53,8 @@ fn round(seed: u64, kills: u64, tally: &mut Tally) {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
     let (width, lane_rows) = SHAPES[seed as usize % SHAPES.len()];
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
-    let stage = &Stage::create(folder.path(), width, lane_rows);
+    let stage =
+        &Stage::create(folder.path(), width, lane_rows, STORAGES[seed as usize % STORAGES.len()]);
     (0..LANES).for_each(|lane| Collector(lane).take_turns(stage, 10));
     let mut actors: Vec<_> = cast(seed).into_iter().map(|role| Actor::start(stage, role)).collect();
     actors.iter_mut().for_each(|actor| actor.advance(0));

@@ -56,6 +56,13 @@ fn a_damaged_header_or_counter_gives_at_worst_an_error() {
 }
 
 #[test]
+fn a_damaged_record_or_heap_gives_at_worst_an_error() {
+    try_on("heap", targets::heap, 300, |random| {
+        (0..1 + 4 * random.random_range(1..6)).map(|_| random.random()).collect()
+    });
+}
+
+#[test]
 fn a_damaged_schema_gives_at_worst_an_error() {
     let json = include_bytes!("found/schema/valid");
     try_on("schema", targets::schema, 500, |random| damaged(json.to_vec(), random));

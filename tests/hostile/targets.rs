@@ -3,14 +3,15 @@
 //! `fuzz/` compiles this file too.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use stepring::{
-    Buffer, DType, Episodes, Epochs, Error, Field, Fifo, Host, LoadOptions, Location, Order, Pad,
-    Prioritized, RateLimit, Record, Result, Schema, Sequences, Step, Transitions, Uniform, Unit,
-    with_host,
+    Buffer, Codec, DType, Episodes, Epochs, Error, Field, Fifo, Host, LoadOptions, Location, Order,
+    Pad, Prioritized, RateLimit, Record, Result, Schema, Sequences, Step, Transitions, Uniform,
+    Unit, Value, with_host,
 };
 
 const NOW: Duration = Duration::ZERO;
@@ -138,6 +139,66 @@ pub fn segment(input: &[u8]) {
         let buffer = Buffer::attach(path)?;
         let _ = buffer.save(tempfile::NamedTempFile::new_in("/dev/shm").unwrap());
         use_up(&buffer)
+    });
+}
+
+/// Writes steps whose pictures mostly change little, and at times much.
+fn write_pictures(buffer: &Buffer, steps: u8) -> Result<()> {
+    let mut writer = buffer.writer(NOW)?;
+    for step in 0..steps {
+        let pixel =
+            |at: u8| if at == step || step % 9 == 0 { at.wrapping_mul(at) ^ step } else { at / 64 };
+        let picture: Vec<_> = (0..=255).map(pixel).collect();
+        let picture = Value::from_bytes(DType::U8, &[16, 16], &picture)?;
+        if step % 7 == 0 {
+            writer.reset(picture.clone())?;
+        }
+        writer.step(Step::new(step, picture, 1_f32, false, false))?;
+    }
+    Ok(())
+}
+
+/// The bytes of two buffers whose heaps have wrapped, one of them bounded, without their holes.
+static HEAPS: LazyLock<[(Vec<u8>, u64); 2]> = LazyLock::new(|| {
+    let obs = Field::new([16, 16], DType::U8).stacked(2, Pad::Zero).compressed(Codec::Lossless);
+    let schema = Schema::new([("obs", obs), ("action", Field::scalar(DType::U8))]).unwrap();
+    let options = Buffer::options(&schema, 40);
+    let fixed = options.create(Location::Temporary).unwrap().nbytes() as u64;
+    [options.clone(), options.max_bytes(fixed + 6000)].map(|options| {
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        let path = folder.path().join("buffer");
+        write_pictures(&options.create(&*path).unwrap(), 250).unwrap();
+        let mut bytes = fs::read(path).unwrap();
+        let len = bytes.len() as u64;
+        bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).unwrap() + 1);
+        (bytes, len)
+    })
+});
+
+/// The first byte chooses a buffer. Each four after it are a region, a place in it, and a byte. The
+/// regions are the rows' records, the heap, and the lane's counters.
+pub fn heap(input: &[u8]) {
+    let Some((&sample, edits)) = input.split_first() else { return };
+    let (bytes, len) = &HEAPS[usize::from(sample) % 2];
+    let word = |at: usize| u64::from_ne_bytes(bytes[at..at + 8].try_into().unwrap()) as usize;
+    let [heads, versions, heap, fixed] = [88, 136, 168, 184].map(word);
+    let regions = [versions..fixed, versions..fixed, heap..bytes.len(), heads..heads + 88];
+    with_file(&bytes[..fixed], |path| {
+        let file = fs::File::options().write(true).open(path).unwrap();
+        file.set_len(*len).and_then(|()| file.write_all_at(&bytes[heap..], heap as u64)).unwrap();
+        for edit in edits.chunks_exact(4) {
+            let region = &regions[usize::from(edit[0]) % regions.len()];
+            let place = usize::from(u16::from_le_bytes([edit[1], edit[2]])) % region.len();
+            file.write_all_at(&edit[3..], (region.start + place) as u64).unwrap();
+        }
+        let buffer = Buffer::attach(path)?;
+        let mut sampler = buffer.sampler().seed(0).build()?;
+        for _ in 0..2 {
+            let _ =
+                (buffer.read(), sampler.sample(4), sampler.lease(1, NOW).map(drop), buffer.stats());
+            let _ = write_pictures(&buffer, 12);
+        }
+        Ok(())
     });
 }
 

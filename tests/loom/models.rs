@@ -10,7 +10,8 @@ use loom::cell::UnsafeCell;
 use loom::thread;
 
 use crate::protocol::{
-    Copied, Counters, Log, Owner, Pin, PinWords, PriorityCell, Ring, Room, Stamped, Version,
+    Copied, Counters, Log, OldRows, Owner, Pin, PinWords, PriorityCell, Ring, Room, Stamped,
+    Version,
 };
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{AtomicU32, AtomicU64};
@@ -19,7 +20,11 @@ macro_rules! named {
     ($($model:ident),+ $(,)?) => { [$((stringify!($model), $model as fn())),+] };
 }
 
-pub const MODELS: [(&str, fn()); 18] = named![
+pub const MODELS: [(&str, fn()); 22] = named![
+    heap_bytes_that_pass_their_check_are_whole,
+    the_heap_bytes_of_a_pinned_row_are_left_alone,
+    a_row_that_was_dropped_for_its_bytes_changes_the_revision,
+    a_raised_floor_leaves_the_newest_row_held,
     a_writer_that_runs_ahead_stops_at_a_pin,
     rows_of_an_unchanged_revision_can_be_pinned,
     the_disk_learns_of_every_flushed_row_that_is_overwritten,
@@ -155,7 +160,7 @@ impl<S: Slot> Lane<S> {
 
     /// The one row that is held.
     fn newest(&self) -> u64 {
-        let held = self.counters().held(RING);
+        let (held, _) = self.counters().held(RING);
         assert!(!held.is_empty(), "the lane looks empty");
         held.start
     }
@@ -173,6 +178,80 @@ impl<S: Slot> Lane<S> {
         self.pins().release();
         self.pins().set(0, None);
     }
+}
+
+/// So many rows that a heap runs out of bytes before the ring runs out of slots.
+const LONG_RING: Ring = Ring { capacity: 9, slots: 11, row_limit: 99 };
+
+/// Here the slots stand for the bytes of a heap, of which row 0 has the first.
+impl<S: Slot> Lane<S> {
+    fn with_two_rows() -> Self {
+        let lane = Self::default();
+        lane.counters().commit(2);
+        lane
+    }
+
+    /// Gives row 0's bytes to row 2, as a writer under `max_bytes` does, unless a pin is in the way.
+    fn reuse_oldest_bytes(&self) {
+        self.counters().raise_floor(1);
+        let rows = OldRows { lane: 0, known_free: 0, needed: 0, wanted: 1 };
+        let pinning =
+            || (PinWords::pinning(&self.bitmap) != 0).then(|| (0, self.pins())).into_iter();
+        if self.counters().reclaim(rows, || Ok(()), pinning, |_, _| Err(())) == Ok(1) {
+            self.slot(0).put(2);
+        }
+    }
+
+    fn oldest(&self) -> u64 {
+        let (held, floor) = self.counters().held(LONG_RING);
+        held.start.max(floor)
+    }
+
+    fn read_pinned(&self, row: u64) {
+        self.pins().set(0, Some(row));
+        self.pins().narrow();
+        self.slot(row).get();
+    }
+}
+
+fn heap_bytes_that_pass_their_check_are_whole() {
+    race(Lane::<AtomicU64>::with_two_rows(), Lane::reuse_oldest_bytes, |lane| {
+        let row = lane.oldest();
+        let is_whole = lane.slot(row).get() == 0;
+        assert!(is_whole || !lane.counters().were_intact(LONG_RING, row, Copied::now()));
+    });
+}
+
+fn the_heap_bytes_of_a_pinned_row_are_left_alone() {
+    race(Lane::<Pinned>::with_two_rows(), Lane::reuse_oldest_bytes, |lane| {
+        lane.pins().pin_all(0);
+        lane.read_pinned(lane.oldest());
+        lane.end_lease();
+    });
+}
+
+fn a_row_that_was_dropped_for_its_bytes_changes_the_revision() {
+    race(Lane::<Pinned>::with_two_rows(), Lane::reuse_oldest_bytes, |lane| {
+        let (revision, row) = (lane.counters().revision(), lane.oldest());
+        lane.pins().pin_all(0);
+        if lane.counters().revision() == revision {
+            lane.read_pinned(row);
+        }
+    });
+}
+
+fn a_raised_floor_leaves_the_newest_row_held() {
+    race(
+        Lane::<AtomicU64>::with_two_rows(),
+        |lane| {
+            lane.counters().commit(3);
+            lane.counters().raise_floor(2);
+        },
+        |lane| {
+            let (held, floor) = lane.counters().held(LONG_RING);
+            assert!(floor < held.end);
+        },
+    );
 }
 
 fn a_copy_that_passes_its_check_is_whole() {
@@ -232,7 +311,7 @@ fn a_restored_lane_is_whole_once_it_is_seen() {
             lane.counters().resume(7..8, 5);
         },
         |lane| {
-            if lane.counters().held(RING) == (7..8) {
+            if lane.counters().held(RING).0 == (7..8) {
                 let Counters { floor, cut_at, .. } = lane.counters();
                 assert_eq!([lane.slot(7), floor, cut_at].map(Slot::get), [7, 5, 8]);
             }

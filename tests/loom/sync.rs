@@ -70,6 +70,11 @@ impl AtomicU64 {
     }
 
     #[track_caller]
+    pub fn fetch_max(&self, value: u64, asked: Ordering) -> u64 {
+        self.0.fetch_max(value, granted(asked))
+    }
+
+    #[track_caller]
     pub fn fetch_and(&self, bits: u64, asked: Ordering) -> u64 {
         self.0.fetch_and(bits, granted(asked))
     }

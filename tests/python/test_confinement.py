@@ -272,3 +272,28 @@ def test_a_long_run_leaks_nothing():
     assert growth(lambda: leaked.append(object()))[-2] >= 30
     """
     run(code)
+
+
+def test_a_heap_that_cannot_grow_refuses_the_whole_call_and_goes_on_after_a_clear(tmp_path):
+    code = f"""
+    import numpy as np
+    schema = sr.Schema.table({{"frame": sr.Field((10_000,), "uint8", compression="lossless")}})
+    buffer = sr.create({str(tmp_path / "buffer")!r}, schema, 2000)
+    noise = np.random.default_rng(0).integers(256, size=(1000, 10_000), dtype=np.uint8)
+    def refusal(write):
+        try:
+            write()
+        except sr.NoSpace as error:
+            return '"frame"' in str(error) and "max_bytes" in str(error)
+    with buffer.writer() as writer:
+        writer.extend({{"frame": noise[:10]}})
+        print(refusal(lambda: writer.extend({{"frame": noise}})), len(buffer))
+        writer.extend({{"frame": noise * 0}})
+        print(refusal(lambda: [writer.add({{"frame": frame}}) for frame in noise]))
+        kept = buffer.read().frame[1010:]
+        print(len(kept) > 200, (kept == noise[: len(kept)]).all())
+        buffer.clear()
+        writer.extend({{"frame": noise[500:700]}})
+        print((buffer.read().frame == noise[500:700]).all())
+    """
+    assert run(code, with_small_disk(tmp_path, 4)) == ["True 10", "True", "True True", "True"]

@@ -92,7 +92,7 @@ impl Screen {
             safe(&view.name),
             counted(view.capacity as u64, "row"),
             counted(lanes.len() as u64, "lane"),
-            text::bytes(view.nbytes)
+            text::memory(view.nbytes, view.max_bytes, &view.ratios)
         );
         if pages > 1 {
             // Among many lanes, those in trouble must not be pages away.

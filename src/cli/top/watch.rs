@@ -1,6 +1,6 @@
 //! What looking at buffers again and again tells: rates, returns over time, and who stands still.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -47,6 +47,8 @@ pub(super) struct BufferSummary {
     pub error: Option<String>,
     pub capacity: usize,
     pub nbytes: usize,
+    pub max_bytes: Option<u64>,
+    pub ratios: BTreeMap<String, f64>,
     pub steps: u64,
     pub steps_written: u64,
     pub episodes: u64,
@@ -73,6 +75,8 @@ impl BufferSummary {
         let Stats {
             capacity,
             nbytes,
+            max_bytes,
+            ratios,
             steps,
             steps_written,
             episodes,
@@ -109,6 +113,8 @@ impl BufferSummary {
             lanes: lanes.collect(),
             capacity,
             nbytes,
+            max_bytes,
+            ratios,
             steps,
             steps_written,
             episodes,

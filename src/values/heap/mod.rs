@@ -30,6 +30,12 @@ use crate::{Error, Result};
 pub(super) const ALIGNMENT: u64 = 8;
 /// The bytes that a copy of many values keeps in flight.
 const PREFETCH_BYTES: usize = 1024;
+const PAGE: u64 = 4096;
+
+/// The least that a lane's heap grows by. Little of it lies unused, and few calls go to the kernel.
+fn growth(lane: Lane<'_>) -> u64 {
+    (lane.heap_bytes() / 32).clamp(4 * PAGE, 2 << 20)
+}
 
 impl Values {
     /// For a buffer that has a field in the heap.
@@ -136,9 +142,8 @@ impl Values {
     /// Backs more of a lane's heap: at least `bytes`, and a little more, so that this is rare. Gives
     /// the part that is new.
     fn grow_heap(&self, lane: Lane<'_>, bytes: u64) -> Result<Range<u64>> {
-        const PAGE: u64 = 4096;
         let (segment, backed) = (self.lanes.segment(), lane.heap_bytes());
-        let wanted = backed + bytes.max((backed / 32).clamp(4 * PAGE, 2 << 20));
+        let wanted = backed + bytes.max(growth(lane));
         let end = wanted.next_multiple_of(PAGE).min(segment.header.lane_heap_bytes);
         if end < backed + bytes {
             return Err(Error::NoSpace(format!("a lane has room for {} MB", end / 1_000_000)));

@@ -164,6 +164,11 @@ impl Space {
         self.room() + self.free.iter().map(|(start, end)| end - start).sum::<u64>()
     }
 
+    /// The bytes that the rows from `row` on keep.
+    pub fn bytes_kept_from(&self, row: u64) -> u64 {
+        self.blocks.iter().filter(|block| block.end_row > row).map(|block| len(&block.bytes)).sum()
+    }
+
     /// The row below which all must be freed for `bytes` more to be free, or as many as can be.
     /// None if nothing is in use.
     pub fn row_that_frees(&self, bytes: u64) -> Option<u64> {

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use super::space::{HeapBlock, Space};
-use super::{ALIGNMENT, Extent, HeapRecord};
+use super::{ALIGNMENT, Extent, HeapRecord, growth};
 use crate::batch::memory;
+use crate::host::Checkpoints;
 use crate::lane::{Appender, Lane};
 use crate::schema::{Leaf, Picture, Role};
 use crate::segment::{Locks, Wait, kill_point};
@@ -39,6 +40,20 @@ enum FieldEncoder {
     None,
     Lossless(Box<lossless::Encoder>),
     Jpeg(jpeg::Encoder),
+}
+
+impl FieldEncoder {
+    #[inline]
+    fn encode<'a>(&'a mut self, value: &'a [u8]) -> (Coding, &'a [u8]) {
+        match self {
+            _ if value.is_empty() => (Coding::Zeros, value),
+            Self::None => (Coding::Raw, value),
+            Self::Lossless(encoder) => encoder.encode(value),
+            Self::Jpeg(encoder) => {
+                encoder.encode(value).map_or((Coding::Raw, value), |jpeg| (Coding::Jpeg, jpeg))
+            }
+        }
+    }
 }
 
 impl FieldWriter {
@@ -104,6 +119,43 @@ impl HeapWriter {
         self.make_room(values, appender, locks, bytes, wait).map_err(|error| values.no_room(error))
     }
 
+    /// Fails if there is too little memory for a call that will write the rows up to `end_row`,
+    /// before it writes any. `given` has what a leaf stores in those of them that will stay.
+    pub fn check_room<'a, Given: Iterator<Item = &'a [u8]>>(
+        &self,
+        values: &Values,
+        end_row: u64,
+        given: impl Fn(usize) -> Given,
+    ) -> Result<()> {
+        let (lanes, lane) = (&*values.lanes, values.lanes.lane(self.lane));
+        if lanes.segment().header.max_bytes != 0 {
+            return Ok(());
+        }
+        let oldest = end_row.saturating_sub(lanes.slots() as u64 / lanes.count() as u64);
+        let kept = self.space.bytes_kept_from(oldest.max(lane.unneeded_below()));
+        let check = |new: u64| match (kept + new).checked_sub(lane.heap_bytes()) {
+            // The heap grows in steps, and has gaps.
+            Some(lacking @ 1..) => {
+                lanes.segment().check_room(lacking + lacking / 16 + growth(lane))
+            }
+            _ => Ok(()),
+        };
+        let padded = |bytes: &[u8]| (bytes.len() as u64).next_multiple_of(ALIGNMENT);
+        if check(values.heap_leaves().flat_map(&given).map(padded).sum()).is_ok() {
+            return Ok(());
+        }
+        // Only when the plain bytes would not fit is it worth coding them twice.
+        let (mut coded, mut checkpoints) = (0, Checkpoints::new());
+        for leaf in values.heap_leaves() {
+            let mut encoder = FieldWriter::new(&lanes.schema.leaves()[leaf])?.encoder;
+            for value in given(leaf) {
+                coded += padded(encoder.encode(value).1);
+                checkpoints.after(value.len())?;
+            }
+        }
+        check(coded).map_err(|error| values.no_room(error))
+    }
+
     /// Reuses the bytes of rows that are gone. Failing that, it takes more memory or, under
     /// `max_bytes`, drops the oldest steps. Only then does it wait for a reader.
     #[cold]
@@ -149,7 +201,7 @@ impl HeapWriter {
             }
             self.free_below = appender.give_up(lanes, locks, oldest, Some(wait))?;
         }
-        // Like the spare rows, some bytes leave the window before they are needed. A reader of the
+        // Like the spare rows, some bytes stop being held before they are needed. A reader of the
         // oldest steps then has time to finish.
         let lacking = (2 * self.space.block_bytes()).saturating_sub(self.space.free_bytes());
         if let Some(row) = self.space.row_that_frees(lacking).filter(|_| is_bounded && lacking > 0)
@@ -171,26 +223,20 @@ impl HeapWriter {
         given_jpeg: impl FnOnce(&[u8]) -> Option<&'j [u8]>,
     ) {
         let Some(field) = &mut self.fields[leaf] else { return values.put(leaf, slot, value) };
-        let width = values.lanes.schema.leaves()[leaf].width;
-        let value = if width == 0 { value } else { &value[value.len().saturating_sub(width)..] };
+        let described = &values.lanes.schema.leaves()[leaf];
+        let (value, width) = (described.newest_frame(value), described.width);
         if let Some(mut copy) = field.recent.pop_back() {
             value.clone_into(&mut copy);
             copy.resize(value.len().max(width), 0);
             field.recent.push_front(copy);
         }
         let has_keyframes = matches!(field.encoder, FieldEncoder::Lossless(_));
-        let (coding, bytes) = match &mut field.encoder {
-            _ if value.is_empty() => (Coding::Zeros, value),
-            FieldEncoder::None => (Coding::Raw, value),
-            FieldEncoder::Lossless(encoder) => encoder.encode(value),
-            FieldEncoder::Jpeg(encoder) => {
-                let jpeg = match given_jpeg(value) {
-                    // Its pixels lose nothing more, and only their size has been reserved.
-                    Some(file) => Some(file).filter(|file| file.len() <= value.len()),
-                    None => encoder.encode(value),
-                };
-                jpeg.map_or((Coding::Raw, value), |jpeg| (Coding::Jpeg, jpeg))
-            }
+        let is_jpeg = matches!(field.encoder, FieldEncoder::Jpeg(_)) && !value.is_empty();
+        let (coding, bytes) = match is_jpeg.then(|| given_jpeg(value)).flatten() {
+            Some(file) if file.len() <= value.len() => (Coding::Jpeg, file),
+            // Its pixels lose nothing more, and only their size has been reserved.
+            Some(_) => (Coding::Raw, value),
+            None => field.encoder.encode(value),
         };
         let extent =
             Extent { offset: self.space.take(bytes.len()), len: bytes.len() as u32, coding };
