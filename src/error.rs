@@ -67,6 +67,8 @@ pub enum Error {
 ///
 /// A waiting sampler meets one at every try, so the message is worded, and the lanes' steps are
 /// counted, only when it is shown. Until it is dropped it keeps the buffer open.
+#[derive(thiserror::Error)]
+#[error("{}", wording())]
 pub struct Shortage {
     /// The items that were asked of the sampler.
     pub wanted: usize,
@@ -75,15 +77,9 @@ pub struct Shortage {
     wording: Box<dyn Fn() -> String + Send + Sync>,
 }
 
-impl fmt::Display for Shortage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&(self.wording)())
-    }
-}
-
 impl fmt::Debug for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (self.wording)().fmt(f)
+        fmt::Debug::fmt(&self.to_string(), f)
     }
 }
 

@@ -55,3 +55,15 @@ fn hindsight_rewards_the_step_that_reaches_the_final_goal() -> Result<()> {
     assert_eq!(stored.as_slice::<f32>()?, [-1.75, -1.5, -1.0]);
     Ok(())
 }
+
+#[test]
+fn a_shortage_has_its_facts_and_counts_the_steps_only_when_shown() -> Result<()> {
+    let buffer = walk(3)?;
+    let mut sampler = buffer.sampler().order(Fifo::new()).build()?;
+    let Err(Error::NotEnoughData(shortage)) = sampler.sample(5) else { panic!("3 are too few") };
+    assert_eq!((shortage.wanted, shortage.available), (5, 3));
+    assert!(shortage.to_string().contains("among 3 steps held"), "{shortage}");
+    buffer.clear();
+    assert!(shortage.to_string().contains("among 0 steps held"), "{shortage}");
+    Ok(())
+}

@@ -38,10 +38,8 @@ fn lock_all<'a>(
         Schema,
         "a sampler is in the mix twice; give it once, with a larger weight"
     );
-    let locked = turns
-        .into_iter()
-        .map(|(at, sampler)| Ok((at, sampler.get().sampler.lock_by(py, deadline)?)));
-    let mut locked = locked.collect::<Result<Vec<_>>>()?;
+    let lock = |at: usize| Ok((at, samplers[at].get().sampler.lock_by(py, deadline)?));
+    let mut locked = turns.into_iter().map(|(at, _)| lock(at)).collect::<Result<Vec<_>>>()?;
     locked.sort_by_key(|&(at, _)| at);
     Ok(locked.into_iter().map(|(_, guard)| guard).collect())
 }
@@ -64,11 +62,7 @@ impl PyMix {
         let shares = &mut *self.shares.lock_by(py, deadline)?;
         let mut locked = lock_all(py, &self.samplers, deadline)?;
         let mut mix = MixDraw { shares, samplers: locked.iter_mut().map(|it| &mut **it).collect() };
-        if self.samplers[0].get().is_large(n) {
-            py.detach(|| work(&mut mix))
-        } else {
-            work(&mut mix)
-        }
+        self.samplers[0].get().run_draw(py, n, || work(&mut mix))
     }
 }
 

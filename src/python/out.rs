@@ -11,16 +11,18 @@ use crate::error::{bail, ensure};
 use crate::sample::{Destination, OutputColumn};
 use crate::{Column, Result};
 
+/// Where one column of the batch goes.
 enum OutColumn {
-    /// A position among the targets.
+    /// Into the caller's array at this position.
     Given(usize),
-    /// For a key that the caller left out.
+    /// Into a new column, since the caller left its key out.
     Made(Option<Column>),
 }
 
+/// The `out` of a draw.
 pub(super) struct CallerArrays {
-    out_columns: Vec<OutColumn>,
-    targets: OutArrays,
+    columns: Vec<OutColumn>,
+    arrays: OutArrays,
     /// The items asked for, and those drawn.
     asked: usize,
     drawn: usize,
@@ -28,8 +30,8 @@ pub(super) struct CallerArrays {
 
 impl CallerArrays {
     pub fn new(out: &Bound<'_, PyAny>, outputs: &[OutputColumn], asked: usize) -> Result<Self> {
-        let mut out_columns: Vec<_> = outputs.iter().map(|_| OutColumn::Made(None)).collect();
-        let mut targets = OutArrays::default();
+        let mut columns: Vec<_> = outputs.iter().map(|_| OutColumn::Made(None)).collect();
+        let mut arrays = OutArrays::default();
         // A learner may have added keys of its own to an earlier batch.
         let is_batch = out.is_instance(batch::class(out.py())?)?;
         for (key, array) in flatten(out, "out")? {
@@ -40,24 +42,23 @@ impl CallerArrays {
             // A tensor on the CPU shares its memory with this array.
             let shared =
                 || OutArray::new(&in_python(array.py(), || array.call_method0("numpy")).ok()?);
-            let Some(target) = OutArray::new(&array).or_else(shared) else {
+            let Some(given) = OutArray::new(&array).or_else(shared) else {
                 bail!(
                     Schema,
                     "{key:?} of out must be a writable, contiguous array in native byte order"
                 )
             };
-            let Some(position) = targets.push(target) else {
+            let Some(position) = arrays.push(given) else {
                 bail!(Schema, "{key:?} of out shares memory with another key; give each its own")
             };
-            out_columns[at] = OutColumn::Given(position);
+            columns[at] = OutColumn::Given(position);
         }
-        Ok(Self { out_columns, targets, asked, drawn: 0 })
+        Ok(Self { columns, arrays, asked, drawn: 0 })
     }
 
     /// Whether the caller's arrays now hold the whole batch, and nothing else.
     pub fn is_full(&self) -> bool {
-        self.drawn == self.asked
-            && self.out_columns.iter().all(|it| matches!(it, OutColumn::Given(_)))
+        self.drawn == self.asked && self.columns.iter().all(|it| matches!(it, OutColumn::Given(_)))
     }
 
     /// A Batch of the arrays or, after a short draw, of their first rows.
@@ -66,21 +67,17 @@ impl CallerArrays {
         py: Python<'py>,
         layout: &BatchKeys,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let arrays = self.out_columns.into_iter().enumerate().map(|(at, it)| match it {
+        let finished = self.columns.into_iter().enumerate().map(|(at, it)| match it {
             OutColumn::Made(column) => {
                 layout.array(py, at, column.expect("a draw prepares every column"))
             }
-            OutColumn::Given(at) if self.drawn == self.asked => {
-                Ok(self.targets[at].array.bind(py).clone().into_any())
+            OutColumn::Given(at) => {
+                let array = self.arrays[at].array.bind(py).as_any();
+                let rows = PySlice::new(py, 0, self.drawn as isize, 1);
+                if self.drawn == self.asked { Ok(array.clone()) } else { array.get_item(rows) }
             }
-            OutColumn::Given(at) => self.targets[at].array.bind(py).get_item(PySlice::new(
-                py,
-                0,
-                self.drawn as isize,
-                1,
-            )),
         });
-        layout.nest(py, arrays)
+        layout.nest(py, finished)
     }
 }
 
@@ -92,22 +89,20 @@ impl Destination for CallerArrays {
         length: Option<usize>,
     ) -> Result<()> {
         self.drawn = items;
-        for (it, output @ OutputColumn { key, dtype, .. }) in
-            self.out_columns.iter_mut().zip(outputs)
-        {
+        for (it, output @ OutputColumn { key, dtype, .. }) in self.columns.iter_mut().zip(outputs) {
             match it {
                 OutColumn::Made(column) => {
                     *column = Some(Column::unfilled(*dtype, &output.column_shape(items, length))?)
                 }
                 OutColumn::Given(at) => {
-                    let target = &self.targets[*at];
+                    let given = &self.arrays[*at];
                     let shape = output.column_shape(self.asked, length);
                     ensure!(
-                        (target.dtype, &target.shape) == (*dtype, &shape),
+                        (given.dtype, &given.shape) == (*dtype, &shape),
                         Schema,
                         "{key:?} of out is {}{:?}; give {dtype}{shape:?}, and for episodes a max_length",
-                        target.dtype,
-                        target.shape
+                        given.dtype,
+                        given.shape
                     );
                 }
             }
@@ -116,8 +111,8 @@ impl Destination for CallerArrays {
     }
 
     fn columns(&mut self) -> SmallVec<[&mut [u8]; 12]> {
-        let mut given = self.targets.bytes_mut();
-        let columns = self.out_columns.iter_mut().map(|it| match it {
+        let mut given = self.arrays.bytes_mut();
+        let columns = self.columns.iter_mut().map(|it| match it {
             OutColumn::Made(column) => column.as_mut().map_or(&mut [][..], Column::bytes_mut),
             OutColumn::Given(at) => {
                 let bytes = std::mem::take(&mut given[*at]);

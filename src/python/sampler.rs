@@ -45,9 +45,15 @@ impl PySampler {
         Ok(Self { sampler, hindsight, outputs, layout, feedback, item_bytes })
     }
 
-    /// Whether a draw of `n` is worth releasing the GIL for.
-    pub fn is_large(&self, n: usize) -> bool {
-        n.saturating_mul(self.item_bytes) >= DETACH_BYTES
+    /// Runs a draw of `n`, without the GIL if it is large enough to be worth releasing that.
+    #[inline]
+    pub fn run_draw<T: Send>(
+        &self,
+        py: Python<'_>,
+        n: usize,
+        draw: impl FnOnce() -> T + Send,
+    ) -> T {
+        if n.saturating_mul(self.item_bytes) >= DETACH_BYTES { py.detach(draw) } else { draw() }
     }
 
     /// Runs `work` with the sampler locked, and without the GIL if it draws `n` large items.
@@ -60,7 +66,7 @@ impl PySampler {
         work: impl FnOnce(&mut crate::Sampler) -> Result<T> + Send,
     ) -> Result<T> {
         let sampler = &mut *self.sampler.lock_by(py, deadline)?;
-        if self.is_large(n) { py.detach(|| work(sampler)) } else { work(sampler) }
+        self.run_draw(py, n, || work(sampler))
     }
 
     /// Draws, and holds no lock while it waits for data.
@@ -164,10 +170,8 @@ impl PySampler {
 
     fn set_state(&self, py: Python<'_>, json: &str) -> Result<()> {
         let state = serde_json::from_str(json).map_err(|error| {
-            Error::Schema(format!(
-                "this is no state_dict of a sampler: {}",
-                error.to_string().escape_debug()
-            ))
+            let cause = error.to_string();
+            Error::Schema(format!("this is no state_dict of a sampler: {}", cause.escape_debug()))
         })?;
         self.sampler.lock(py)?.set_state(state)
     }

@@ -30,7 +30,7 @@ impl Sampler {
         self.check_still_ahead(n)?;
         let drawn = self.advance(n, attempt);
         match &drawn {
-            Ok(_) => self.settle(self.chooser.picks.len()),
+            Ok(_) => self.settle(self.plan.picks.len()),
             Err(_) => self.refund(),
         }
         if self.pool.is_short {
@@ -55,7 +55,7 @@ impl Sampler {
                 Err(Error::NotEnoughData(_))
                     if self.pool.is_short && self.pool.cut_abandoned()? => {}
                 Ok(drawn) if n > 0 => {
-                    self.chooser.commit(&mut self.pool);
+                    self.chooser.commit(&mut self.pool, &self.plan.picks);
                     return Ok(drawn);
                 }
                 done => return done,
@@ -82,7 +82,7 @@ impl Sampler {
     /// Frees the lists of a large draw.
     #[inline]
     pub(super) fn trim(&mut self) {
-        if self.chooser.picks.capacity().max(self.plan.capacity()) > MANY_STEPS {
+        if self.plan.capacity() > MANY_STEPS {
             self.plan = Plan::default();
             self.chooser.trim();
             self.relabeller.iter_mut().for_each(|relabeller| relabeller.trim());

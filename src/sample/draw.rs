@@ -14,6 +14,9 @@ use crate::error::ensure;
 use crate::lane::Pins;
 use crate::{Batch, Error, Lease, Result, Sampler, host};
 
+/// A batch and the number of its pass, or none if there is no batch to give.
+pub(super) type Drawn = Result<Option<(Batch, u64)>>;
+
 /// When a draw is counted against the rate limit.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Payment {
@@ -71,7 +74,9 @@ impl Sampler {
             sampler.choose(n, None)?;
             sampler.plan_rows(Some(&mut pins), Payment::Now)?;
             sampler.gather_and_derive(&copies, &mut copied, true)?;
-            let plan = std::mem::take(&mut sampler.plan);
+            // The lease keeps the plan, but the commit still needs the picks.
+            let mut plan = std::mem::take(&mut sampler.plan);
+            sampler.plan.picks = std::mem::take(&mut plan.picks);
             Ok(Lease { pins, values: values.clone(), plan, outputs: outputs.clone(), copied })
         })
     }
@@ -123,7 +128,7 @@ impl Sampler {
 
     /// Chooses the items, and gives their pass: none if `pass` has ended.
     fn choose(&mut self, n: usize, pass: Option<u64>) -> Result<Option<u64>> {
-        self.chooser.picks.clear();
+        self.plan.picks.clear();
         self.pool.is_short = false;
         let is_exact = !self.options.order.allows_short_batches();
         let length = self.pool.rule.length().filter(|_| is_exact).unwrap_or(1);
@@ -140,9 +145,9 @@ impl Sampler {
     /// Plans the rows of the chosen items, and narrows `pins` to them.
     fn plan_rows(&mut self, pins: Option<&mut Pins>, payment: Payment) -> Result<()> {
         let Self { pool, chooser, plan, .. } = self;
-        plan.lay_out(pool, &chooser.picks)?;
+        plan.lay_out(pool)?;
         if let Some(relabeller) = &mut self.relabeller {
-            relabeller.choose(pool, &chooser.picks, plan, &mut chooser.now.generator)?;
+            relabeller.choose(pool, plan, &mut chooser.now.generator)?;
         }
         chooser.note_plan(pool, plan);
         pins.into_iter().for_each(|pins| plan.keep_pinned(pins));
@@ -161,28 +166,19 @@ impl Sampler {
         let Self { pool, plan, relabeller, .. } = self;
         let validate = |plan: &Plan| is_pinned || plan.was_intact(&pool.lanes);
         if let Some(relabeller) = relabeller
-            && !relabeller.find_ends(pool, &self.chooser.picks, plan, outputs, validate)?
+            && !relabeller.find_ends(pool, plan, outputs, validate)?
         {
             return Ok(false);
         }
         let rewards = gather(&pool.values, plan, outputs, destination)?;
-        let goals = match relabeller {
-            Some(relabeller) => {
-                relabeller.gather_goals(&pool.values, plan, outputs, destination)?
-            }
-            None => None,
-        };
+        let goals = relabeller.as_ref().map(|it| it.gather_goals(pool, plan, outputs, destination));
+        let goals = goals.transpose()?.flatten();
         if !validate(plan) {
             return self.check_interrupt().map(|()| false);
         }
         sum_returns(&pool.lanes.schema, plan, outputs, &rewards, destination);
         if let Some((relabeller, (at, goals))) = relabeller.as_ref().zip(goals) {
-            relabeller.put_rewards(
-                &pool.lanes.schema,
-                &goals,
-                &outputs[at],
-                destination.column(at),
-            )?;
+            relabeller.put_rewards(&goals, &outputs[at], destination.column(at))?;
         }
         self.check_interrupt().map(|()| true)
     }
@@ -193,20 +189,16 @@ impl Sampler {
     }
 
     /// Draws up to `n` more items for the newest undelivered batch. None if `pass` has ended.
-    pub(super) fn draw_undelivered(
-        &mut self,
-        n: usize,
-        pass: Option<u64>,
-    ) -> Result<Option<(Batch, u64)>> {
+    pub(super) fn draw_undelivered(&mut self, n: usize, pass: Option<u64>) -> Drawn {
         let mut batch = Batch::new();
         let drawn = self.advance(n, |sampler| {
             let pass = sampler.fill(n, &mut batch, pass, Payment::OnDelivery)?;
             if let Some(newest) = sampler.undelivered.back_mut() {
                 if sampler.pool.filter.uses.is_some() {
-                    memory::reserve(&mut newest.picks, sampler.chooser.picks.len())?;
-                    newest.picks.extend(&sampler.chooser.picks);
+                    memory::reserve(&mut newest.picks, sampler.plan.picks.len())?;
+                    newest.picks.extend(&sampler.plan.picks);
                 }
-                newest.items += sampler.chooser.picks.len();
+                newest.items += sampler.plan.picks.len();
             }
             Ok(pass)
         });

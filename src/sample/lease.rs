@@ -25,14 +25,9 @@ pub struct Lease {
     pub(super) copied: Batch,
 }
 
-/// One key of one leased item.
+/// One key of one leased item. In place, strides are in bytes, and the stacks of a sequence overlap.
 pub(crate) enum Leased<'a> {
-    /// Strides are in bytes. The stacks of a sequence overlap.
-    InPlace {
-        bytes: &'a [u8],
-        shape: Shape,
-        strides: Shape,
-    },
+    InPlace { bytes: &'a [u8], shape: Shape, strides: Shape },
     Copied(Column),
 }
 
@@ -63,11 +58,8 @@ impl Lease {
     /// the ring or needs padding. Fails if there is no such item or key, or `T` is not its type.
     pub fn view<T: Element>(&self, item: usize, key: &str) -> Result<CowArray<'_, T, IxDyn>> {
         let Some(output) = self.outputs.iter().find(|output| &*output.key == key) else {
-            bail!(
-                Schema,
-                "the lease has no key {key:?}; it has {:?}",
-                self.keys().collect::<Vec<_>>()
-            )
+            let keys: Vec<_> = self.keys().collect();
+            bail!(Schema, "the lease has no key {key:?}; it has {keys:?}")
         };
         let array = match self.value(item, output)? {
             Leased::InPlace { bytes, shape, strides } => {

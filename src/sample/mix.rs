@@ -36,8 +36,8 @@ impl Mix {
     }
 
     fn draw(&mut self, n: usize, timeout: Duration) -> Result<Batch> {
-        let mut mix =
-            MixDraw { shares: &mut self.shares, samplers: self.samplers.iter_mut().collect() };
+        let samplers = self.samplers.iter_mut().collect();
+        let mut mix = MixDraw { shares: &mut self.shares, samplers };
         wait_for_data(timeout, || mix.try_draw(n, timeout))
     }
 

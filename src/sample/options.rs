@@ -211,10 +211,7 @@ impl SamplerOptions {
 
 impl std::fmt::Debug for SamplerOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { unit, order, .. } = self;
-        f.debug_struct("SamplerOptions")
-            .field("unit", unit)
-            .field("order", order)
-            .finish_non_exhaustive()
+        let mut options = f.debug_struct("SamplerOptions");
+        options.field("unit", &self.unit).field("order", &self.order).finish_non_exhaustive()
     }
 }

@@ -7,7 +7,7 @@ use crate::batch::Shape;
 use crate::error::ensure;
 use crate::lane::{Flags, Lanes};
 use crate::schema::{Leaf, Role, is_under, top_key};
-use crate::{ClosingRows, DType, Order, Result, Schema, Unit};
+use crate::{ClosingRows, DType, Order, Result, SamplerOptions, Schema, Unit};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum ColumnSource {
@@ -65,14 +65,8 @@ pub(crate) struct OutputColumn {
 
 impl OutputColumn {
     fn scalar(key: &str, dtype: DType, source: ColumnSource) -> Self {
-        Self {
-            key: key.into(),
-            dtype,
-            shape: Vec::new(),
-            source,
-            slots: SlotChoice::default(),
-            is_rewritten: false,
-        }
+        let slots = SlotChoice::default();
+        Self { key: key.into(), dtype, shape: Vec::new(), source, slots, is_rewritten: false }
     }
 
     /// The leaf, if this output begins as a plain copy of one that never changes.
@@ -119,19 +113,15 @@ fn fields(schema: &Schema) -> Vec<OutputColumn> {
 
 /// What `read` adds to the fields, apart from `id`.
 fn bookkeeping(schema: &Schema) -> impl Iterator<Item = OutputColumn> {
-    let keys = [
-        ("lane", DType::I64, ColumnSource::Lane),
-        ("episode", DType::I64, ColumnSource::Episode),
-        ("step", DType::I64, ColumnSource::Step),
-        ("priority", DType::F32, ColumnSource::Priority),
-        ("has_next", DType::Bool, ColumnSource::HasNext),
+    let columns = [
+        OutputColumn::scalar("lane", DType::I64, ColumnSource::Lane),
+        OutputColumn::scalar("episode", DType::I64, ColumnSource::Episode),
+        OutputColumn::scalar("step", DType::I64, ColumnSource::Step),
+        OutputColumn::scalar("priority", DType::F32, ColumnSource::Priority),
+        OutputColumn::scalar("has_next", DType::Bool, ColumnSource::HasNext),
     ];
     let episodic = schema.has_episodes();
-    (keys.into_iter())
-        .filter(move |(.., source)| {
-            episodic || matches!(source, ColumnSource::Lane | ColumnSource::Priority)
-        })
-        .map(|(key, dtype, source)| OutputColumn::scalar(key, dtype, source))
+    columns.into_iter().filter(move |it| episodic || matches!(&*it.key, "lane" | "priority"))
 }
 
 fn id() -> OutputColumn {
@@ -152,14 +142,12 @@ pub(crate) fn narrowed(outputs: &[OutputColumn], keys: &[String]) -> Result<Vec<
 }
 
 /// The columns of a sampler's batches.
-pub(super) fn of_sampler(
-    schema: &Schema,
-    unit: &Unit,
-    order: &Order,
-    wanted: Option<&[String]>,
-) -> Result<Vec<OutputColumn>> {
+pub(super) fn of_sampler(options: &SamplerOptions) -> Result<Vec<OutputColumn>> {
+    let SamplerOptions { source, unit, order, fields: wanted, .. } = options;
+    let schema = &source.lanes.schema;
     let mut optional = fields(schema);
     let mut always = vec![id()];
+    let mut add = |key, dtype, source| always.push(OutputColumn::scalar(key, dtype, source));
     let is_outcome = |output: &OutputColumn| match output.source {
         ColumnSource::Stored(leaf) => schema.leaves()[leaf].role == Role::Reward,
         source => matches!(source, ColumnSource::Flag(_)),
@@ -183,11 +171,7 @@ pub(super) fn of_sampler(
                             if output.dtype == DType::F64 { DType::F64 } else { DType::F32 };
                     }
                 }
-                always.push(OutputColumn::scalar(
-                    "discount",
-                    DType::F32,
-                    ColumnSource::Discount(gamma),
-                ));
+                add("discount", DType::F32, ColumnSource::Discount(gamma));
             }
         }
         Unit::Sequences(unit) => {
@@ -197,24 +181,17 @@ pub(super) fn of_sampler(
                 output.slots.obs |=
                     unit.closing_rows == Some(ClosingRows::Dreamer) && is_outcome(output);
             }
-            always.push(OutputColumn::scalar("mask", DType::Bool, ColumnSource::Mask));
-            always.push(OutputColumn::scalar(
-                "is_first",
-                DType::Bool,
-                ColumnSource::Flag(Flags::FIRST),
-            ));
-            always.extend(
-                unit.closing_rows
-                    .map(|_| OutputColumn::scalar("is_last", DType::Bool, ColumnSource::IsLast)),
-            );
+            add("mask", DType::Bool, ColumnSource::Mask);
+            add("is_first", DType::Bool, ColumnSource::Flag(Flags::FIRST));
+            if unit.closing_rows.is_some() {
+                add("is_last", DType::Bool, ColumnSource::IsLast);
+            }
         }
-        Unit::Episodes(_) => {
-            always.push(OutputColumn::scalar("mask", DType::Bool, ColumnSource::Mask))
-        }
+        Unit::Episodes(_) => add("mask", DType::Bool, ColumnSource::Mask),
     }
     if let Order::Prioritized(_) = order {
-        always.push(OutputColumn::scalar("weight", DType::F32, ColumnSource::Weight));
-        always.push(OutputColumn::scalar("probability", DType::F32, ColumnSource::Probability));
+        add("weight", DType::F32, ColumnSource::Weight);
+        add("probability", DType::F32, ColumnSource::Probability);
     }
     if wanted.is_none() {
         optional.truncate(by_default);

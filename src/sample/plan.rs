@@ -53,7 +53,8 @@ impl StepList {
 
     /// Fills the list with one step for each pick.
     #[inline]
-    fn set_picks(&mut self, pool: &ItemPool, picks: impl ExactSizeIterator<Item = Pick>) {
+    fn set(&mut self, pool: &ItemPool, picks: impl ExactSizeIterator<Item = Pick>) -> Result<()> {
+        self.reserve(picks.len().saturating_sub(self.ids.len()))?;
         self.pad_to(picks.len());
         let (ids, views) = (pool.lanes.ids(), &pool.views[..]);
         let positions = self.ids.iter_mut().zip(&mut self.step).zip(&mut self.obs);
@@ -62,6 +63,7 @@ impl StepList {
             let slot = view.held.slot(row);
             (*id, *step, *obs) = (ids.of(view.lane as usize, row), slot, view.held.before(slot));
         }
+        Ok(())
     }
 
     /// Adds the closing row that follows the step at `row`.
@@ -79,6 +81,8 @@ impl StepList {
 
 #[derive(Clone, Default)]
 pub(super) struct Plan {
+    /// The items that `choose` gave. A read by lane or by id has none.
+    pub picks: Vec<Pick>,
     pub items: usize,
     /// Positions in an item, if items have such an axis.
     pub length: Option<usize>,
@@ -99,7 +103,8 @@ pub(super) struct Plan {
 
 impl Plan {
     /// Lays out the items that `picks` anchor.
-    pub fn lay_out(&mut self, pool: &ItemPool, picks: &[Pick]) -> Result<()> {
+    pub fn lay_out(&mut self, pool: &ItemPool) -> Result<()> {
+        let picks = &self.picks;
         let (lanes, rule, views) = (&*pool.lanes, &pool.rule, &pool.views[..]);
         self.items = picks.len();
         self.main.clear();
@@ -111,29 +116,32 @@ impl Plan {
             let view = &views[pick.view as usize];
             (view.lane, pick.row.saturating_sub(behind).max(view.held.start))
         }));
-        let anchored = || picks.iter().map(|pick| (&views[pick.view as usize], pick.row));
         match rule {
-            Rule::Transitions(rule) => self.transitions(pool, *rule, picks)?,
+            Rule::Transitions(rule) => self.transitions(pool, *rule),
             Rule::Sequences(rule) => {
+                self.side.reserve(self.items)?;
+                for &Pick { view, row } in picks {
+                    lanes.all_flags().prefetch(views[view as usize].held.slot(row));
+                }
                 self.set_length(rule.burn_in + rule.length)?;
-                self.side.reserve(picks.len())?;
-                anchored().for_each(|(view, row)| lanes.all_flags().prefetch(view.held.slot(row)));
-                anchored().for_each(|(view, row)| self.sequence(lanes, rule, view, row));
+                (0..self.items).for_each(|item| self.sequence(pool, rule, item));
+                Ok(())
             }
             Rule::Episodes { max_length } => {
                 let most = max_length.unwrap_or(u64::MAX);
-                let ends = memory::collect(
-                    anchored().map(|(view, row)| view.steps_from(lanes, row, most)),
-                )?;
-                let longest = ends.iter().map(|rows| rows.end - rows.start).max();
+                let episodes = memory::collect(picks.iter().map(|pick| {
+                    let view = &views[pick.view as usize];
+                    (view, view.steps_from(lanes, pick.row, most))
+                }))?;
+                let longest = episodes.iter().map(|(_, rows)| rows.end - rows.start).max();
                 let length = self.set_length(max_length.or(longest).unwrap_or(0))?;
-                for (item, ((view, _), rows)) in anchored().zip(ends).enumerate() {
+                for (item, (view, rows)) in episodes.into_iter().enumerate() {
                     self.main.push_steps(lanes, view, rows);
                     self.main.pad_to((item + 1) * length);
                 }
+                Ok(())
             }
         }
-        Ok(())
     }
 
     fn set_length(&mut self, length: u64) -> Result<usize> {
@@ -142,20 +150,19 @@ impl Plan {
         Ok(*self.length.insert(length as usize))
     }
 
-    fn transitions(&mut self, pool: &ItemPool, rule: TransitionRule, picks: &[Pick]) -> Result<()> {
-        self.main.reserve(picks.len())?;
-        self.main.set_picks(pool, picks.iter().copied());
+    fn transitions(&mut self, pool: &ItemPool, rule: TransitionRule) -> Result<()> {
+        self.main.set(pool, self.picks.iter().copied())?;
         if rule.gamma.is_none() {
             return Ok(());
         }
         let (flags, views) = (pool.lanes.all_flags(), &pool.views[..]);
         self.reach.clear();
-        memory::reserve(&mut self.reach, picks.len())?;
+        memory::reserve(&mut self.reach, self.items)?;
         // Measuring long returns takes time, so a batch that is too large is refused as it grows.
         let mut steps = 0;
-        for picks in picks.chunks(((1 << 20) / rule.n_step).max(1) as usize) {
+        for picks in self.picks.chunks(((1 << 20) / rule.n_step).max(1) as usize) {
             if steps > 0 {
-                self.make_room_to_sum(steps)?;
+                make_room_to_sum(&mut self.summed, steps)?;
                 host::check()?;
             }
             self.reach.extend(picks.iter().map(|pick| {
@@ -164,37 +171,29 @@ impl Plan {
                 reach
             }));
         }
-        self.side.reserve(picks.len())?;
-        self.lay_out_returns(pool, picks)
-    }
-
-    fn make_room_to_sum(&mut self, steps: usize) -> Result<()> {
-        check_size(steps as u64)?;
-        let more = steps.saturating_sub(self.summed.len());
-        memory::reserve(&mut self.summed, more)
+        self.lay_out_returns(pool)
     }
 
     /// Lists the steps that each transition sums, and its last, from `reach`.
-    pub fn lay_out_returns(&mut self, pool: &ItemPool, picks: &[Pick]) -> Result<()> {
+    pub fn lay_out_returns(&mut self, pool: &ItemPool) -> Result<()> {
         let steps: usize = self.reach.iter().map(|&steps| steps as usize).sum();
-        self.make_room_to_sum(steps)?;
+        make_room_to_sum(&mut self.summed, steps)?;
         self.summed.resize(steps, 0);
         let (mut rest, views) = (&mut self.summed[..], &pool.views[..]);
-        for (pick, &reach) in picks.iter().zip(&self.reach) {
+        for (pick, &reach) in self.picks.iter().zip(&self.reach) {
             let own = rest.split_off_mut(..reach as usize).unwrap_or_default();
             let held = &views[pick.view as usize].held;
             own.iter_mut().zip(pick.row..).for_each(|(slot, row)| *slot = held.slot(row));
         }
-        let lasts = picks.iter().zip(&self.reach);
-        let lasts =
-            lasts.map(|(pick, &reach)| Pick { row: pick.row + u64::from(reach) - 1, ..*pick });
-        self.side.set_picks(pool, lasts);
-        Ok(())
+        let last = |(it, &reach): (&Pick, &u32)| Pick { row: it.row + u64::from(reach) - 1, ..*it };
+        self.side.set(pool, self.picks.iter().zip(&self.reach).map(last))
     }
 
-    fn sequence(&mut self, lanes: &Lanes, rule: &SequenceRule, view: &LaneView, anchor: u64) {
-        let (track, start) = (&mut self.main, self.side.ids.len() * self.length.unwrap_or(0));
-        let end = start + (rule.burn_in + rule.length) as usize;
+    fn sequence(&mut self, pool: &ItemPool, rule: &SequenceRule, item: usize) {
+        let Pick { view, row: anchor } = self.picks[item];
+        let (lanes, view) = (&*pool.lanes, &pool.views[view as usize]);
+        let (Range { start, end }, main) = (self.positions(item), &mut self.main);
+
         // Reading the place is a cache miss, which plain sequences can do without.
         let needs_step = rule.burn_in > 0 || rule.has_closing_items();
         let step = if needs_step { lanes.place_at(view.held.slot(anchor)).step } else { 0 };
@@ -207,17 +206,17 @@ impl Plan {
         } else {
             self.side.push_steps(lanes, view, row - earlier..row - earlier + 1);
         }
-        track.pad_to(start + (rule.burn_in - earlier) as usize);
-        track.push_steps(lanes, view, row - earlier..row);
+        main.pad_to(start + (rule.burn_in - earlier) as usize);
+        main.push_steps(lanes, view, row - earlier..row);
         if is_closing {
-            track.push_closing_row(view, anchor);
+            main.push_closing_row(view, anchor);
         }
-        while !is_closing && track.ids.len() < end {
-            let rows = view.steps_from(lanes, row, (end - track.ids.len()) as u64);
+        while !is_closing && main.ids.len() < end {
+            let rows = view.steps_from(lanes, row, (end - main.ids.len()) as u64);
             let last = rows.end - 1;
-            track.push_steps(lanes, view, rows);
-            if track.ids.len() < end && rule.closes(view.flags(lanes, last)) {
-                track.push_closing_row(view, last);
+            main.push_steps(lanes, view, rows);
+            if main.ids.len() < end && rule.closes(view.flags(lanes, last)) {
+                main.push_closing_row(view, last);
             }
             let mut rest = last + 1..if rule.cross_episodes { view.end } else { 0 };
             let Some(next) = rest.find(|&row| view.flags(lanes, row).intersects(Flags::STEP))
@@ -226,7 +225,7 @@ impl Plan {
             };
             row = next;
         }
-        track.pad_to(end);
+        main.pad_to(end);
     }
 
     /// How many steps it lists.
@@ -238,7 +237,7 @@ impl Plan {
     /// How many steps it has the memory for.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.main.ids.capacity().max(self.summed.capacity())
+        self.main.ids.capacity().max(self.summed.capacity()).max(self.picks.capacity())
     }
 
     /// Notes that the steps of `view` from `row` on are needed, with their frames.
@@ -260,6 +259,11 @@ impl Plan {
         let length = self.length.unwrap_or(1);
         item * length..(item + 1) * length
     }
+}
+
+fn make_room_to_sum(summed: &mut Vec<u32>, steps: usize) -> Result<()> {
+    check_size(steps as u64)?;
+    memory::reserve(summed, steps.saturating_sub(summed.len()))
 }
 
 pub(super) fn check_size(steps: u64) -> Result<()> {

@@ -5,15 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::commit::deliver_oldest;
+use super::draw::Drawn;
 use super::mix_draw::MixDraw;
 use crate::{Batch, Result, Sampler};
 
 /// A loop's right to draw ahead. It lapses when it is dropped, or anyone else draws.
 #[derive(Default)]
 pub(crate) struct Ticket(Arc<()>);
-
-/// A batch and the number of its pass, or none if there is no batch to give.
-type Drawn = Result<Option<(Batch, u64)>>;
 
 /// What a loop over batches draws from: a sampler or a mix. No call waits.
 pub(crate) trait Prefetchable: Send {

@@ -70,11 +70,8 @@ pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[OutputColumn]) -> Res
             plan.need(lanes, &view, row);
         });
         plan.main.pad_to(ids.len());
-        if let Some((&id, _)) =
-            ids.iter().zip(&plan.main.ids).find(|(wanted, found)| wanted != found)
-        {
-            return Err(Error::Gone(id));
-        }
+        let gone = ids.iter().zip(&plan.main.ids).find(|(wanted, found)| wanted != found);
+        gone.map_or(Ok(()), |(&id, _)| Err(Error::Gone(id)))?;
         pins.iter_mut().for_each(|pins| plan.keep_pinned(pins));
         let batch = copy(values, &mut plan, outputs)?;
         Ok((pins.is_some() || plan.was_intact(lanes)).then_some(batch))

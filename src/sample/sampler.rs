@@ -54,31 +54,24 @@ pub(super) struct UndeliveredBatch {
 impl SamplerOptions {
     /// Makes the sampler. Fails if an option is invalid, or no item could ever fit in a lane.
     pub fn build(&self) -> Result<Sampler> {
-        Sampler::new(self)
-    }
-}
-
-impl Sampler {
-    fn new(options: &SamplerOptions) -> Result<Self> {
-        let lanes = &options.source.lanes;
-        let mut outputs =
-            of_sampler(&lanes.schema, &options.unit, &options.order, options.fields.as_deref())?;
-        let hindsight = options.hindsight.as_ref();
+        let lanes = &self.source.lanes;
+        let mut outputs = of_sampler(self)?;
+        let hindsight = self.hindsight.as_ref();
         let relabeller =
             hindsight.map(|it| Relabeller::new(it, &lanes.schema, &mut outputs)).transpose()?;
         let needs_next = outputs.iter().any(|output| top_key(&output.key) == "next_obs");
-        let rule = Rule::new(&options.unit, lanes, needs_next)?;
-        let mut pool = ItemPool::new(options, rule)?;
+        let rule = Rule::new(&self.unit, lanes, needs_next)?;
+        let mut pool = ItemPool::new(self, rule)?;
         pool.begin_draw()?;
-        let generator = Generator::seed_from_u64(options.seed.unwrap_or_else(os::random));
-        let chooser = Chooser::new(options.order, generator, &mut pool)?;
-        let repeats = match options.order.replaces() {
-            true => options.max_uses.map_or(u64::MAX, u64::from),
+        let generator = Generator::seed_from_u64(self.seed.unwrap_or_else(os::random));
+        let chooser = Chooser::new(self.order, generator, &mut pool)?;
+        let repeats = match self.order.replaces() {
+            true => self.max_uses.map_or(u64::MAX, u64::from),
             false => 1,
         };
         lanes.segment().warm();
-        Ok(Self {
-            options: options.clone(),
+        Ok(Sampler {
+            options: self.clone(),
             outputs: outputs.into(),
             feedback: PriorityUpdater::of_items(lanes, &rule),
             most_items: pool.most_items().saturating_mul(repeats),
@@ -87,13 +80,14 @@ impl Sampler {
             pool,
             chooser,
             relabeller,
-            seeded_in: options.seed.is_none().then(Generation::now),
-            limiter: options.rate_limit.map(RateLimiter::new).transpose()?,
-
+            seeded_in: self.seed.is_none().then(Generation::now),
+            limiter: self.rate_limit.map(RateLimiter::new).transpose()?,
             plan: Plan::default(),
         })
     }
+}
 
+impl Sampler {
     /// Sets priorities, as [`Buffer::update_priorities`](crate::Buffer::update_priorities) does.
     ///
     /// For the `[n, T]` ids of sequences and episodes, `[n]` values set each item's priority, and

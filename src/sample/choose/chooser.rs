@@ -3,7 +3,7 @@
 use super::Generator;
 use super::epochs::{EpochsChooser, PassProgress};
 use super::fifo::FifoPosition;
-use super::uniform::choose_uniformly;
+use super::uniform::uniformly;
 use super::weighted::{WeightedChooser, check_exponent};
 use crate::error::bail;
 use crate::sample::eligible::{ItemPool, Pick};
@@ -36,14 +36,13 @@ pub(crate) struct Chooser {
     kind: OrderKind,
     is_prioritized: bool,
     pub now: Bookmark,
-    /// The items of the last choice, and the position that committing it leads to.
-    pub picks: Vec<Pick>,
+    /// The position that committing the last choice leads to.
     next: OrderPosition,
 }
 
 impl Chooser {
     pub fn new(order: Order, generator: Generator, pool: &mut ItemPool) -> Result<Self> {
-        let (mut position, next, picks) = (OrderPosition::default(), Default::default(), vec![]);
+        let (mut position, next) = (OrderPosition::default(), OrderPosition::default());
         let weighted = |options| WeightedChooser::new(options, pool).map(Box::new);
         let kind = match order {
             // Only a tree can take single items out of a random draw.
@@ -59,10 +58,10 @@ impl Chooser {
             Order::Epochs(options) => OrderKind::Epochs(EpochsChooser::new(options)),
         };
         let is_prioritized = matches!(order, Order::Prioritized(_));
-        Ok(Self { kind, is_prioritized, now: Bookmark { generator, position }, picks, next })
+        Ok(Self { kind, is_prioritized, now: Bookmark { generator, position }, next })
     }
 
-    /// Adds `n` picks, or fewer where the order allows it. Gives their pass, which is 0 in an
+    /// Adds `n` picks to `plan`, or fewer where the order allows it. Gives their pass, which is 0 in an
     /// order that has none, or nothing if the pass `within` has ended.
     #[inline]
     pub fn choose(
@@ -72,18 +71,16 @@ impl Chooser {
         within: Option<u64>,
         plan: &mut Plan,
     ) -> Result<Option<u64>> {
-        let Self { now: Bookmark { generator, position }, picks, next, .. } = self;
+        let Self { now: Bookmark { generator, position }, next, .. } = self;
         match &mut self.kind {
-            OrderKind::Uniform { replace } => {
-                choose_uniformly(pool, generator, *replace, n, picks)?
-            }
-            OrderKind::Weighted(order) => order.choose(pool, generator, n, picks, plan)?,
+            OrderKind::Uniform { replace } => uniformly(pool, generator, *replace, n, plan)?,
+            OrderKind::Weighted(order) => order.choose(pool, generator, n, plan)?,
             OrderKind::Fifo { partial } => {
-                next.fifo = position.fifo.choose(pool, *partial, n, picks)?
+                next.fifo = position.fifo.choose(pool, *partial, n, plan)?
             }
             OrderKind::Epochs(order) => {
                 next.pass = position.pass.clone();
-                return order.choose(pool, generator, &mut next.pass, n, within, picks);
+                return order.choose(pool, generator, &mut next.pass, n, within, &mut plan.picks);
             }
         }
         Ok(Some(0))
@@ -92,14 +89,14 @@ impl Chooser {
     /// Reads what the next position needs of the planned rows, before those are validated.
     pub fn note_plan(&mut self, pool: &ItemPool, plan: &Plan) {
         if let OrderKind::Fifo { .. } = self.kind {
-            self.next.fifo.move_past(pool, &self.picks, plan);
+            self.next.fifo.move_past(pool, plan);
         }
     }
 
     /// Moves past the last choice.
     #[inline]
-    pub fn commit(&mut self, pool: &mut ItemPool) {
-        pool.filter.count_draws(&pool.views, &self.picks);
+    pub fn commit(&mut self, pool: &mut ItemPool, picks: &[Pick]) {
+        pool.filter.count_draws(&pool.views, picks);
         std::mem::swap(&mut self.now.position, &mut self.next);
     }
 
@@ -140,7 +137,6 @@ impl Chooser {
 
     /// Frees the lists of a large draw.
     pub fn trim(&mut self) {
-        self.picks = Vec::new();
         if let OrderKind::Weighted(order) = &mut self.kind {
             order.slots = Vec::new();
         }
@@ -156,14 +152,9 @@ impl Chooser {
     }
 
     /// Goes to a stored position, which holds for each view's rows below its entry in `shared`.
-    pub fn load(
-        &mut self,
-        pool: &mut ItemPool,
-        stored: &StoredOrder,
-        shared: &[u64],
-    ) -> Result<()> {
+    pub fn load(&mut self, pool: &mut ItemPool, order: &StoredOrder, shared: &[u64]) -> Result<()> {
         let (position, is_prioritized) = (&mut self.now.position, self.is_prioritized);
-        match (&self.kind, stored) {
+        match (&self.kind, order) {
             (_, &StoredOrder::Prioritized { beta }) if is_prioritized => self.set_beta(beta)?,
             (OrderKind::Uniform { .. }, StoredOrder::Uniform) => {}
             // The first release stored `Uniform` with `max_uses` as prioritized, with a beta of 0.

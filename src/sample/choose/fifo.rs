@@ -53,7 +53,7 @@ impl FifoPosition {
         pool: &mut ItemPool,
         partial: bool,
         n: usize,
-        picks: &mut Vec<Pick>,
+        plan: &mut Plan,
     ) -> Result<Self> {
         pool.refresh(|_| {});
         self.count_missed(pool);
@@ -66,6 +66,7 @@ impl FifoPosition {
         });
         let (mut unread, mut turn): (Vec<_>, _) = (unread.collect(), self.turn);
         let wanted = if total < least { 0 } else { total.min(n) };
+        let picks = &mut plan.picks;
         memory::reserve(picks, wanted)?;
         check_memory(wanted, size_of::<Pick>())?;
         // Lanes get equal shares, and what one cannot fill goes round again.
@@ -88,10 +89,10 @@ impl FifoPosition {
         Ok(Self { turn, ..self.clone() })
     }
 
-    /// Moves each lane's cursor past the last of its planned `picks`.
-    pub fn move_past(&mut self, pool: &ItemPool, picks: &[Pick], plan: &Plan) {
+    /// Moves each lane's cursor past the last of its planned items.
+    pub fn move_past(&mut self, pool: &ItemPool, plan: &Plan) {
         let mut items = 0;
-        for lane in picks.chunk_by(|a, b| a.view == b.view) {
+        for lane in plan.picks.chunk_by(|a, b| a.view == b.view) {
             items += lane.len();
             let slots = &plan.main.step[plan.positions(items - 1)];
             let last = slots.iter().copied().rfind(|&slot| slot != NO_SLOT).unwrap_or(NO_SLOT);

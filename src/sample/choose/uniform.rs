@@ -8,18 +8,20 @@ use crate::Result;
 use crate::batch::memory;
 use crate::lane::Lanes;
 use crate::sample::eligible::{ItemPool, LaneView, Pick, Rule, TransitionRule};
-use crate::sample::plan::check_memory;
+use crate::sample::plan::{Plan, check_memory};
 
 /// With more lanes than this, a draw looks only at those that it hits.
 const FEW_LANES: usize = 64;
 
-pub(crate) fn choose_uniformly(
+/// Adds `n` picks to `plan`.
+pub(crate) fn uniformly(
     pool: &mut ItemPool,
     generator: &mut Generator,
     replace: bool,
     n: usize,
-    picks: &mut Vec<Pick>,
+    plan: &mut Plan,
 ) -> Result<()> {
+    let picks = &mut plan.picks;
     memory::reserve(picks, with_spare(n))?;
     // Nearly every row anchors a transition, so trying random rows is cheaper than an index.
     if let (Rule::Transitions(rule), true) = (pool.rule, replace) {

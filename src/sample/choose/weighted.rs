@@ -64,11 +64,9 @@ fn raise(values: &mut [f32], exponent: f64) {
 
 /// The slot and the row of each item in `change`.
 fn slots_and_rows(pool: &ItemPool, change: ItemChange) -> impl Iterator<Item = (u32, u64)> {
-    let (lane, stride) =
-        (pool.views[change.first.view as usize].lane(&pool.lanes), pool.rule.stride());
-    (0..change.count)
-        .map(move |at| change.first.row + at * stride)
-        .map(move |row| (lane.slot(row), row))
+    let lane = pool.views[change.first.view as usize].lane(&pool.lanes);
+    let rows = (change.first.row..).step_by(pool.rule.stride() as usize);
+    rows.take(change.count as usize).map(move |row| (lane.slot(row), row))
 }
 
 impl WeightedChooser {
@@ -96,10 +94,8 @@ impl WeightedChooser {
             }
             for (leaf, &slot) in leaves.into_iter().map(|leaf| leaf * SCALE).zip(slots) {
                 // Unlike `clamp`, this also makes a number of a NaN from a damaged cell.
-                self.tree.set(
-                    slot,
-                    if leaf >= LIGHTEST { leaf.min(f32::MAX * SCALE) } else { LIGHTEST },
-                );
+                let leaf = if leaf >= LIGHTEST { leaf.min(f32::MAX * SCALE) } else { LIGHTEST };
+                self.tree.set(slot, leaf);
             }
         }
     }
@@ -171,7 +167,7 @@ impl WeightedChooser {
         pool: &mut ItemPool,
         generator: &mut Generator,
         n: usize,
-        picks: &mut Vec<Pick>,
+
         plan: &mut Plan,
     ) -> Result<()> {
         let items = self.catch_up(pool).items;
@@ -192,7 +188,7 @@ impl WeightedChooser {
             return Err(pool.shortage(n, found, because));
         }
         self.slots.iter().for_each(|&slot| pool.lanes.all_flags().prefetch(slot));
-        picks.extend(self.slots.iter().map(|&slot| self.pick(pool, slot)));
+        plan.picks.extend(self.slots.iter().map(|&slot| self.pick(pool, slot)));
 
         let leaves = || self.slots.iter().map(|&slot| self.tree.get(slot));
         let least = self.tree.least().unwrap_or_else(|| leaves().fold(f32::MAX, f32::min));

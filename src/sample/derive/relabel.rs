@@ -9,7 +9,7 @@ use crate::batch::{memory, same_when_squeezed};
 use crate::error::{bail, ensure};
 use crate::lane::{Flags, Lanes, NO_SLOT};
 use crate::sample::choose::Generator;
-use crate::sample::eligible::{ItemPool, LaneView, Pick};
+use crate::sample::eligible::{ItemPool, LaneView};
 use crate::sample::gather::Destination;
 use crate::sample::hindsight::GoalFunction;
 use crate::sample::output::{ColumnSource, OutputColumn, SlotChoice};
@@ -22,7 +22,7 @@ pub(crate) struct Relabeller {
     options: Hindsight,
     achieved: usize,
     desired: usize,
-    reward: usize,
+
     /// For each position of the plan's main list, the slot of its new goal, if it has one.
     goals: Vec<u32>,
     /// With a `terminated` function: each relabelled position, and whether its goal ends the episode.
@@ -90,30 +90,18 @@ impl Relabeller {
                 output.is_rewritten = leaf == desired || leaf == reward;
             }
         }
-        Ok(Self {
-            options: options.clone(),
-            achieved,
-            desired,
-            reward,
-            goals: vec![],
-            ends: vec![],
-        })
+        Ok(Self { options: options.clone(), achieved, desired, goals: vec![], ends: vec![] })
     }
 
     /// Picks a goal for each episode of each item, and adds the goals' rows to the plan's needs.
-    pub fn choose(
-        &mut self,
-        pool: &ItemPool,
-        picks: &[Pick],
-        plan: &mut Plan,
-        rng: &mut Generator,
-    ) -> Result<()> {
+    pub fn choose(&mut self, pool: &ItemPool, plan: &mut Plan, rng: &mut Generator) -> Result<()> {
         let lanes = &*pool.lanes;
         self.goals.clear();
         memory::reserve(&mut self.goals, plan.main.ids.len())?;
         self.goals.resize(plan.main.ids.len(), NO_SLOT);
-        for (item, pick) in picks.iter().enumerate() {
-            let (view, positions) = (&pool.views[pick.view as usize], plan.positions(item));
+        for item in 0..plan.items {
+            let view = &pool.views[plan.picks[item].view as usize];
+            let positions = plan.positions(item);
             let mut rest = positions.clone();
             while let Some(start) = rest.find(|&at| plan.main.ids[at] >= 0) {
                 // Within an episode, a step's `obs` is the row of the step before it.
@@ -181,7 +169,7 @@ impl Relabeller {
     pub fn find_ends(
         &mut self,
         pool: &ItemPool,
-        picks: &[Pick],
+
         plan: &mut Plan,
         outputs: &[OutputColumn],
         is_whole: impl Fn(&Plan) -> bool,
@@ -207,7 +195,7 @@ impl Relabeller {
                 (at, end.is_some())
             }))?;
             if !plan.reach.is_empty() {
-                plan.lay_out_returns(pool, picks)?;
+                plan.lay_out_returns(pool)?;
             }
         }
         Ok(is_whole)
@@ -217,12 +205,12 @@ impl Relabeller {
     /// position and the goals for [`Self::put_rewards`].
     pub fn gather_goals(
         &self,
-        values: &Values,
+        pool: &ItemPool,
         plan: &Plan,
         outputs: &[OutputColumn],
         destination: &mut dyn Destination,
     ) -> Result<Option<(usize, GoalPairs)>> {
-        let mut rewards = None;
+        let (values, mut rewards) = (&*pool.values, None);
         for (index, (output, out)) in outputs.iter().zip(destination.columns()).enumerate() {
             match output.source {
                 ColumnSource::Flag(Flags::TERMINATED) => {
@@ -297,16 +285,10 @@ impl Relabeller {
     }
 
     /// Replaces the rewards of the relabelled positions by what the `reward` function says.
-    pub fn put_rewards(
-        &self,
-        schema: &Schema,
-        pairs: &GoalPairs,
-        output: &OutputColumn,
-        out: &mut [u8],
-    ) -> Result<()> {
-        let (dtype, shape) = (output.dtype, &schema.leaves()[self.reward].field.shape);
-        let given = pairs.ask(&*self.options.reward, "reward", dtype, shape)?;
-        let gamma = if let ColumnSource::Return(_, gamma) = output.source { gamma } else { 0.0 };
+    pub fn put_rewards(&self, pairs: &GoalPairs, to: &OutputColumn, out: &mut [u8]) -> Result<()> {
+        let (dtype, given) =
+            (to.dtype, pairs.ask(&*self.options.reward, "reward", to.dtype, &to.shape)?);
+        let gamma = if let ColumnSource::Return(_, gamma) = to.source { gamma } else { 0.0 };
         let (width, mut rest) = (given.row_bytes(), given.bytes());
         for &(at, steps) in &pairs.positions {
             let own = rest.split_off(..steps as usize * width).unwrap_or_default();

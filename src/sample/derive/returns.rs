@@ -17,16 +17,9 @@ pub(crate) fn sum_returns(
 ) {
     for (at, leaf, rewards) in rewards {
         let ColumnSource::Return(_, gamma) = outputs[*at].source else { continue };
+        let dtype = outputs[*at].dtype;
         let (leaf, out) = (&schema.leaves()[*leaf], destination.column(*at));
-        discount(
-            rewards,
-            leaf.field.dtype,
-            leaf.width,
-            &plan.reach,
-            gamma,
-            outputs[*at].dtype,
-            out,
-        );
+        discount(rewards, leaf.field.dtype, leaf.width, &plan.reach, gamma, dtype, out);
     }
 }
 

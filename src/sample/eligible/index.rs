@@ -113,11 +113,8 @@ impl ItemIndex {
             let gone = (lowest - run.row).div_ceil(self.stride).min(run.count);
             report(run.row, gone);
             self.first_rank += gone;
-            *run = AnchorRun {
-                row: run.row + gone * self.stride,
-                count: run.count - gone,
-                rank: self.first_rank,
-            };
+            (run.row, run.count) = (run.row + gone * self.stride, run.count - gone);
+            run.rank = self.first_rank;
             if run.count == 0 {
                 self.runs.pop_front();
             }

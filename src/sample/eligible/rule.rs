@@ -58,9 +58,9 @@ pub(crate) struct Anchors {
 impl Rule {
     pub fn new(unit: &Unit, lanes: &Lanes, needs_next: bool) -> Result<Self> {
         let episodic = lanes.schema.has_episodes();
-        let needs_episodes = |wanted: bool, what: &str| {
+        let needs_episodes = |needs: bool, what: &str| {
             ensure!(
-                episodic || !wanted,
+                episodic || !needs,
                 Schema,
                 "a table has no episodes or rewards, which {what} needs"
             );
@@ -77,12 +77,8 @@ impl Rule {
                 ensure!(n_step == 1 || gamma.is_some(), Schema, "n_step={n_step} needs a gamma");
                 let gamma_fits = gamma.is_none_or(|gamma| (0.0..=1.0).contains(&gamma));
                 ensure!(gamma_fits, Schema, "gamma must lie between 0 and 1");
-                Self::Transitions(TransitionRule {
-                    n_step,
-                    gamma,
-                    min_step: unit.min_step as u64,
-                    needs_next,
-                })
+                let min_step = unit.min_step as u64;
+                Self::Transitions(TransitionRule { n_step, gamma, min_step, needs_next })
             }
             Unit::Sequences(unit) => {
                 needs_episodes(unit.closing_rows.is_some(), "closing_rows")?;
@@ -223,11 +219,8 @@ impl Rule {
                 }
                 0..end
             }
-            Self::Episodes { max_length } => {
-                0..u64::from(
-                    flags.intersects(Flags::ENDED) && max_length.is_none_or(|most| length <= most),
-                )
-            }
+            Self::Episodes { max_length } if max_length.is_some_and(|most| length > most) => 0..0,
+            Self::Episodes { .. } => 0..u64::from(flags.intersects(Flags::ENDED)),
         };
         Anchors { steps, settled: is_final }
     }
@@ -236,10 +229,9 @@ impl Rule {
     pub fn explain(&self, lanes: &Lanes) -> Option<String> {
         Some(match *self {
             Self::Transitions(TransitionRule { n_step: 1, min_step: 0, needs_next, .. }) => {
-                if !needs_next || !lanes.schema.has_episodes() {
-                    return None;
-                }
-                "a step needs its next_obs".into()
+                (needs_next && lanes.schema.has_episodes())
+                    .then_some("a step needs its next_obs")?
+                    .into()
             }
             Self::Transitions(TransitionRule { n_step, min_step, .. }) => format!(
                 "a transition begins at step {min_step} of its episode or later, and needs \

@@ -98,9 +98,7 @@ impl Staleness {
                 rows.filter(|&row| view.flags(lanes, row).intersects(Flags::STEP)).collect();
             let slots: Vec<_> = rows.iter().map(|&row| view.held.slot(row)).collect();
             let mut bytes = vec![0; slots.len() * size];
-            values
-                .gather_one(self.leaf, &slots, &mut bytes)
-                .expect("plain numbers need no decoding");
+            values.gather_one(self.leaf, &slots, &mut bytes).expect("integers need no decoding");
             let copied = Copied::now();
             for (row, bytes) in rows.into_iter().zip(bytes.chunks_exact(size)) {
                 let Number::Int(version) = Number::read(self.dtype, bytes) else { continue };

@@ -59,10 +59,9 @@ pub(super) fn gather(
                 put(out, discounts);
             }
             ColumnSource::Flag(flag) => put(out, flags().map(|flags| flags.intersects(flag))),
-            ColumnSource::HasNext => put(
-                out,
-                flags().map(|it| it.intersects(Flags::STEP) && !it.intersects(Flags::NO_NEXT)),
-            ),
+            ColumnSource::HasNext => {
+                put(out, flags().map(|it| it & (Flags::STEP | Flags::NO_NEXT) == Flags::STEP))
+            }
             ColumnSource::Id => out.copy_from_slice(bytemuck::cast_slice(ids)),
             ColumnSource::Lane => {
                 put(out, ids.iter().map(|&id| lanes.ids().locate(id).map_or(0, |it| it.0 as i64)))
