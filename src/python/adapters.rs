@@ -5,12 +5,11 @@ use std::os::fd::IntoRawFd;
 use pyo3::prelude::*;
 use rustix::process::{Pid, PidfdFlags};
 
+use super::Object;
 use super::array::Loans;
 use super::batch::{flatten, to_python};
 use crate::sample::{BurnIn, ShardDraws, Supply, flat_ids};
 use crate::{Batch, Column, Record, Result};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// Gives the rows needed from each shard, and `count` batches of `n` end to end if all drew as many.
 #[pyfunction]

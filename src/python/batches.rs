@@ -8,14 +8,13 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
+use super::Object;
 use super::convert::{self, count};
 use super::mix::PyMix;
 use super::sampler::PySampler;
 use super::threads::Deadline;
 use crate::sample::{Prefetchable, Ticket, wait_for_data};
 use crate::{Batch, Error, Result};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// Unlike `FOREVER`, this never warns: nobody is waiting for the batch yet.
 const UNTIL_ASKED: Duration = Duration::from_secs(u32::MAX as u64);

@@ -4,6 +4,7 @@ use parking_lot::MappedMutexGuard;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
+use super::Object;
 use super::array::Loans;
 use super::batch::BatchKeys;
 use super::batches::{BatchSource, PyBatches};
@@ -14,8 +15,6 @@ use super::threads::{Deadline, Shared};
 use crate::error::ensure;
 use crate::sample::{MixDraw, MixShares, PriorityUpdater, route};
 use crate::{DType, Result};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 #[pyclass(name = "Mix", frozen, module = "stepring._core")]
 pub(super) struct PyMix {

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{PyTraverseError, PyVisit};
 
+use super::Object;
 use super::array::{self, Loans};
 use super::batch::{self, BatchKeys};
 use super::batches::{BatchSource, PyBatches};
@@ -17,8 +18,6 @@ use super::targets::visit_functions;
 use super::threads::{Deadline, Shared};
 use crate::sample::{Destination, OutputColumn, PriorityUpdater, wait_for_data};
 use crate::{Batch, Error, Hindsight, Result};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// Smaller draws keep the GIL, since getting it back from a busy thread takes longer than they do.
 const DETACH_BYTES: usize = 512 << 10;

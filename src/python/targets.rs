@@ -6,14 +6,13 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
+use super::Object;
 use super::array::{self, Loans};
 use super::batch::flatten;
 use super::exit::argument;
 use crate::sample::GoalFunction;
 use crate::schema::top_key;
 use crate::{Column, Error, Hindsight, Record, Result};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 fn to_array(py: Python<'_>, column: Column) -> PyResult<Object<'_>> {
     array::from_column(array::descr(py, column.dtype())?, column, true)

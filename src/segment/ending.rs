@@ -2,8 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Location, Segment};
 use crate::Result;
@@ -38,8 +37,6 @@ impl Segment {
     /// The segment's location, if it still has one.
     #[cold]
     pub fn lasting_location(&self) -> Option<Location> {
-        // Whoever has seen `ended` set then also sees what the move stored before it.
-        fence(Acquire);
         let (named, own) = (fs::metadata(self.path.as_ref()?).ok()?, self.file.metadata().ok()?);
         self.resolved_location().filter(|_| (named.dev(), named.ino()) == (own.dev(), own.ino()))
     }
@@ -57,7 +54,7 @@ impl Segment {
 impl Segment {
     /// Ends a segment that has no name.
     pub fn end(&self) {
-        self.control().ended.store(MOVED, std::sync::atomic::Ordering::Release);
+        self.control().ended.store(MOVED, Relaxed);
     }
 
     /// Gives this segment's name and permissions to the draft `next` in one step, which ends it.
