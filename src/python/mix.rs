@@ -4,6 +4,7 @@ use parking_lot::MappedMutexGuard;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
+use super::Object;
 use super::array::Loans;
 use super::batch::BatchKeys;
 use super::batches::{BatchSource, PyBatches};
@@ -14,8 +15,6 @@ use super::threads::{Deadline, Shared};
 use crate::error::ensure;
 use crate::sample::{MixDraw, MixShares, PriorityUpdater, route};
 use crate::{DType, Result};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 #[pyclass(name = "Mix", frozen, module = "stepring._core")]
 pub(super) struct PyMix {
@@ -38,10 +37,8 @@ fn lock_all<'a>(
         Schema,
         "a sampler is in the mix twice; give it once, with a larger weight"
     );
-    let locked = turns
-        .into_iter()
-        .map(|(at, sampler)| Ok((at, sampler.get().sampler.lock_by(py, deadline)?)));
-    let mut locked = locked.collect::<Result<Vec<_>>>()?;
+    let lock = |at: usize| Ok((at, samplers[at].get().sampler.lock_by(py, deadline)?));
+    let mut locked = turns.into_iter().map(|(at, _)| lock(at)).collect::<Result<Vec<_>>>()?;
     locked.sort_by_key(|&(at, _)| at);
     Ok(locked.into_iter().map(|(_, guard)| guard).collect())
 }
@@ -64,11 +61,7 @@ impl PyMix {
         let shares = &mut *self.shares.lock_by(py, deadline)?;
         let mut locked = lock_all(py, &self.samplers, deadline)?;
         let mut mix = MixDraw { shares, samplers: locked.iter_mut().map(|it| &mut **it).collect() };
-        if self.samplers[0].get().is_large(n) {
-            py.detach(|| work(&mut mix))
-        } else {
-            work(&mut mix)
-        }
+        self.samplers[0].get().run_draw(py, n, || work(&mut mix))
     }
 }
 

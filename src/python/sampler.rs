@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{PyTraverseError, PyVisit};
 
+use super::Object;
 use super::array::{self, Loans};
 use super::batch::{self, BatchKeys};
 use super::batches::{BatchSource, PyBatches};
@@ -18,8 +19,6 @@ use super::threads::{Deadline, Shared};
 use super::varying;
 use crate::sample::{Destination, OutputColumn, PriorityUpdater, wait_for_data};
 use crate::{Batch, Error, Hindsight, Result};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// Smaller draws keep the GIL, since getting it back from a busy thread takes longer than they do.
 pub(super) const DETACH_BYTES: usize = 512 << 10;
@@ -46,9 +45,15 @@ impl PySampler {
         Ok(Self { sampler, hindsight, outputs, layout, feedback, item_bytes })
     }
 
-    /// Whether a draw of `n` is worth releasing the GIL for.
-    pub fn is_large(&self, n: usize) -> bool {
-        n.saturating_mul(self.item_bytes) >= DETACH_BYTES
+    /// Runs a draw of `n`, without the GIL if it is large enough to be worth releasing that.
+    #[inline]
+    pub fn run_draw<T: Send>(
+        &self,
+        py: Python<'_>,
+        n: usize,
+        draw: impl FnOnce() -> T + Send,
+    ) -> T {
+        if n.saturating_mul(self.item_bytes) >= DETACH_BYTES { py.detach(draw) } else { draw() }
     }
 
     /// Runs `work` with the sampler locked, and without the GIL if it draws `n` large items.
@@ -61,7 +66,7 @@ impl PySampler {
         work: impl FnOnce(&mut crate::Sampler) -> Result<T> + Send,
     ) -> Result<T> {
         let sampler = &mut *self.sampler.lock_by(py, deadline)?;
-        if self.is_large(n) { py.detach(|| work(sampler)) } else { work(sampler) }
+        self.run_draw(py, n, || work(sampler))
     }
 
     /// Draws, and holds no lock while it waits for data.
@@ -165,10 +170,8 @@ impl PySampler {
 
     fn set_state(&self, py: Python<'_>, json: &str) -> Result<()> {
         let state = serde_json::from_str(json).map_err(|error| {
-            Error::Schema(format!(
-                "this is no state_dict of a sampler: {}",
-                error.to_string().escape_debug()
-            ))
+            let cause = error.to_string();
+            Error::Schema(format!("this is no state_dict of a sampler: {}", cause.escape_debug()))
         })?;
         self.sampler.lock(py)?.set_state(state)
     }

@@ -26,14 +26,9 @@ pub struct Lease {
     pub(super) copied: Batch,
 }
 
-/// One key of one leased item.
+/// One key of one leased item. In place, strides are in bytes, and the stacks of a sequence overlap.
 pub(crate) enum Leased<'a> {
-    /// Strides are in bytes. The stacks of a sequence overlap.
-    InPlace {
-        bytes: &'a [u8],
-        shape: Shape,
-        strides: Shape,
-    },
+    InPlace { bytes: &'a [u8], shape: Shape, strides: Shape },
     Copied(Column),
 }
 
