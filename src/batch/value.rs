@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::cast::{self, Number};
 use super::{Column, Offsets, Shape, memory};
-use crate::error::{bail, ensure};
+use crate::error::ensure;
 use crate::host::Checkpoints;
 use crate::{DType, Element, Error, Result};
 
@@ -90,20 +90,6 @@ impl<'a> Value<'a> {
             bytes.len()
         );
         Ok(Self::array(dtype, Shape::from_slice(shape), Bytes::Borrowed(bytes)))
-    }
-
-    /// The bytes of JPEG files, for a JPEG field: one for each row, or for each frame of one stack.
-    /// A single file is just a `&[u8]`.
-    pub fn jpegs(files: &[impl AsRef<[u8]>]) -> Result<Self> {
-        let longest = files.iter().map(|file| file.as_ref().len()).max().unwrap_or(0).max(1);
-        let Ok(width) = u32::try_from(longest) else {
-            bail!(Schema, "a JPEG of {longest} bytes is past the limit of 4 GiB; give its pixels")
-        };
-        let mut bytes = memory::zeros(files.len().saturating_mul(longest))?;
-        for (file, padded) in files.iter().zip(bytes.chunks_exact_mut(longest)) {
-            padded[..file.as_ref().len()].copy_from_slice(file.as_ref());
-        }
-        Ok(Self::array(DType::Bytes(width), smallvec![files.len()], Bytes::Owned(bytes.into())))
     }
 
     /// The elements as `dtype`, borrowed if they are that already. An error names `key`.

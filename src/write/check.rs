@@ -86,7 +86,9 @@ impl<'p, 'a> CallValues<'p, 'a> {
         if self.fields.field(at).varies() {
             return self.set_varying(at, value);
         }
-        value.ensure_regular(&self.fields.all[at].key)?;
+        if value.offsets.is_some() {
+            return self.set_unpacked(at, value);
+        }
         self.set_array(at, value.dtype, &value.shape, value.bytes)
     }
 
@@ -115,7 +117,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
             _ => false,
         };
         if !is_plain && (field.compression.is_some() || field.join_axis.is_some()) {
-            return self.set_unpacked(at, dtype, shape, bytes);
+            return self.set_unpacked(at, Value::array(dtype, shape.into(), bytes));
         }
         let stride = if is_plain { *width } else { self.frames(at, shape)? * width };
         let bytes =
@@ -132,34 +134,17 @@ impl<'p, 'a> CallValues<'p, 'a> {
     }
 
     /// Sets a value that may be JPEG files or joined stacks, as frames that lie end to end.
-    fn set_unpacked(
-        &mut self,
-        at: usize,
-        dtype: DType,
-        shape: &[usize],
-        bytes: Bytes<'a>,
-    ) -> Result<()> {
-        let input @ InputField { key, field, width, .. } = &self.fields.all[at];
+    fn set_unpacked(&mut self, at: usize, value: Value<'a>) -> Result<()> {
+        let InputField { key, field, width, .. } = &self.fields.all[at];
         let row_axes = usize::from(!self.is_one_row());
-        if let Some((files, stride)) = JpegFiles::layout(field, (dtype, shape, &bytes), row_axes) {
-            let frames = self.frames(at, &[files, &field.shape].concat()).map_err(|_| {
-                Error::Schema(format!(
-                    "{key:?} has JPEGs in the shape {files:?}; give one for each row, or for each \
-                     frame of its stack"
-                ))
-            })?;
-            let files = JpegFiles { bytes, stride };
-            self.keep(
-                at,
-                GivenValue::Rows { bytes: files.decode(input)?, stride: frames * width },
-            )?;
-            self.set_jpegs(at, files);
-            return Ok(());
-        }
-        let stride = self.frames(at, shape)? * width;
-        let mut bytes =
-            if dtype == field.dtype { bytes } else { bytes.converted(dtype, field.dtype, key)? };
-        let is_joined = stride > *width && shape.len() == row_axes + field.shape.len();
+        let value = match JpegFiles::find(field, value, row_axes) {
+            Ok(files) => return self.set_jpegs(at, files),
+            Err(value) => value,
+        };
+        value.ensure_regular(key)?;
+        let stride = self.frames(at, &value.shape)? * width;
+        let is_joined = stride > *width && value.shape.len() == row_axes + field.shape.len();
+        let mut bytes = value.into_dtype(field.dtype, key)?;
         if let Some(how) = Interleaving::of(field).filter(|_| is_joined) {
             let mut frames = memory::zeros(bytes.len())?;
             let stacks = bytes.chunks_exact(stride).zip(frames.chunks_exact_mut(stride));
@@ -169,9 +154,19 @@ impl<'p, 'a> CallValues<'p, 'a> {
         self.keep(at, GivenValue::Rows { bytes, stride })
     }
 
-    /// Says which files the frames that were set at `at` came from, so that they are not encoded again.
-    pub fn set_jpegs(&mut self, at: usize, files: JpegFiles<'a>) {
-        self.jpegs.push((at, files));
+    fn set_jpegs(&mut self, at: usize, files: JpegFiles<'a>) -> Result<()> {
+        let input = &self.fields.all[at];
+        let Ok(frames) = self.frames(at, &[files.shape(), &input.field.shape].concat()) else {
+            bail!(
+                Schema,
+                "{:?} has JPEGs in the shape {:?}; give one for each row, or for each frame of its \
+                 stack",
+                input.key,
+                files.shape()
+            )
+        };
+        let (bytes, stride) = (files.decode(input, frames)?, frames * input.width);
+        self.keep(at, GivenValue::Rows { bytes, stride }).map(|()| self.jpegs.push((at, files)))
     }
 
     /// The file of `frame`, which is a part of this call's values, if it was given as one.

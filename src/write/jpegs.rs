@@ -5,49 +5,61 @@ use crate::batch::{Bytes, memory};
 use crate::host::Checkpoints;
 use crate::schema::Picture;
 use crate::values::codec::jpeg;
-use crate::{Codec, DType, Error, Field, Result};
+use crate::{Codec, DType, Error, Field, Pad, Result, Value};
 
-/// A file for each frame that a call gave for one field. All are padded with zeros to one length,
-/// as NumPy pads a list of `bytes`.
-pub(crate) struct JpegFiles<'a> {
-    pub bytes: Bytes<'a>,
-    pub stride: usize,
-}
+/// A file for each frame that a call gave for one field. They are items that vary in length, or
+/// are padded with zeros to one length, as NumPy pads a list of `bytes`.
+pub(super) struct JpegFiles<'a>(Value<'a>);
 
-impl JpegFiles<'_> {
-    /// If an array holds files for `field`, its shape in files and the padded length of each.
-    /// `row_axes` is 1 if it has an axis of rows, and otherwise 0.
-    pub(super) fn layout<'s>(
-        field: &Field,
-        (dtype, shape, bytes): (DType, &'s [usize], &[u8]),
-        row_axes: usize,
-    ) -> Option<(&'s [usize], usize)> {
-        match (field.compression, dtype, shape) {
-            (Some(Codec::Jpeg { .. }), DType::Bytes(len), _) => Some((shape, len as usize)),
-            // No image has only one axis.
-            (Some(Codec::Jpeg { .. }), DType::U8, [rows @ .., len])
-                if rows.len() == row_axes && bytes.starts_with(jpeg::SIGNATURE) =>
-            {
-                Some((rows, *len))
-            }
-            _ => None,
+impl<'a> JpegFiles<'a> {
+    /// The files in `value`, or else `value` itself. `row_axes` is 1 if it has an axis of rows.
+    pub fn find(field: &Field, mut value: Value<'a>, row_axes: usize) -> Result<Self, Value<'a>> {
+        if !matches!(field.compression, Some(Codec::Jpeg { .. })) {
+            return Err(value);
         }
+        match (value.dtype, &value.offsets, &value.shape[..]) {
+            (DType::Bytes(_), None, _) => {}
+            (DType::U8, Some(offsets), _) if offsets.entry_axes == 0 => {}
+            // No image has only one axis.
+            (DType::U8, None, &[ref rows @ .., len])
+                if rows.len() == row_axes && value.bytes.starts_with(jpeg::SIGNATURE) =>
+            {
+                let Ok(len) = len.try_into() else { return Err(value) };
+                value.dtype = DType::Bytes(len);
+                value.shape.pop();
+            }
+            _ => return Err(value),
+        }
+        Ok(Self(value))
     }
 
-    /// A frame's file, which is empty if it has none.
-    pub(super) fn get(&self, frame: usize) -> &[u8] {
-        let padded = &self.bytes[frame * self.stride..][..self.stride];
+    /// The axes that count files.
+    pub fn shape(&self) -> &[usize] {
+        &self.0.shape
+    }
+
+    /// A frame's file.
+    pub fn get(&self, frame: usize) -> &[u8] {
+        let Value { dtype, bytes, offsets, .. } = &self.0;
+        if let Some(offsets) = offsets {
+            return &bytes[offsets.bytes(frame..frame + 1)];
+        }
+        let padded = &bytes[frame * dtype.size()..][..dtype.size()];
         &padded[..padded.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
     }
 
-    /// The pixels of every file. Only decoding shows that a file is whole, and a writer compares
-    /// pixels to see whether an observation continues its episode.
-    pub(super) fn decode(&self, input: &InputField) -> Result<Bytes<'static>> {
+    /// The pixels of every file, of which each row has `frames`. Only decoding shows that a file is
+    /// whole, and a writer compares pixels to see whether an observation continues its episode.
+    pub fn decode(&self, input: &InputField, frames: usize) -> Result<Bytes<'static>> {
         let InputField { key, field, width, .. } = input;
         let picture = Picture::of(&field.shape).expect("the schema has checked the shape");
-        let (files, mut checkpoints) = (self.bytes.len() / self.stride, Checkpoints::new());
+        let (files, mut checkpoints) = (self.shape().iter().product::<usize>(), Checkpoints::new());
         let mut pixels = memory::zeros(files.saturating_mul(*width))?;
         for (at, frame) in pixels.chunks_exact_mut(*width).enumerate() {
+            // The zeros before an episode's first frame have no file.
+            if field.pad == Pad::Zero && at % frames < frames - 1 && self.get(at).is_empty() {
+                continue;
+            }
             jpeg::decode(picture, self.get(at), frame).map_err(|found| {
                 let Picture { height, width, channels, .. } = picture;
                 let place = if files > 1 { format!(" at position {at}") } else { String::new() };

@@ -2,6 +2,7 @@
 
 mod cartpole;
 mod format;
+mod jpeg;
 mod model;
 mod varying;
 mod views;

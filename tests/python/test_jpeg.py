@@ -131,6 +131,18 @@ def test_whole_transitions_continue_their_episode(given):
     np.testing.assert_array_equal(steps.next_obs, joined[1:])
 
 
+def test_the_zeros_before_an_episode_need_no_file():
+    buffer, files = episodes(stack=3, pad="zero"), [jpeg(image(seed)) for seed in range(2)]
+    with buffer.writer() as writer:
+        writer.reset([b"", b"", files[0]])
+        writer.step(0, [b"", *files], 0, False, False)
+        with pytest.raises(sr.SchemaError, match="no JPEG at position 2"):
+            writer.step(0, [*files, b""], 0, False, False)
+    np.testing.assert_array_equal(
+        buffer.read().next_obs[0], [np.zeros(COLOUR), *map(decoded, files)]
+    )
+
+
 def test_a_vector_writer_keeps_the_files_of_final_observations():
     files, buffer = [jpeg(image(seed)) for seed in range(7)], episodes(2, quality=5)
     with buffer.vector_writer(2, autoreset="same_step") as writer:

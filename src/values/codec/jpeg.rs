@@ -68,10 +68,14 @@ pub(crate) fn decode(picture: Picture, jpeg: &[u8], out: &mut [u8]) -> Result<()
         let Picture { height, width, channels, .. } = found;
         return Err(format!("a JPEG of height {height}, width {width} and {channels} channel(s)"));
     }
+    if decoder.output_buffer_size() != Some(out.len()) {
+        return Err("a JPEG of an unusual kind".into());
+    }
     if !has_planes(picture) {
         return guarded(|| decoder.decode_into(out));
     }
-    guarded(|| decoder.decode()).map(|pixels| CHANNELS.split(&pixels, out))
+    let mut pixels = vec![0; out.len()];
+    guarded(|| decoder.decode_into(&mut pixels)).map(|()| CHANNELS.split(&pixels, out))
 }
 
 /// The size that a JPEG's header gives, with the channels last.
