@@ -172,7 +172,7 @@ pub(crate) struct Head {
     pub committed: AtomicU64,
     pub floor: AtomicU64,
     pub cut_at: AtomicU64,
-    /// Steps below `floor`.
+    /// The steps that were written before the last `clear`.
     pub cleared_steps: AtomicU64,
     _pad_committed: [AtomicU64; 4],
     pub reclaimed: AtomicU64,
