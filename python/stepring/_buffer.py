@@ -17,7 +17,7 @@ from ._batch import Batch
 from ._errors import Closed, SchemaError
 from ._options import Hindsight, Order, RateLimit, Transitions, Uniform, Unit
 from ._sampler import Sampler
-from ._schema import Schema
+from ._schema import Schema, _codecs
 
 Name = str | os.PathLike[str]
 
@@ -347,6 +347,8 @@ def load(
     lanes: int | None = None,
     keys: Mapping[str, str | None] | None = None,
     episode_length: int | None = None,
+    compression: str | Mapping[str, Any] | None = None,
+    max_bytes: int | None = None,
     exist_ok: bool = False,
 ) -> Buffer:
     """Make a buffer from a snapshot, a folder of them, a recording or another library's file.
@@ -356,9 +358,17 @@ def load(
     `{"reward": None}` says that it has none, and `{"": "train"}` chooses the group with the steps.
     `episode_length` truncates an episode after so many steps. `exist_ok` attaches to a buffer of
     that name that was loaded from this very file, and loads nothing.
+
+    `compression` is a codec for every image among the observations, or a dict of codecs by key.
+    `max_bytes` bounds `nbytes`, and the newest steps that fit are kept. By default a snapshot or a
+    recording has the bound of the buffer that wrote it, raised if the steps need more.
     """
-    source = os.path.expanduser(path)
-    return Buffer(_core.load(source, name, capacity, lanes, keys, episode_length, bool(exist_ok)))
+    source, codecs = os.path.expanduser(path), _codecs(compression)
+    return Buffer(
+        _core.load(
+            source, name, capacity, lanes, keys, episode_length, bool(exist_ok), codecs, max_bytes
+        )
+    )
 
 
 def remove(name: Name) -> None:

@@ -116,6 +116,14 @@ def _codec(compression: Any) -> Any:
     return compression
 
 
+def _codecs(compression: Any, key: str | None = None) -> list[tuple[str | None, str | None]]:
+    """Each codec of a choice with its full key. That of all images has none."""
+    if not isinstance(compression, Mapping):
+        return [(key, _codec(compression))]
+    prefix = "" if key is None else f"{key}/"
+    return [it for name, inner in compression.items() for it in _codecs(inner, f"{prefix}{name}")]
+
+
 def _axis(axis: Any, axes: int) -> int:
     if not hasattr(axis, "__index__") or not -axes <= operator.index(axis) < axes:
         raise SchemaError(f"join_axis is {axis!r}, and a frame has {axes} axes: name one of them")
@@ -220,10 +228,8 @@ class Schema:
 
     def _compressed(self, compression: Any, key: str | None = None) -> Schema:
         """This schema with a codec for its images, or with a dict of codecs by key."""
-        if not isinstance(compression, Mapping):
-            return self._from_json(_core.compress_schema(self._json, key, _codec(compression)))
-        for name, inner in compression.items():
-            self = self._compressed(inner, str(name) if key is None else f"{key}/{name}")
+        for under, codec in _codecs(compression, key):
+            self = self._from_json(_core.compress_schema(self._json, under, codec))
         return self
 
     @classmethod

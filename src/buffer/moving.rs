@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Buffer;
-use crate::batch::memory;
+use crate::batch::{Bytes, memory};
+use crate::error::ensure;
 use crate::lane::{Lane, SavedLane};
 use crate::schema::{Leaf, Role};
-use crate::values::{Access, Request};
+use crate::values::{Access, HeapRestorer, Request};
 use crate::write::reward_sum;
-use crate::{Autoreset, FOREVER, Location, Result, Schema, Value, VectorWriter, host};
+use crate::{Autoreset, FOREVER, Field, Location, Result, Schema, Value, VectorWriter, host};
 
 /// About so many bytes of a field are copied at a time.
 const COPY_BYTES: usize = 1 << 20;
@@ -21,11 +22,13 @@ impl Buffer {
     /// Copies every row to a new buffer that takes this one's place, and gives its lanes' writer.
     ///
     /// The caller holds every lane. A key of `schema` may be new, and is then zero; have a wider
-    /// type; or hold whole what was a stack. Open episodes go on. A failed copy changes nothing.
+    /// type; be compressed in another way; or hold whole what was a stack. Open episodes go on. A failed copy changes nothing.
     pub(crate) fn move_to(&self, schema: &Schema, capacity: usize) -> Result<VectorWriter> {
         let (segment, _no_updates) = (self.lanes.segment(), self.lanes.lock_updates(FOREVER)?);
         let location = segment.lasting_location().unwrap_or(Location::Temporary);
-        let new = Self::options(schema, capacity).lanes(self.lanes()).draft(&location)?;
+        let mut options = Self::options(schema, capacity).lanes(self.lanes());
+        options.max_bytes = self.max_bytes();
+        let new = options.draft(&location)?;
         self.lanes.iter().try_for_each(|lane| self.copy_lane(lane, &new))?;
         new.lanes.set_provenance(&self.lanes.provenance()?)?;
         new.lanes.raise_default_priority(self.lanes.default_priority());
@@ -80,17 +83,27 @@ impl Buffer {
         let (saved, target) = (lane.saved(), new.lanes.lane(lane.index));
         // Rows that served only as frames must not become steps where stacks are shallower.
         let start = saved.start.max(saved.first.saturating_sub(new.lanes.depth()));
-        for (at, leaf) in new.schema().leaves().iter().enumerate() {
-            let at_once = 1 + COPY_BYTES / (leaf.width + 8);
-            for first in (start..saved.end).step_by(at_once) {
-                let rows = first..saved.end.min(first + at_once as u64);
-                let slots: Vec<_> = lane.slots(rows.clone()).into_iter().flatten().collect();
-                let values = self.values_as(leaf, &slots)?;
-                for (row, value) in rows.zip(values.chunks_exact(leaf.width.max(1))) {
-                    new.values.put(at, target.slot(row), value);
+        let mut heap = HeapRestorer::new(&new.values, target);
+        let leaves = new.schema().leaves();
+        let at_once = 1 + COPY_BYTES / leaves.iter().map(|leaf| leaf.width + 8).sum::<usize>();
+        for first in (start..saved.end).step_by(at_once) {
+            let rows = first..saved.end.min(first + at_once as u64);
+            let [from, to] = [lane, target]
+                .map(|lane| lane.slots(rows.clone()).into_iter().flatten().collect::<Vec<_>>());
+            for (at, leaf) in leaves.iter().enumerate() {
+                let Some(own) = self.schema().position(&leaf.key) else { continue };
+                let field = &self.schema().leaves()[own].field;
+                let is_alike = *field == Field { join_axis: field.join_axis, ..leaf.field.clone() };
+                if field.varies() || field.is_in_heap() && is_alike {
+                    self.copy_as_stored(own, &from, (at, leaf), &to, &mut heap)?;
+                    continue;
                 }
-                host::current().check()?;
+                let values = self.values_as(own, leaf, &from)?;
+                for (&slot, value) in to.iter().zip(values.chunks_exact(leaf.width.max(1))) {
+                    heap.put_plain(at, slot, value)?;
+                }
             }
+            host::current().check()?;
         }
         for row in start..saved.end {
             let (old, slot) = (&self.lanes, lane.slot(row));
@@ -101,10 +114,46 @@ impl Buffer {
         Ok(())
     }
 
-    /// The values at `slots` in the form that `wanted` stores. None if this buffer lacks the key.
-    fn values_as(&self, wanted: &Leaf, slots: &[u32]) -> Result<Vec<u8>> {
-        let Some(at) = self.schema().position(&wanted.key) else { return Ok(Vec::new()) };
+    /// Copies values that lie in the heap, and for a lane's first rows the keyframe that they need.
+    fn copy_as_stored(
+        &self,
+        own: usize,
+        from: &[u32],
+        (at, wanted): (usize, &Leaf),
+        to: &[u32],
+        heap: &mut HeapRestorer<'_>,
+    ) -> Result<()> {
+        let (field, mut bytes) = (&self.schema().leaves()[own].field, Vec::new());
+        for (record, &slot) in self.values.records(own, from)?.into_iter().zip(to) {
+            let lacks_keyframe = record.value.coding.needs_keyframe() && !heap.has_keyframe(at);
+            let keyframe = lacks_keyframe.then_some((None, record.keyframe));
+            for (slot, extent) in keyframe.into_iter().chain([(Some(slot), record.value)]) {
+                memory::reserve(&mut bytes, extent.len())?;
+                bytes.resize(extent.len(), 0);
+                self.values.copy_extents(std::iter::once(extent), &mut bytes);
+                let value = match field.has_varying_axis() {
+                    true => {
+                        Value::from_bytes(field.dtype, &[bytes.len() / field.dtype.size()], &bytes)?
+                            .into_dtype(wanted.field.dtype, &wanted.key)?
+                    }
+                    false => Bytes::Borrowed(&bytes),
+                };
+                ensure!(
+                    field.varies() == wanted.field.varies()
+                        && heap.put(at, slot, extent.coding, &value)?,
+                    Schema,
+                    "the values of {:?} do not fit its new field",
+                    wanted.key
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The values of the leaf `at` in `slots`, in the form that `wanted` stores.
+    fn values_as(&self, at: usize, wanted: &Leaf, slots: &[u32]) -> Result<Vec<u8>> {
         let field = &self.schema().leaves()[at].field;
+        ensure!(!wanted.field.varies(), Schema, "{:?} cannot come to vary in length", wanted.key);
         let bytes = match field.stack == wanted.field.stack {
             true => self.values_at(at, slots, Access::AsStored, 1)?,
             false => self.values_at(at, slots, Access::Runs, field.stack)?,

@@ -64,15 +64,25 @@ impl CreateOptions {
 
     /// An empty buffer that nobody else can find until [`find_or_make`] has named it.
     pub(crate) fn draft(&self, location: &Location) -> Result<Buffer> {
+        let (blueprint, _) = self.blueprint()?;
+        let buffer = Buffer::new(Segment::create(location.clone(), blueprint, self.mode)?)?;
+        buffer.lanes.begin().map(|()| buffer)
+    }
+
+    /// The smallest bound that a buffer of this schema and size can be given.
+    pub(crate) fn least_max_bytes(&self) -> Result<u64> {
+        self.blueprint().map(|(_, least)| least)
+    }
+
+    fn blueprint(&self) -> Result<(Blueprint, u64)> {
         let geometry = Geometry::plan(&self.schema, self.capacity, self.lanes)?;
         ensure!(self.mode <= 0o777, Schema, "the mode {:#o} is no set of permissions", self.mode);
         let schema = &self.schema;
         let mut blueprint =
             Blueprint::new(schema.to_json(), &schema.required_features(), schema.leaves().len());
         geometry.lay_out(schema.has_mutable(), &mut blueprint);
-        values::lay_out(schema, &geometry, self.max_bytes, &mut blueprint)?;
-        let buffer = Buffer::new(Segment::create(location.clone(), blueprint, self.mode)?)?;
-        buffer.lanes.begin().map(|()| buffer)
+        let least = values::lay_out(schema, &geometry, self.max_bytes, &mut blueprint)?;
+        Ok((blueprint, least))
     }
 
     /// Fails unless `existing` has this schema and size.

@@ -10,7 +10,8 @@ use clap::{Args, Parser, Subcommand};
 
 use super::quantity::{bytes, count, duration, interval};
 use crate::{
-    AttachOptions, Buffer, Compression, ExportFormat, LoadOptions, Location, Result, SaveOptions,
+    AttachOptions, Buffer, Codec, Compression, ExportFormat, LoadOptions, Location, Result,
+    SaveOptions,
 };
 
 /// Watch, save and load replay buffers
@@ -191,12 +192,27 @@ pub(super) struct LoadArgs {
     /// Spread the episodes over so many lanes
     #[arg(long, value_name = "N", value_parser = count::<NonZeroUsize>)]
     pub lanes: Option<NonZeroUsize>,
+    /// lossless or jpeg, for the images among the observations; or KEY=CODEC, as often as needed
+    #[arg(long, value_name = "C", value_parser = codec_choice)]
+    pub compression: Vec<(Option<String>, Option<Codec>)>,
+    /// The most memory to take; if the steps need more, the newest are kept
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    pub max_bytes: Option<NonZeroU64>,
     /// If the buffer was loaded from this file before, leave it as it is
     #[arg(long)]
     pub exist_ok: bool,
     /// Add the steps to a buffer that exists
-    #[arg(long, conflicts_with_all = ["capacity", "lanes", "exist_ok"])]
+    #[arg(long, conflicts_with_all = ["capacity", "lanes", "compression", "max_bytes", "exist_ok"])]
     pub append: bool,
+}
+
+/// `jpeg`, `obs/depth=lossless` or `obs/mask=none`.
+fn codec_choice(text: &str) -> crate::Result<(Option<String>, Option<Codec>)> {
+    match text.rsplit_once('=') {
+        None => Ok((None, Some(text.parse()?))),
+        Some((key, "none")) => Ok((Some(key.into()), None)),
+        Some((key, name)) => Ok((Some(key.into()), Some(name.parse()?))),
+    }
 }
 
 #[derive(Args)]

@@ -59,6 +59,8 @@ pub(super) fn record(args: &RecordArgs, console: &Console) -> Result<()> {
 pub(super) fn load(args: &LoadArgs, console: &Console) -> Result<()> {
     let (mut options, file) = (args.input.options().exist_ok(args.exist_ok), &args.input.file);
     (options.capacity, options.lanes) = (args.capacity.map(Into::into), args.lanes.map(Into::into));
+    (options.codecs, options.max_bytes) =
+        (args.compression.clone(), args.max_bytes.map(Into::into));
     let buffer = if args.append {
         let buffer = Buffer::attach(args.name.clone())?;
         options.append(file, &buffer)?;

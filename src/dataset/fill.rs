@@ -2,10 +2,11 @@
 //! is written.
 
 use super::placement::{Placement, Survey};
+use super::source::Bound;
 use super::transfer::Transfer;
 use crate::error::bail;
 use crate::lane::{Inheritance, Owners, Provenance, SourceFile};
-use crate::{Buffer, CreateOptions, Location, Result};
+use crate::{Buffer, CreateOptions, Error, Location, Result, host};
 
 /// A source's own lanes are given up if they would take this many times the rows that its steps need.
 const MOST_WASTE: usize = 8;
@@ -17,8 +18,9 @@ const SHORT_LANE: usize = 256;
 pub(crate) enum Size<'a> {
     /// As the user created it.
     Fixed(&'a CreateOptions),
-    /// With the rows that the newest `steps` need, by default all. The lanes are by default the source's.
-    ToFit { steps: Option<usize>, lanes: Option<usize> },
+    /// With the rows that the newest `steps` need, by default all. The lanes are by default the
+    /// source's. So is `max_bytes`, which is then raised if the steps need more.
+    ToFit { steps: Option<usize>, lanes: Option<usize>, max_bytes: Option<u64> },
 }
 
 /// Makes a buffer at `location` and fills it from a source.
@@ -32,7 +34,20 @@ pub(crate) struct NewBuffer<'a> {
 impl NewBuffer<'_> {
     /// The buffer with its steps. It does not have its name yet.
     pub fn make(self) -> Result<Buffer> {
-        let (buffer, inheritance) = self.filled()?;
+        let mut failures = 0;
+        let (buffer, inheritance) = loop {
+            match (self.filled(failures)?, self.size) {
+                (Some(filled), _) => break filled,
+                (None, Size::ToFit { .. }) => failures += 1,
+                (None, Size::Fixed(options)) => bail!(
+                    NoSpace,
+                    "the steps of {:?} do not all fit in a max_bytes of {}; raise it, or keep only \
+                     the newest with `load` and its max_bytes",
+                    self.transfer.path,
+                    options.max_bytes.unwrap_or(0)
+                ),
+            }
+        };
         let lineage = match self.transfer.source.moment() {
             Some(moment) => moment.restored(inheritance),
             None => buffer.lanes.lineage()?,
@@ -41,12 +56,13 @@ impl NewBuffer<'_> {
         Ok(buffer)
     }
 
-    fn filled(&self) -> Result<(Buffer, Inheritance)> {
+    /// None if `max_bytes` leaves out a step that must be kept. That has happened `failures` times.
+    fn filled(&self, failures: i32) -> Result<Option<(Buffer, Inheritance)>> {
         let (transfer, source) = (self.transfer, self.transfer.source);
         let (own_lanes, steps) = (source.summary().steps.len(), transfer.steps());
         let (capacity, lanes) = match self.size {
             Size::Fixed(options) => (Some(options.capacity), Some(options.lanes)),
-            Size::ToFit { steps, lanes } => (steps, lanes),
+            Size::ToFit { steps, lanes, .. } => (steps, lanes),
         };
         let snapshot = source.snapshot();
         let least = capacity.or(snapshot.map(|it| it.capacity())).unwrap_or(0);
@@ -61,22 +77,31 @@ impl NewBuffer<'_> {
             Size::ToFit { .. } => true,
         };
 
-        if let Some(snapshot) = snapshot.filter(|_| source.summary().schema == *transfer.schema)
+        let may_drop = match self.size {
+            Size::Fixed(_) => !keeps_all,
+            Size::ToFit { max_bytes, .. } => max_bytes.is_some(),
+        };
+        let draft = |lanes, lane_rows| self.draft(lanes, lane_rows, least, failures);
+
+        if let Some(snapshot) = snapshot.filter(|it| it.suits(transfer.schema))
             && keeps_all
             && keeps_lanes
             && fits(snapshot.longest_lane())
         {
-            let buffer = self.draft(own_lanes, snapshot.longest_lane(), least)?;
-            let rows = snapshot.restore(&buffer.values)?;
-            return Ok((buffer, Inheritance::SameIds(rows)));
+            let buffer = draft(own_lanes, snapshot.longest_lane())?;
+            match snapshot.restore(&buffer.values) {
+                Err(Error::NoSpace(_)) if buffer.max_bytes().is_some() && may_drop => {}
+                Err(Error::NoSpace(_)) if buffer.max_bytes().is_some() => return Ok(None),
+                rows => return Ok(Some((buffer, Inheritance::SameIds(rows?)))),
+            }
         }
         // Surveying reads every step once more, so a likely size is tried first.
         let likely = transfer.likely_rows();
         if keeps_all && keeps_lanes && fits(likely) && !is_lopsided(likely) {
-            let buffer = self.draft(own_lanes, likely, least)?;
+            let buffer = draft(own_lanes, likely)?;
             transfer.write(&transfer.whole_lanes(), &buffer)?;
             if buffer.len() == steps {
-                return Ok(self.with_totals(buffer, true));
+                return Ok(Some(self.with_totals(buffer, true)));
             }
         }
         let survey = transfer.survey()?;
@@ -94,19 +119,41 @@ impl NewBuffer<'_> {
                 })
             }
         };
-        let buffer = self.draft(placement.rows.len(), placement.longest_lane(), least)?;
+        let buffer = draft(placement.rows.len(), placement.longest_lane())?;
         transfer.write(&placement, &buffer)?;
-        Ok(self.with_totals(buffer, placement.keeps_lanes))
+        if let Some(max_bytes) = buffer.max_bytes().filter(|_| buffer.len() < placement.steps()) {
+            if !may_drop {
+                return Ok(None);
+            }
+            host::warn(&format!(
+                "a max_bytes of {max_bytes} holds only the newest {} of the {steps} steps of {:?}",
+                buffer.len(),
+                transfer.path
+            ))?;
+        }
+        Ok(Some(self.with_totals(buffer, placement.keeps_lanes)))
     }
 
-    fn draft(&self, lanes: usize, lane_rows: usize, least_rows: usize) -> Result<Buffer> {
-        if let Size::Fixed(options) = self.size {
-            return options.draft(self.location);
-        }
+    fn draft(
+        &self,
+        lanes: usize,
+        lane_rows: usize,
+        least_rows: usize,
+        failures: i32,
+    ) -> Result<Buffer> {
+        let max_bytes = match self.size {
+            Size::Fixed(options) => return options.draft(self.location),
+            Size::ToFit { max_bytes, .. } => max_bytes,
+        };
         let schema = self.transfer.schema;
         let least_lane = if schema.has_episodes() { schema.stack() + 1 } else { 1 };
         let rows = lane_rows.max(least_lane).saturating_mul(lanes).max(least_rows);
-        Buffer::options(schema, rows).lanes(lanes).draft(self.location)
+        let mut options = Buffer::options(schema, rows).lanes(lanes);
+        options.max_bytes = match (max_bytes, self.transfer.source.bound()) {
+            (None, Some(bound)) => Some(carried(bound, options.least_max_bytes()?, failures)),
+            _ => max_bytes,
+        };
+        options.draft(self.location)
     }
 
     /// Adds to the buffer's totals the steps that a snapshot counted and no longer holds.
@@ -119,6 +166,15 @@ impl NewBuffer<'_> {
         };
         (buffer, inheritance)
     }
+}
+
+/// The source's own bound if that may hold its steps, and a larger one after each failure.
+fn carried(Bound { max_bytes, heap_bytes }: Bound, least: u64, failures: i32) -> u64 {
+    if failures == 0 && max_bytes >= least.max(heap_bytes) {
+        return max_bytes;
+    }
+    let heap = heap_bytes.max(max_bytes.saturating_sub(least)).max(4096);
+    least.saturating_add((heap as f64 * 1.125 * 1.25_f64.powi(failures)) as u64)
 }
 
 /// Adds every step to the lanes that have no writer, or fails and changes nothing.

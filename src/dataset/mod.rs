@@ -20,6 +20,6 @@ mod transfer;
 mod tree;
 
 pub(crate) use sink::*;
-pub(crate) use source::{Restorable, StepChunk, StepSource, Summary};
+pub(crate) use source::{Bound, Restorable, StepChunk, StepSource, Summary};
 pub(crate) use transfer::Transfer;
 pub(crate) use tree::*;

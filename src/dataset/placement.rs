@@ -36,6 +36,10 @@ pub(super) struct Placement {
 }
 
 impl Placement {
+    pub fn steps(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.steps.len()).sum()
+    }
+
     pub fn longest_lane(&self) -> usize {
         self.rows.iter().copied().max().unwrap_or(0)
     }

@@ -31,6 +31,14 @@ pub(crate) struct Summary {
     pub left_out: Vec<String>,
 }
 
+/// The bound of the buffer that wrote a source.
+#[derive(Clone, Copy)]
+pub(crate) struct Bound {
+    pub max_bytes: u64,
+    /// What the source's compressed and varying values take, which in a recording may be more.
+    pub heap_bytes: u64,
+}
+
 /// An open file of steps in lanes.
 pub(crate) trait StepSource {
     fn summary(&self) -> &Summary;
@@ -39,6 +47,11 @@ pub(crate) trait StepSource {
     /// as many of the rest as is convenient. Loading asks for a few MB at a time, mostly in order,
     /// and may go through a lane more than once.
     fn read(&self, lane: usize, steps: Range<usize>) -> Result<StepChunk>;
+
+    /// Like [`Self::read`], for a buffer of `target`, whose JPEG fields take a source's JPEGs as they are.
+    fn read_for(&self, lane: usize, steps: Range<usize>, _target: &Schema) -> Result<StepChunk> {
+        self.read(lane, steps)
+    }
 
     /// Divides steps of a lane among the numbered files that hold them, to be read file by file.
     fn by_file(&self, _lane: usize, steps: Range<usize>) -> Vec<(usize, Range<usize>)> {
@@ -50,6 +63,10 @@ pub(crate) trait StepSource {
         None
     }
 
+    fn bound(&self) -> Option<Bound> {
+        None
+    }
+
     fn snapshot(&self) -> Option<&dyn Restorable> {
         None
     }
@@ -57,6 +74,9 @@ pub(crate) trait StepSource {
 
 /// A source that has a buffer's rows and counters, which a new buffer can take as they are.
 pub(crate) trait Restorable {
+    /// Whether `schema` differs from its own at most in how values are stored or shown.
+    fn suits(&self, schema: &Schema) -> bool;
+
     /// The capacity of the buffer that wrote it.
     fn capacity(&self) -> usize;
 

@@ -9,9 +9,11 @@ use super::source::{StepChunk, StepSource, Summary};
 use crate::batch::{memory, same_when_squeezed};
 use crate::error::bail;
 use crate::lane::PRIORITY_EPSILON;
-use crate::schema::{Role, top_key};
+use crate::schema::{Leaf, Role, top_key};
 use crate::write::{Argument, BaseWriter, ChosenEnvs, RowCount, WantedLanes};
-use crate::{Batch, Buffer, Column, Error, FOREVER, Location, Result, Schema, Value, host};
+use crate::{
+    Batch, Buffer, Codec, Column, Error, FOREVER, Field, Location, Result, Schema, Value, host,
+};
 
 /// Small enough to stay in the processor's cache between reading and writing.
 const CHUNK_BYTES: usize = 4 << 20;
@@ -181,8 +183,7 @@ impl Transfer<'_> {
     }
 
     fn write_pieces(self, placement: &Placement, writer: &mut BaseWriter) -> Result<()> {
-        let steps = placement.pieces.iter().map(|piece| piece.steps.len()).sum();
-        let mut progress = self.progress("loading", steps);
+        let mut progress = self.progress("loading", placement.steps());
         self.in_reading_order(placement).into_iter().try_for_each(|piece| {
             let Piece { lane, mut steps, target, start } = piece;
             if start != Start::Continued {
@@ -228,8 +229,8 @@ impl Transfer<'_> {
     ) -> Result<()> {
         let at_once = steps_at_once(&self.source.summary().schema);
         while !steps.is_empty() {
-            let chunk =
-                self.source.read(lane, steps.start..steps.end.min(steps.start + at_once))?;
+            let piece = steps.start..steps.end.min(steps.start + at_once);
+            let chunk = self.source.read_for(lane, piece, self.schema)?;
             let ids = self.extend(writer, env, &self.fitted(chunk.steps)?)?;
             if chunk.cut {
                 cut(writer, env);
@@ -263,6 +264,7 @@ impl Transfer<'_> {
         for (key, mut column) in steps.columns {
             let own = key.strip_prefix("next_").filter(|_| top_key(&key) == "next_obs");
             let field = self.schema.field(&key).or_else(|| self.schema.field(own?));
+            let field = field.filter(|it| !it.has_varying_axis() && column.offsets().is_none());
             if let Some(field) =
                 field.filter(|it| same_when_squeezed(&it.shape, column.row_shape()))
             {
@@ -282,6 +284,15 @@ impl Transfer<'_> {
 
     /// One step, with the older frames that the steps before it would have left in a lane.
     fn with_whole_stacks(self, lane: usize, step: usize) -> Result<StepChunk> {
+        let StepChunk { steps, cut } = self.source.read_for(lane, step..step + 1, self.schema)?;
+        let mut last = self.fitted(steps)?;
+        let own = &self.source.summary().schema;
+        let has_stack =
+            |it: &Leaf| own.field(&it.key).is_some_and(|own| own.stack == it.field.stack);
+        // Our own files give whole stacks.
+        if self.source.moment().is_some() && self.schema.observations().iter().all(has_stack) {
+            return Ok(StepChunk { steps: last, cut });
+        }
         let (scratch, mut writer) = self.scratch(1)?;
         let mut newest = Vec::new();
         let steps = (step + 1).saturating_sub(self.schema.stack())..step + 1;
@@ -290,17 +301,21 @@ impl Transfer<'_> {
             Ok(())
         })?;
         let stacks = scratch.get(&newest)?;
-        let StepChunk { steps, cut } = self.source.read(lane, step..step + 1)?;
-        let mut step = self.fitted(steps)?;
         for key in self.schema.observations().iter().flat_map(|it| [it.key.clone(), it.next_key()])
         {
-            step.insert(&key, stacks.column(&key)?.clone())?;
+            last.insert(&key, stacks.column(&key)?.clone())?;
         }
-        Ok(StepChunk { steps: step, cut })
+        Ok(StepChunk { steps: last, cut })
     }
 
+    /// A small ring. It codes nothing, which would cost time, and under JPEG lose detail twice.
     fn scratch(self, lanes: usize) -> Result<(Buffer, BaseWriter)> {
-        let options = Buffer::options(self.schema, lanes * (2 * self.schema.stack() + 2));
+        let own = &self.source.summary().schema;
+        let is_jpeg = |field: &Field| matches!(field.compression, Some(Codec::Jpeg { .. }));
+        let schema = self.schema.with_each(|Leaf { key, field, .. }| {
+            field.compression.filter(|_| is_jpeg(field) && own.field(key).is_some_and(is_jpeg))
+        })?;
+        let options = Buffer::options(&schema, lanes * (2 * self.schema.stack() + 2));
         let buffer = options.lanes(lanes).create(Location::Temporary)?;
         claim(&buffer, lanes).map(|writer| (buffer, writer))
     }

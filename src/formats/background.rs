@@ -17,7 +17,7 @@ pub(crate) trait Routine {
     /// What was written.
     type Written;
 
-    fn is_due(&self) -> bool;
+    fn is_due(&mut self) -> bool;
 
     /// Writes the next file, if there is anything to put in it.
     fn write(&mut self) -> Result<Option<Self::Written>>;

@@ -13,7 +13,7 @@ use crate::error::{bail, ensure};
 use crate::lane::SourceFile;
 use crate::sample::setters;
 use crate::schema::limits;
-use crate::{Buffer, CreateOptions, Location, Result, Schema};
+use crate::{Buffer, Codec, CreateOptions, Location, Result, Schema};
 
 /// Kinds of data set that are not read, each with a file that tells it.
 const UNREAD_FOLDERS: [(&str, &str); 4] = [
@@ -127,6 +127,9 @@ pub struct FileInfo {
 pub struct LoadOptions {
     pub(crate) capacity: Option<usize>,
     pub(crate) lanes: Option<usize>,
+    pub(crate) max_bytes: Option<u64>,
+    /// Applied in turn: to the fields under a key or, without one, to the images.
+    pub(crate) codecs: Vec<(Option<String>, Option<Codec>)>,
     pub(crate) reading: Reading,
     pub(crate) exist_ok: bool,
 }
@@ -142,8 +145,34 @@ impl LoadOptions {
         capacity(capacity: usize) = Some(capacity);
         /// Spreads the episodes over so many lanes.
         lanes(lanes: usize) = Some(lanes);
+        /// Bounds the buffer's memory. If the steps need more, the newest are kept. By default it is
+        /// the bound of the buffer that wrote the file, raised if the steps need more.
+        max_bytes(bytes: u64) = Some(bytes);
         /// If the name is taken by a buffer that was loaded from this file, attaches to that.
         exist_ok(exist_ok: bool) = exist_ok;
+    }
+
+    /// Compresses the images among the observations, as [`Schema::with_images_compressed`] does.
+    #[must_use]
+    pub fn compression(mut self, compression: Codec) -> Self {
+        self.codecs.push((None, Some(compression)));
+        self
+    }
+
+    /// Gives the fields under `key` this compression, or none, as [`Schema::with_compression`] does.
+    #[must_use]
+    pub fn compression_of(mut self, key: impl Into<String>, compression: Option<Codec>) -> Self {
+        self.codecs.push((Some(key.into()), compression));
+        self
+    }
+
+    /// A file's schema with the compression that was chosen.
+    fn compressed(&self, schema: &Schema) -> Result<Schema> {
+        self.codecs.iter().try_fold(schema.clone(), |schema, choice| match choice {
+            (Some(key), compression) => schema.with_compression(key, *compression),
+            (None, Some(compression)) => schema.with_images_compressed(*compression),
+            (None, None) => Ok(schema),
+        })
     }
 
     /// Says that our key `ours`, such as `obs`, is the dataset or group `theirs` of a flat file.
@@ -164,13 +193,14 @@ impl LoadOptions {
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
         let Summary { format, schema, steps, episodes, left_out } =
             open(path.as_ref(), &self.reading)?.summary().clone();
+        let schema = self.compressed(&schema)?;
         Ok(FileInfo { format, schema, steps, episodes: episodes.iter().sum(), left_out })
     }
 
     /// Makes a buffer from a file. Nobody can attach before it is full, and a failure leaves none.
     pub fn load(&self, path: impl AsRef<Path>, location: impl Into<Location>) -> Result<Buffer> {
         let (path, location) = (path.as_ref(), location.into());
-        let Self { capacity, lanes, ref reading, .. } = *self;
+        let Self { capacity, lanes, max_bytes, ref reading, .. } = *self;
         let most = limits::LANES;
         ensure!(capacity != Some(0), Schema, "capacity is 0; a buffer needs room for a step");
         if let Some(lanes) = lanes.filter(|lanes| !(1..=most).contains(lanes)) {
@@ -178,24 +208,34 @@ impl LoadOptions {
         }
         let accept = |existing: &Buffer| {
             check_source(existing, path, reading, Prefer::Recording)?;
-            self.check_size(existing)
+            match existing.schema().difference(&self.compressed(existing.schema())?) {
+                Some(difference) => Err(differs(existing, difference)),
+                None => self.check_size(existing),
+            }
         };
         find_or_make(&location, self.exist_ok, accept, || {
             let (file, source) = (resume::identify(path, reading)?, open(path, reading)?);
-            let transfer = Transfer { source: &*source, path, schema: &source.summary().schema };
+            let schema = &self.compressed(&source.summary().schema)?;
+            let transfer = Transfer { source: &*source, path, schema };
             transfer.check_fields(false)?;
             let file = SourceFile { capacity, ..file };
-            let size = Size::ToFit { steps: capacity, lanes };
+            let size = Size::ToFit { steps: capacity, lanes, max_bytes };
             NewBuffer { transfer, file, location: &location, size }.make()
         })
     }
 
-    /// Compares an existing buffer with the lanes and the capacity, if the caller gave them.
+    /// Compares an existing buffer with the lanes, the capacity and the bound, if the caller gave them.
     fn check_size(&self, existing: &Buffer) -> Result<()> {
         let asked = existing.lanes.provenance()?.source.and_then(|file| file.capacity);
         let (lanes, rows) = (existing.lanes(), existing.capacity());
         let is_its_own =
             |steps: usize| asked == Some(steps) || steps.div_ceil(lanes) * lanes == rows;
+        if let Some(wanted) = self.max_bytes.filter(|&it| existing.max_bytes() != Some(it)) {
+            return Err(differs(
+                existing,
+                format_args!("it was not given a max_bytes of {wanted}"),
+            ));
+        }
         match (self.lanes, self.capacity) {
             (Some(wanted), _) if wanted != lanes => {
                 Err(differs(existing, format_args!("it has {lanes} lanes, not {wanted}")))
@@ -207,7 +247,8 @@ impl LoadOptions {
         }
     }
 
-    /// Appends a file's steps to the lanes of `buffer` that have no writer. Sizes do not count here.
+    /// Appends a file's steps to the lanes of `buffer` that have no writer. Sizes and
+    /// compression are the buffer's own.
     ///
     /// It overwrites no step, and changes nothing if it fails or is interrupted. Only an empty
     /// buffer takes a file of more steps than its capacity, and keeps the newest.

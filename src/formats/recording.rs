@@ -23,9 +23,11 @@ use crate::formats::{atomic, carrier};
 use crate::lane::{Flags, Lane, Lanes, Lineage, Pins, SavedLane};
 use crate::sample::setters;
 use crate::segment::{FOREVER, Job, Locks, Token, kill_point};
+use crate::values::Values;
 use crate::{Buffer, Result, host};
 
-/// When a recorder writes a file, from [`Recorder::options`]. It also does when half a lane is new.
+/// When a recorder writes a file, from [`Recorder::options`]. It also does when half a lane is
+/// new, in rows or of its share of `max_bytes`.
 #[derive(Clone, Copy, Debug)]
 pub struct RecorderOptions {
     every: Duration,
@@ -142,6 +144,9 @@ struct RecordedLane {
     pinned: u64,
     /// Steps that were lost since the newest file.
     missed: u64,
+    /// What the rows from `row` up to `measured` take of the heap.
+    heap_bytes: u64,
+    measured: u64,
 }
 
 /// The work of a recorder.
@@ -269,23 +274,44 @@ impl Recording {
             ..now
         }
     }
+}
 
-    fn new_rows(&self) -> impl Iterator<Item = u64> {
-        let lanes = self.lanes.iter().zip(&self.cursors);
-        lanes.map(|(lane, cursor)| lane.held().end.saturating_sub(cursor.row))
+impl RecordedLane {
+    /// Adds the heap's bytes of the rows that have come since the last call.
+    fn measure(&mut self, values: &Values, lane: Lane<'_>, end: u64) {
+        const AT_ONCE: u64 = 8192;
+        for first in (self.measured.max(self.row)..end).step_by(AT_ONCE as usize) {
+            let slots = lane.slots(first..end.min(first + AT_ONCE));
+            let slots: Vec<_> = slots.into_iter().flatten().collect();
+            // Writing the file reports a record that cannot be read.
+            let records = values.heap_leaves().filter_map(|leaf| values.records(leaf, &slots).ok());
+            self.heap_bytes += records.flatten().map(|it| it.value.footprint()).sum::<u64>();
+        }
+        self.measured = end;
     }
 }
 
 impl Routine for Recording {
     type Written = (PathBuf, Recorded);
 
-    fn is_due(&self) -> bool {
-        let (all, most) = self.new_rows().fold((0, 0), |(all, most), it| (all + it, it.max(most)));
+    fn is_due(&mut self) -> bool {
+        let header = &self.lanes.segment().header;
+        let (mut bytes, mut is_urgent) = (0_u64, false);
+        for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
+            let end = lane.held().end;
+            let rows @ 1.. = end.saturating_sub(cursor.row) else { continue };
+            is_urgent |= 2 * rows >= self.lanes.lane_capacity();
+            if header.lane_heap_bytes > 0 {
+                cursor.measure(&self.buffer.values, lane, end);
+                // The writer's next bytes may be those of a row that the lane no longer holds.
+                is_urgent |= 2 * cursor.heap_bytes >= header.lane_heap_bytes
+                    || cursor.pinned < lane.unneeded_below();
+            }
+            bytes = bytes.saturating_add(rows.saturating_mul(self.row_bytes) + cursor.heap_bytes);
+        }
+        let is_late = || self.written.elapsed() >= self.options.every;
         self.lanes.segment().has_ended()
-            || all > 0
-                && (2 * most >= self.lanes.lane_capacity()
-                    || all.saturating_mul(self.row_bytes) >= self.options.file_bytes
-                    || self.written.elapsed() >= self.options.every)
+            || bytes > 0 && (is_urgent || bytes >= self.options.file_bytes || is_late())
     }
 
     fn write(&mut self) -> Result<Option<Self::Written>> {
@@ -353,7 +379,7 @@ impl Recording {
                 steps: saved.steps_written,
                 is_joined: cursor.is_joined || saved.steps > 0,
                 pinned: saved.end.saturating_sub(self.lanes.depth()).max(saved.start),
-                missed: 0,
+                ..RecordedLane::default()
             };
             pins.raise(lane, Some(cursor.pinned));
         }

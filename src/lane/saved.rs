@@ -97,11 +97,13 @@ impl Lane<'_> {
 
     /// Rows that can still be committed before a pin at `row` stops the writer.
     pub fn slack(self, row: u64) -> u64 {
-        // Under `max_bytes`, the bytes of a row that is no longer held are the next to be needed.
-        if self.lanes.segment.header.max_bytes != 0 && row < self.unneeded_below() {
-            return 0;
+        let by_slots = (row + self.ring().slots).saturating_sub(self.head.committed.load(Relaxed));
+        let header = &self.lanes.segment.header;
+        if header.max_bytes == 0 || header.lane_heap_bytes == 0 {
+            return by_slots;
         }
-        (row + self.ring().slots).saturating_sub(self.head.committed.load(Relaxed))
+        // Under `max_bytes`, each new row may need the bytes of one of the oldest.
+        by_slots.min(row.saturating_sub(self.unneeded_below()))
     }
 
     /// Sets the counters of a new lane whose rows have been filled. Its open episode is cut.

@@ -14,6 +14,7 @@ use crate::formats::tianshou::settings;
 use crate::{LoadOptions, Result};
 
 #[pyfunction]
+#[expect(clippy::too_many_arguments, reason = "they are those of `stepring.load`")]
 pub(super) fn load(
     #[pyo3(from_py_with = argument)] path: PathBuf,
     name: &Object<'_>,
@@ -22,10 +23,16 @@ pub(super) fn load(
     keys: &Object<'_>,
     episode_length: &Object<'_>,
     exist_ok: bool,
+    #[pyo3(from_py_with = argument)] codecs: Vec<(Option<String>, Option<String>)>,
+    max_bytes: &Object<'_>,
 ) -> Result<PyBuffer> {
     let mut options = reading(keys, episode_length)?.exist_ok(exist_ok);
     options.capacity = optional_count(capacity, "capacity")?;
     options.lanes = optional_count(lanes, "lanes")?;
+    options.max_bytes = optional_count(max_bytes, "max_bytes")?;
+    for (key, name) in codecs {
+        options.codecs.push((key, name.as_deref().map(str::parse).transpose()?));
+    }
     let location = location(name)?;
     long_work(name.py(), || options.load(path, location)).map(PyBuffer)
 }

@@ -47,7 +47,8 @@ impl Schema {
         })
     }
 
-    fn with_each(&self, compression: impl Fn(&Leaf) -> Option<Codec>) -> Result<Self> {
+    /// The same schema with the compression that is chosen for each leaf.
+    pub(crate) fn with_each(&self, compression: impl Fn(&Leaf) -> Option<Codec>) -> Result<Self> {
         let field =
             |leaf: &Leaf| super::Field { compression: compression(leaf), ..leaf.field.clone() };
         Self::build(self.has_episodes(), self.leaves().iter().map(|leaf| (&leaf.key, field(leaf))))

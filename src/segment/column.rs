@@ -93,6 +93,23 @@ impl SharedColumn {
         with_copy!(Baseline, self.width(), |copy| unsafe { copy(source, target, self.width()) });
     }
 
+    /// Stores `values`, which lie end to end, in every `step`th slot from `first` on.
+    pub fn scatter(&self, first: u32, step: usize, values: &[u8]) {
+        let (width, stride) = (self.width(), self.stride());
+        let Some(rows @ 1..) = values.len().checked_div(width) else { return };
+        let (source, target) = (values.as_ptr(), self.address(first, (rows - 1) * step + 1));
+        if step * stride == width {
+            // SAFETY: `address` checked the targets, and `values` is private memory apart from them.
+            return unsafe { Baseline::long(source, target, rows * width) };
+        }
+        with_copy!(Baseline, width, |copy| {
+            for row in 0..rows {
+                // SAFETY: as above, for one of the values.
+                unsafe { copy(source.add(row * width), target.add(row * step * stride), width) }
+            }
+        });
+    }
+
     /// Gives one slot the value of another.
     pub fn copy(&self, from: u32, to: u32) {
         assert_ne!(from, to);

@@ -18,7 +18,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use gather::{Access, Request};
-#[cfg(feature = "hdf5")]
 pub(crate) use heap::HeapRestorer;
 pub(crate) use heap::{Extent, HeapRecord, HeapWriter};
 pub(crate) use packing::lay_out;
@@ -82,6 +81,12 @@ impl Values {
     pub fn put(&self, leaf: usize, slot: u32, value: &[u8]) {
         let field = &self.fields[leaf];
         field.column.set(field.position(slot, 0), value);
+    }
+
+    /// Stores `values`, which lie end to end, in new rows from `first_slot` on.
+    pub fn put_run(&self, leaf: usize, first_slot: u32, values: &[u8]) {
+        let field = &self.fields[leaf];
+        field.column.scatter(field.position(first_slot, 0), field.position(1, 0) as usize, values);
     }
 
     /// For a lane's writer: whether a row that it has filled has this frame of an immutable field.

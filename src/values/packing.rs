@@ -46,13 +46,14 @@ fn may_share_record(leaf: &Leaf) -> bool {
     !leaf.field.mutable && leaf.field.stack == 1
 }
 
-/// Adds the fields' values to the plan of a segment, as its last regions.
+/// Adds the fields' values to the plan of a segment, as its last regions. Gives the least
+/// `max_bytes` that it would have taken.
 pub(crate) fn lay_out(
     schema: &Schema,
     geometry: &Geometry,
     max_bytes: Option<u64>,
     blueprint: &mut Blueprint,
-) -> Result<()> {
+) -> Result<u64> {
     lay_out_columns(schema, geometry.slots(), blueprint);
     let (fixed, lanes) = (blueprint.add_region(0), geometry.lanes() as u64);
     let padding =
@@ -70,7 +71,7 @@ pub(crate) fn lay_out(
     );
     blueprint.header.max_bytes = max_bytes.unwrap_or(0);
     if row_bytes == 0 {
-        return Ok(());
+        return Ok(least);
     }
     let page = HUGE_PAGE as u64;
     let (heap, share) = match max_bytes {
@@ -85,7 +86,7 @@ pub(crate) fn lay_out(
     let header = &mut blueprint.header;
     (header.fixed_bytes, header.heap, header.lane_heap_bytes) = (fixed, heap, share);
     header.file_bytes = heap.saturating_add(lanes * share);
-    Ok(())
+    Ok(least)
 }
 
 /// A draw pays for every cache line and page that it touches, so narrow fields share one record for

@@ -1,9 +1,13 @@
 //! Takes a file's rows in the order in which the lanes give them up, and compresses them later.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::rc::Rc;
 use std::str::FromStr;
+
+use crc32fast::Hasher;
 
 use super::layout::FileColumn;
 use crate::dataset::{ArraySink, CHUNK_BYTES, RowSink, Storage, ranges};
@@ -48,11 +52,19 @@ impl FromStr for Compression {
 pub(super) struct ColumnWriter<'a> {
     path: &'a Path,
     columns: &'a [FileColumn],
-    rows: usize,
-    /// For each column, its array and the byte at which its rows begin in the spool.
-    arrays: Vec<(Box<dyn RowSink>, u64)>,
+    outputs: Vec<ColumnOutput>,
     /// Compressing is slow, so rows wait in this file until the collectors have their slots back.
     spool: Option<File>,
+}
+
+struct ColumnOutput {
+    array: Box<dyn RowSink>,
+    /// The byte at which its rows begin in the spool.
+    spooled_at: u64,
+    /// The row at which each lane begins, and then the number of rows.
+    starts: Rc<[usize]>,
+    /// For each lane, the rows that it has been given, and their checksum.
+    given: Vec<(usize, u32)>,
 }
 
 impl<'a> ColumnWriter<'a> {
@@ -60,16 +72,17 @@ impl<'a> ColumnWriter<'a> {
         output: &dyn ArraySink,
         path: &'a Path,
         columns: &'a [FileColumn],
-        offsets: &[usize],
+        starts: Vec<Rc<[usize]>>,
         compression: Option<Compression>,
     ) -> Result<Self> {
-        let rows = offsets[offsets.len() - 1];
-        let gzip = compression.map(Compression::level).transpose()?;
+        let (lanes, gzip) = (starts[0].len() - 1, compression.map(Compression::level).transpose()?);
         let chunked = columns.iter().filter(|spec| output.needs_chunks(spec.dtype)).count();
         let bytes =
-            (PARTIAL_BYTES / (2 * offsets.len() * chunked.max(1))).clamp(2 << 10, CHUNK_BYTES);
-        let (mut arrays, mut spooled) = (Vec::new(), 0);
-        for FileColumn { name, dtype, row_shape, width, .. } in columns {
+            (PARTIAL_BYTES / (2 * (lanes + 1) * chunked.max(1))).clamp(2 << 10, CHUNK_BYTES);
+        let (mut outputs, mut spooled_at) = (Vec::new(), 0);
+        for (FileColumn { name, dtype, row_shape, width, .. }, starts) in columns.iter().zip(starts)
+        {
+            let rows = starts[lanes];
             let storage = match *width {
                 1.. if gzip.is_some() => Storage::chunked(Some(rows), gzip),
                 1.. if output.needs_chunks(*dtype) => {
@@ -77,45 +90,78 @@ impl<'a> ColumnWriter<'a> {
                 }
                 _ => Storage::Contiguous(rows),
             };
-            arrays.push((output.start(name, (*dtype, row_shape), storage, &[])?, spooled));
-            spooled += (rows * width) as u64;
+            let array = output.start(name, (*dtype, row_shape), storage, &[])?;
+            outputs.push(ColumnOutput { array, spooled_at, starts, given: vec![(0, 0); lanes] });
+            spooled_at += (rows * width) as u64;
         }
         let spool = gzip.map(|_| tempfile::tempfile_in(folder_of(path))).transpose();
         let spool = spool.map_err(|error| cannot_write(path, error))?;
-        Ok(Self { path, columns, rows, arrays, spool })
+        Ok(Self { path, columns, outputs, spool })
     }
 
-    /// Takes rows of a column from `row` on. `bytes` are aligned for its type.
-    pub fn put(&mut self, spec: usize, row: usize, bytes: &[u8]) -> Result<()> {
-        let (array, start) = &mut self.arrays[spec];
-        let at = *start + (row * self.columns[spec].width) as u64;
+    /// The row of a column that a lane fills next, and the bytes of a row.
+    pub fn position(&self, column: usize, lane: usize) -> (usize, usize) {
+        let ColumnOutput { starts, given, .. } = &self.outputs[column];
+        (starts[lane] + given[lane].0, self.columns[column].width)
+    }
+
+    /// Takes a lane's next rows of a column. `bytes` are aligned for its type.
+    pub fn append(&mut self, column: usize, lane: usize, bytes: &[u8]) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let (row, width) = self.position(column, lane);
+        let ColumnOutput { array, spooled_at, starts, given } = &mut self.outputs[column];
+        if row + bytes.len() / width > starts[lane + 1] {
+            return Err(changed(self.path));
+        }
+        let mut hasher = Hasher::new_with_initial(given[lane].1);
+        hasher.update(bytes);
+        given[lane] = (given[lane].0 + bytes.len() / width, hasher.finalize());
         match &self.spool {
-            _ if bytes.is_empty() => Ok(()),
-            Some(spool) => spool.write_all_at(bytes, at).map_err(|it| cannot_write(self.path, it)),
+            Some(spool) => (spool.write_all_at(bytes, *spooled_at + (row * width) as u64))
+                .map_err(|error| cannot_write(self.path, error)),
             None => array.write(row, bytes),
         }
     }
 
-    pub fn finish(self) -> Result<()> {
+    /// Completes every dataset, and gives the checksum of each by its name.
+    pub fn finish(self) -> Result<BTreeMap<String, u32>> {
         let (task, mut bytes) = (format!("compressing {:?}", self.path), Vec::new());
-        let total = self.columns.iter().map(|spec| (self.rows * spec.width) as u64).sum();
-        for ((mut array, start), &FileColumn { width, .. }) in
-            self.arrays.into_iter().zip(self.columns)
+        let length = |output: &ColumnOutput| output.starts[output.given.len()];
+        let outputs = self.outputs.iter().zip(self.columns);
+        let total = outputs.map(|(output, spec)| (length(output) * spec.width) as u64).sum();
+        let mut checksums = BTreeMap::new();
+        for (mut output, FileColumn { name, width, .. }) in
+            self.outputs.into_iter().zip(self.columns)
         {
-            if let Some(spool) = self.spool.as_ref().filter(|_| width > 0) {
+            if *width > 0 && output.given.iter().map(|it| it.0).sum::<usize>() != length(&output) {
+                return Err(changed(self.path));
+            }
+            if let Some(spool) = self.spool.as_ref().filter(|_| *width > 0) {
                 // A chunk at a time, so that a slow level still stops at once when asked to.
-                for rows in ranges(0..self.rows, (CHUNK_BYTES / width).max(1)) {
-                    let at = start + (rows.start * width) as u64;
+                for rows in ranges(0..length(&output), (CHUNK_BYTES / width).max(1)) {
+                    let at = output.spooled_at + (rows.start * width) as u64;
                     bytes.resize(rows.len() * width, 0);
                     spool
                         .read_exact_at(&mut bytes, at)
                         .map_err(|it| cannot_write(self.path, it))?;
-                    array.write(rows.start, &bytes)?;
+                    output.array.write(rows.start, &bytes)?;
                     host::progress(&task, at + bytes.len() as u64, total)?;
                 }
             }
-            array.finish()?;
+            output.array.finish()?;
+            let mut whole = Hasher::new();
+            for (rows, checksum) in output.given {
+                whole.combine(&Hasher::new_with_initial_len(checksum, (rows * width) as u64));
+            }
+            checksums.insert(name.clone(), whole.finalize());
         }
-        Ok(())
+        Ok(checksums)
     }
+}
+
+/// Pinned rows never change, unless something other than a writer alters the buffer's memory.
+fn changed(path: &Path) -> Error {
+    Error::Format(format!("the buffer was damaged while {path:?} was written; restore it"))
 }

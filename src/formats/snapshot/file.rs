@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
 
-use super::layout::{self, FileColumn};
+use super::layout::{self, FileColumn, Length};
 use super::manifest::{CHECKSUM_ATTR, Manifest, TIME_ATTR, agree, damaged};
 use crate::dataset::{Array, ArrayKind, Attr, Group, ranges};
 use crate::formats::carrier;
@@ -21,6 +21,8 @@ pub(crate) struct SnapshotFile {
     pub(crate) columns: Vec<FileColumn>,
     /// The row at which each lane begins, and then the number of rows.
     offsets: Vec<usize>,
+    /// The rows of each dataset.
+    pub(super) lengths: Vec<usize>,
     pub saved_at: f64,
     /// The manifest's checksum, which tells whether a file that is opened again is still the same.
     checksum: Option<u64>,
@@ -41,15 +43,33 @@ impl SnapshotFile {
             _ => 0.0,
         };
         let (columns, offsets) = (layout::columns(&schema), manifest.offsets());
-        let (path, datasets) = (path.into(), RefCell::default());
-        let part = Self { path, manifest, schema, columns, offsets, saved_at, checksum, datasets };
-        part.open_datasets(root).map(|()| part)
+        let (path, lengths, datasets) = (path.into(), Vec::new(), RefCell::default());
+        let mut part = Self {
+            path,
+            manifest,
+            schema,
+            columns,
+            offsets,
+            lengths,
+            saved_at,
+            checksum,
+            datasets,
+        };
+        part.lengths = part.open_datasets(root)?;
+        Ok(part)
     }
 
-    fn open_datasets(&self, root: &Group) -> Result<()> {
+    /// Gives the length of each.
+    fn open_datasets(&self, root: &Group) -> Result<Vec<usize>> {
+        let lanes = self.manifest.lanes.len();
         let datasets = self.columns.iter().map(|spec| {
             let dataset = root.array(&spec.name)?;
-            let shape = [&self.offsets[self.manifest.lanes.len()..], &spec.row_shape].concat();
+            let length = match spec.length {
+                Length::Rows(more) => self.offsets[lanes].saturating_add(more),
+                Length::Lanes(more) => lanes + more,
+                Length::Any => dataset.rows(),
+            };
+            let shape = [&[length], &spec.row_shape[..]].concat();
             if (dataset.kind(), dataset.shape()) != (ArrayKind::Fixed(spec.dtype), &shape) {
                 let FileColumn { name, dtype, .. } = spec;
                 return Err(damaged(&self.path, format_args!("{name:?} is not {dtype}{shape:?}")));
@@ -57,7 +77,7 @@ impl SnapshotFile {
             dataset.verify().map(|()| dataset)
         });
         self.datasets.replace(datasets.collect::<Result<_>>()?);
-        Ok(())
+        Ok(self.datasets.borrow().iter().map(|dataset| dataset.rows()).collect())
     }
 
     /// Gives up its descriptor until [`Self::reopen`].
@@ -71,10 +91,11 @@ impl SnapshotFile {
             return Ok(false);
         }
         let root = carrier::open(&self.path)?;
-        if root.count(CHECKSUM_ATTR)? != self.checksum {
+        if root.count(CHECKSUM_ATTR)? != self.checksum || self.open_datasets(&root)? != self.lengths
+        {
             return Err(self.changed());
         }
-        self.open_datasets(&root).map(|()| true)
+        Ok(true)
     }
 
     pub fn changed(&self) -> Error {
@@ -101,8 +122,28 @@ impl SnapshotFile {
 
     /// Rows of a column, numbered from the start of a lane's saved rows.
     pub fn rows(&self, spec: usize, lane: usize, rows: Range<usize>) -> Result<Column> {
-        self.datasets.borrow()[spec]
-            .read(self.offsets[lane] + rows.start..self.offsets[lane] + rows.end)
+        self.dataset_rows(spec, self.in_file(lane, rows))
+    }
+
+    /// Where these of a lane's saved rows are among those of all lanes.
+    pub(super) fn in_file(&self, lane: usize, rows: Range<usize>) -> Range<usize> {
+        self.offsets[lane] + rows.start..self.offsets[lane] + rows.end
+    }
+
+    pub(super) fn dataset_rows(&self, spec: usize, rows: Range<usize>) -> Result<Column> {
+        self.datasets.borrow()[spec].read(rows)
+    }
+
+    /// The bytes of all datasets.
+    pub fn bytes(&self) -> u64 {
+        let sizes = self.columns.iter().zip(&self.lengths);
+        sizes
+            .fold(0, |sum, (spec, rows)| sum.saturating_add(rows.saturating_mul(spec.width) as u64))
+    }
+
+    /// The mean bytes of a row over all datasets.
+    pub fn row_bytes(&self) -> usize {
+        self.bytes() as usize / self.offsets[self.manifest.lanes.len()].max(1)
     }
 
     pub fn flags(&self, lane: usize, rows: Range<usize>) -> Result<Vec<Flags>> {
@@ -113,11 +154,10 @@ impl SnapshotFile {
     /// Reads every byte, and fails unless all is as it was written.
     pub fn verify(&self) -> Result<()> {
         let datasets = self.datasets.borrow();
-        let (task, rows) = (format!("verifying {:?}", self.path), datasets[0].rows());
-        let (mut done, total) = (0, (rows * layout::row_bytes(&self.columns)) as u64);
+        let (task, mut done, total) = (format!("verifying {:?}", self.path), 0, self.bytes());
         for (at, (spec, dataset)) in self.columns.iter().zip(&*datasets).enumerate() {
             let (mut hasher, mut is_valid) = (Hasher::new(), true);
-            for piece in ranges(0..rows, layout::rows_at_once(spec.width)) {
+            for piece in ranges(0..dataset.rows(), layout::rows_at_once(spec.width)) {
                 let column = dataset.read(piece)?;
                 hasher.update(column.bytes());
                 if at == self.priorities() {
@@ -134,7 +174,8 @@ impl SnapshotFile {
                 ));
             }
         }
-        (0..self.manifest.lanes.len()).try_for_each(|lane| self.verify_flags(lane))
+        (0..self.manifest.lanes.len())
+            .try_for_each(|lane| self.verify_flags(lane).and_then(|()| self.verify_items(lane)))
     }
 
     /// Checksums show that a file is as it was written, and this check that a writer could have

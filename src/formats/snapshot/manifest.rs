@@ -28,6 +28,9 @@ pub(crate) struct Manifest {
     required_features: Vec<String>,
     schema: Box<RawValue>,
     pub lane_capacity: u64,
+    /// The buffer's bound, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_bytes: Option<u64>,
     pub default_priority: f32,
     /// The origin of the lineage.
     pub origin: u64,
@@ -91,6 +94,7 @@ impl Manifest {
             required_features: schema.required_features().into_iter().map(Into::into).collect(),
             schema: RawValue::from_string(schema.to_json()).expect("a schema's JSON is valid"),
             lane_capacity: lanes.lane_capacity(),
+            max_bytes: Some(lanes.segment().header.max_bytes).filter(|&bytes| bytes != 0),
             default_priority: lanes.default_priority(),
             origin: lineage.origin,
             lineage: Some(lineage),
@@ -149,11 +153,7 @@ impl Manifest {
 
     /// The file's row at which each lane begins, and then the number of its rows.
     pub fn offsets(&self) -> Vec<usize> {
-        let ends = self.lanes.iter().scan(0_usize, |end, lane| {
-            *end = end.saturating_add(lane.rows());
-            Some(*end)
-        });
-        std::iter::once(0).chain(ends).collect()
+        super::layout::starts(self.lanes.iter().map(StoredLane::rows))
     }
 }
 

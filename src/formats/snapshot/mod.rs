@@ -5,17 +5,21 @@
 //!
 //! `save` and `snapshotter` pin the rows, and `write` copies them into `columns` and adds the
 //! `manifest`. `file` opens and checks a file, and `folder` finds the newest. `restore` then puts
-//! its rows back as they were, or `source` serves them as steps.
+//! its rows back as they were, or `source` serves them as `transitions`. Compressed and varying
+//! values go through `heap_write` and `heap_read`.
 
 mod columns;
 pub(super) mod file;
 pub(super) mod folder;
+mod heap_read;
+mod heap_write;
 pub(super) mod layout;
 pub(super) mod manifest;
 mod restore;
 mod save;
 mod snapshotter;
 mod source;
+mod transitions;
 pub(super) mod write;
 
 pub use columns::Compression;

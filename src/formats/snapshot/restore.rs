@@ -1,13 +1,38 @@
-//! Putting a snapshot back, row for row, into a new buffer of its own schema and lanes.
+//! Putting a snapshot back, row for row, into a new buffer with its lanes and its fields.
+//!
+//! A field may be stored in another way there. Coded bytes are kept wherever its codec can read them.
+
+use std::mem::discriminant;
+use std::ops::Range;
 
 use super::file::SnapshotFile;
 use super::layout;
 use crate::dataset::{Restorable, ranges};
+use crate::error::ensure;
 use crate::lane::{Lane, Lanes};
-use crate::values::Values;
-use crate::{Result, host};
+use crate::schema::Leaf;
+use crate::values::{HeapRestorer, Values};
+use crate::{DType, Field, Result, Schema, host};
 
 impl Restorable for SnapshotFile {
+    fn suits(&self, schema: &Schema) -> bool {
+        let (own, wanted) = (self.schema.leaves(), schema.leaves());
+        let is_alike = |(own, wanted): (&Leaf, &Leaf)| {
+            let (from, Field { compression, join_axis, max_length, .. }) =
+                (&own.field, &wanted.field);
+            let takes_text = wanted.field.dtype == DType::Str
+                && matches!(from.dtype, DType::Bytes(_))
+                && *from == Field::scalar(from.dtype);
+            let (compression, join_axis) = (*compression, *join_axis);
+            let max_length = from.max_length.map(|most| most.max(max_length.unwrap_or(0)));
+            own.key == wanted.key
+                && (takes_text
+                    || wanted.field == Field { compression, join_axis, max_length, ..from.clone() })
+        };
+        (self.schema.has_episodes(), own.len()) == (schema.has_episodes(), wanted.len())
+            && own.iter().zip(wanted).all(is_alike)
+    }
+
     fn capacity(&self) -> usize {
         self.manifest.lane_capacity as usize * self.manifest.lanes.len()
     }
@@ -18,29 +43,27 @@ impl Restorable for SnapshotFile {
 
     fn restore(&self, values: &Values) -> Result<Vec<u64>> {
         let lanes = &values.lanes;
-        let (task, row_bytes) =
-            (format!("loading {:?}", self.path), layout::row_bytes(&self.columns));
+        let (task, row_bytes) = (format!("loading {:?}", self.path), self.row_bytes());
         let total = (self.manifest.offsets()[lanes.count()] * row_bytes) as u64;
         let mut done = 0;
         for (lane, saved) in lanes.iter().zip(&self.manifest.lanes) {
             let saved = &saved.saved();
-            let mut place = saved.place;
+            let (mut place, mut heap) = (saved.place, HeapRestorer::new(values, lane));
             for rows in ranges(0..saved.rows(), layout::rows_at_once(row_bytes)) {
                 // The file has no values for the oldest row but its frames: no step needs them.
-                let shifted = |spec: usize| -> Result<_> {
+                let shifted = |spec: usize| {
                     let shift = self.columns[spec].shift;
                     let from = rows.start.max(shift);
-                    Ok((from, self.rows(spec, lane.index, from - shift..rows.end - shift)?))
+                    (from, from - shift..rows.end - shift)
                 };
                 for leaf in 0..lanes.schema.leaves().len() {
-                    let (from, column) = shifted(leaf)?;
+                    let (from, own) = shifted(leaf);
                     let slots =
                         lane.slots(saved.start + from as u64..saved.start + rows.end as u64);
-                    for (at, slot) in slots.into_iter().flatten().enumerate() {
-                        values.put(leaf, slot, column.row(at));
-                    }
+                    self.restore_leaf(leaf, lane.index, own, slots, values, &mut heap)?;
                 }
-                let (from, priorities) = shifted(self.priorities())?;
+                let (from, own) = shifted(self.priorities());
+                let priorities = self.rows(self.priorities(), lane.index, own)?;
                 let priorities = priorities.as_slice::<f32>()?;
                 for (at, flags) in rows.clone().zip(self.flags(lane.index, rows.clone())?) {
                     place = if at == 0 { place } else { place.next(flags) };
@@ -80,5 +103,56 @@ impl Restorable for SnapshotFile {
             lanes.lane(lane).credit(steps, episodes);
         }
         lanes.raise_default_priority(self.manifest.default_priority);
+    }
+}
+
+impl SnapshotFile {
+    /// Puts the values of a leaf in these of a lane's saved rows into `slots`.
+    fn restore_leaf(
+        &self,
+        leaf: usize,
+        lane: usize,
+        rows: Range<usize>,
+        slots: [Range<u32>; 2],
+        values: &Values,
+        heap: &mut HeapRestorer<'_>,
+    ) -> Result<()> {
+        let (Leaf { key, field: from, width, .. }, to) =
+            (&self.schema.leaves()[leaf], &values.lanes.schema.leaves()[leaf].field);
+        if rows.is_empty() {
+            return Ok(());
+        } else if !from.is_in_heap() && !to.is_in_heap() {
+            let column = self.rows(leaf, lane, rows)?;
+            let (older, newer) = column.bytes().split_at(slots[0].len() * width);
+            values.put_run(leaf, slots[0].start, older);
+            values.put_run(leaf, slots[1].start, newer);
+            return Ok(());
+        }
+        let mut slots = slots.into_iter().flatten();
+        let codec = |field: &Field| field.compression.as_ref().map(discriminant);
+        if from.is_in_heap() && codec(from) == codec(to) {
+            let mut put = |slot, coding, bytes: &[u8]| match heap.put(leaf, slot, coding, bytes)? {
+                true => Ok(()),
+                false => Err(self.bad_value(leaf)),
+            };
+            if rows.start == 0 {
+                self.with_keyframe_before(leaf, lane, 0, |coding, it| put(None, coding, it))?;
+            }
+            return self.for_each_stored(leaf, lane, rows, |how, it| put(slots.next(), how, it));
+        }
+        self.for_each_decoded(leaf, lane, rows, |mut value| {
+            if let Some(most) = to.max_length {
+                value = &value[..value.iter().rposition(|&byte| byte != 0).map_or(0, |at| at + 1)];
+                ensure!(
+                    value.len() <= most && str::from_utf8(value).is_ok(),
+                    Schema,
+                    "{:?} has a value of {key:?} that is not UTF-8 of up to {most} bytes; raise \
+                     max_length, or keep the field as {}",
+                    self.path,
+                    from.dtype
+                );
+            }
+            slots.next().map_or(Ok(()), |slot| heap.put_plain(leaf, slot, value))
+        })
     }
 }

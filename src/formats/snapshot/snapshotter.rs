@@ -155,7 +155,7 @@ impl Rotation {
 impl Routine for Rotation {
     type Written = PathBuf;
 
-    fn is_due(&self) -> bool {
+    fn is_due(&mut self) -> bool {
         let SnapshotterOptions { every, every_steps, .. } = self.options;
         every.is_some_and(|interval| self.began.elapsed() >= interval)
             || self.buffer.lanes.segment().has_ended()

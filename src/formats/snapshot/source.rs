@@ -9,11 +9,11 @@ use super::file::SnapshotFile;
 use super::folder::{self, PARTS, Prefer};
 use super::layout;
 use super::manifest::is_ours;
-use crate::dataset::{Group, Restorable, StepChunk, StepSource, Summary, ranges};
+use super::transitions::transitions;
+use crate::dataset::{Bound, Group, Restorable, StepChunk, StepSource, Summary, ranges};
 use crate::error::ensure;
 use crate::lane::{Flags, Moment};
-use crate::schema::Role;
-use crate::{Batch, Column, Pad, Result};
+use crate::{Result, Schema};
 
 /// Files of a recording that stay open while it is read.
 const OPEN_PARTS: usize = 32;
@@ -169,9 +169,16 @@ impl StepSource for SnapshotSource {
     }
 
     fn read(&self, lane: usize, steps: Range<usize>) -> Result<StepChunk> {
+        self.read_for(lane, steps, &self.summary.schema)
+    }
+
+    fn read_for(&self, lane: usize, steps: Range<usize>, target: &Schema) -> Result<StepChunk> {
         let runs = &self.runs[lane];
         let at = runs.partition_point(|run| run.steps.end <= steps.start);
         let (run, part) = (&runs[at], self.part(runs[at].part)?);
+        // The caller cannot know how large values of varying length are.
+        let steps =
+            steps.start..steps.end.min(steps.start + layout::rows_at_once(part.row_bytes()));
         let goes_on = runs.get(at + 1).is_some_and(|next| next.continues);
         let saved = &part.manifest.lanes[lane];
         let first = saved.frame_rows();
@@ -206,7 +213,7 @@ impl StepSource for SnapshotSource {
         }
         let bookmark = (steps.start + rows.len(), rows[rows.len() - 1] + 1);
         self.bookmarks.borrow_mut().insert(lane, bookmark);
-        Ok(StepChunk { steps: transitions(part, lane, &rows)?, cut })
+        Ok(StepChunk { steps: transitions(part, lane, &rows, target)?, cut })
     }
 
     fn by_file(&self, lane: usize, steps: Range<usize>) -> Vec<(usize, Range<usize>)> {
@@ -219,56 +226,14 @@ impl StepSource for SnapshotSource {
         self.parts.last().map(SnapshotFile::moment)
     }
 
+    fn bound(&self) -> Option<Bound> {
+        let leaves = 0..self.summary.schema.leaves().len();
+        let sizes = self.parts.iter().flat_map(|it| leaves.clone().map(|at| it.heap_bytes(at)));
+        let heap_bytes = sizes.fold(0, usize::saturating_add) as u64;
+        Some(Bound { max_bytes: self.parts.last()?.manifest.max_bytes?, heap_bytes })
+    }
+
     fn snapshot(&self) -> Option<&dyn Restorable> {
         self.parts.first().filter(|part| part.manifest.recording.is_none()).map(|it| it as _)
     }
-}
-
-/// The steps in these rising rows of a lane's saved rows, with whole stacks.
-fn transitions(part: &SnapshotFile, lane: usize, rows: &[usize]) -> Result<Batch> {
-    let schema = &part.schema;
-    let depth = if schema.has_episodes() { schema.stack() } else { 0 };
-    let span = rows[0].saturating_sub(depth)..rows[rows.len() - 1] + 1;
-    let rows: Vec<_> = rows.iter().map(|row| row - span.start).collect();
-    let flags = part.flags(lane, span.clone())?;
-    let mut batch = Batch::new();
-    for (at, spec) in part.columns.iter().enumerate().take(part.priorities() + 1) {
-        let stored = part.rows(at, lane, span.clone())?;
-        let Some(leaf) = schema.leaves().get(at).filter(|leaf| leaf.role == Role::Obs) else {
-            let own: Vec<_> = rows.iter().map(|row| row.saturating_sub(spec.shift)).collect();
-            batch.insert(&spec.name, stored.take(&own)?)?;
-            continue;
-        };
-        for (key, back) in [(leaf.key.clone(), 1), (leaf.next_key(), 0)] {
-            // Writers take the frames of a joined field on an axis of their own too.
-            let unjoined = crate::Field { join_axis: None, ..leaf.field.clone() };
-            let shape = [&[rows.len()], &unjoined.stacked_shape()[..]].concat();
-            let mut stacks = Column::zeros(spec.dtype, &shape)?;
-            for (at, &row) in rows.iter().enumerate() {
-                let has_frames = back == 1 || !flags[row].intersects(Flags::NO_NEXT);
-                let mut frame = has_frames.then_some(row.saturating_sub(back));
-                for out in stacks.row_mut(at).rchunks_exact_mut(leaf.width.max(1)) {
-                    let Some(own) = frame else { break };
-                    out.copy_from_slice(stored.row(own));
-                    frame = match own == 0 || flags[own].intersects(Flags::HEAD) {
-                        true => frame.filter(|_| leaf.field.pad == Pad::Repeat),
-                        false => Some(own - 1),
-                    };
-                }
-            }
-            batch.insert(&key, stacks)?;
-        }
-    }
-    if schema.has_episodes() {
-        for (key, flag, when) in [
-            ("terminated", Flags::TERMINATED, true),
-            ("truncated", Flags::TRUNCATED, true),
-            ("has_next", Flags::NO_NEXT, false),
-        ] {
-            let values: Vec<_> =
-                rows.iter().map(|&row| flags[row].intersects(flag) == when).collect();
-            batch.insert(key, Column::new(&values)?)?;
-        }
-    }
-    Ok(batch)
 }

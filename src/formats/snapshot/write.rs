@@ -1,11 +1,10 @@
-//! Copying pinned saved_lanes into a file, ahead of the collectors that want their rows back.
+//! Copying pinned rows into a file, ahead of the collectors that want their rows back.
 
 use std::ops::Range;
 use std::path::Path;
 
-use crc32fast::Hasher;
-
 use super::columns::{ColumnWriter, Compression};
+use super::heap_write::HeapCopier;
 use super::layout::{self, Content, FileColumn};
 use super::manifest::{Manifest, StoredLane};
 use crate::dataset::ArraySink;
@@ -31,60 +30,64 @@ pub(crate) fn write(
     let lanes = &values.lanes;
     let (columns, offsets) = (layout::columns(&lanes.schema), manifest.offsets());
     let (rows, row_bytes) = (offsets[manifest.lanes.len()], layout::row_bytes(&columns));
-    let (least, most) = ((LEAST_PIECE_BYTES / row_bytes).max(1), layout::rows_at_once(row_bytes));
-    let staging =
-        columns.iter().map(|spec| Column::unfilled(DType::U8, &[spec.width * most.min(rows)]));
+    // Once a writer has revoked the pins, any other error may come from rows that it overwrote.
+    let check_pins = |pins: &Pins| {
+        ensure!(
+            pins.were_kept(),
+            Timeout,
+            "writing {path:?} held up a collector for max_stall and was given up; use a faster \
+             disk, or raise max_stall"
+        );
+        Ok(())
+    };
+    let heap = HeapCopier::measure(values, &columns, manifest);
+    let mut heap = check_pins(pins).and(heap)?;
+    let staging = columns.iter().map(|spec| {
+        let rows = if spec.is_staged() { layout::rows_at_once(row_bytes).min(rows) } else { 0 };
+        Column::unfilled(DType::U8, &[spec.width * rows])
+    });
     let mut staging = staging.collect::<Result<Vec<_>>>()?;
-    let mut sink = ColumnWriter::new(output, path, &columns, &offsets, compression)?;
+    let mut sink = ColumnWriter::new(output, path, &columns, heap.starts(&offsets), compression)?;
+    heap.begin(&mut sink)?;
 
+    // The mean bytes of a row in each lane.
+    let widths = manifest.lanes.iter().zip(heap.lane_bytes());
+    let widths: Vec<_> = widths.map(|(it, bytes)| row_bytes + bytes / it.rows().max(1)).collect();
+    let total: usize =
+        manifest.lanes.iter().zip(&widths).map(|(it, width)| it.rows() * width).sum();
     let task = format!("saving {path:?}");
-    let mut checksums = vec![0; manifest.lanes.len() * columns.len()];
     let mut next: Vec<_> = manifest.lanes.iter().map(|saved| saved.start).collect();
     let (mut pending, mut done): (Vec<_>, _) = (lanes.iter().map(|lane| (0, lane)).collect(), 0);
-    while done < rows {
+    while done < total {
         pending.retain(|(_, lane)| next[lane.index] < manifest.lanes[lane.index].end);
         pending.iter_mut().for_each(|(slack, lane)| *slack = lane.slack(next[lane.index]));
         pending.sort_by_key(|&(slack, _)| slack);
         // With very many lanes, sorting them again for each piece would cost more than the copy.
         for &(slack, lane) in &pending[..pending.len().div_ceil(16)] {
             let (saved, from) = (&manifest.lanes[lane.index], next[lane.index]);
+            let width = widths[lane.index];
+            let (least, most) = ((LEAST_PIECE_BYTES / width).max(1), layout::rows_at_once(width));
             // A lane whose writer is close gets a small piece, so that the next lane is freed soon.
             let to = saved.end.min(from + slack.clamp(least as u64, most as u64));
             values.read_all_ahead(lane, from..saved.end.min(to + most as u64));
-            PinnedRows::new(lane, saved, from..to).copy_all(values, &columns, &mut staging)?;
-            let own = &mut checksums[lane.index * columns.len()..];
-            for (at, (spec, checksum)) in columns.iter().zip(own).enumerate() {
+            let piece = PinnedRows::new(lane, saved, from..to);
+            piece.copy_all(values, &columns, &mut staging)?;
+            for (at, spec) in columns.iter().enumerate().filter(|(_, spec)| spec.is_staged()) {
                 let bytes = &staging[at].bytes()[..(to - from) as usize * spec.width];
-                let mut hasher = Hasher::new_with_initial(*checksum);
-                hasher.update(bytes);
-                *checksum = hasher.finalize();
-                sink.put(at, offsets[lane.index] + (from - saved.start) as usize, bytes)?;
+                sink.append(at, lane.index, bytes)?;
             }
+            let copied = heap.copy(lane.index, &piece.slots, &mut sink);
             kill_point("save.copied");
-            ensure!(
-                pins.were_kept(),
-                Timeout,
-                "writing {path:?} held up a collector for max_stall and was given up; use a faster \
-                 disk, or raise max_stall"
-            );
+            check_pins(pins).and(copied)?;
             if manifest.recording.is_none() {
                 pins.raise(lane.index, (to < saved.end).then_some(to));
             }
             kill_point("save.raised");
-            (next[lane.index], done) = (to, done + (to - from) as usize);
-            host::progress(&task, (done * row_bytes) as u64, (rows * row_bytes) as u64)?;
+            (next[lane.index], done) = (to, done + (to - from) as usize * width);
+            host::progress(&task, done as u64, total as u64)?;
         }
     }
-    sink.finish()?;
-
-    for (at, spec) in columns.iter().enumerate() {
-        let mut whole = Hasher::new();
-        for (saved, own) in manifest.lanes.iter().zip(checksums.chunks(columns.len())) {
-            let len = (saved.rows() * spec.width) as u64;
-            whole.combine(&Hasher::new_with_initial_len(own[at], len));
-        }
-        manifest.crc32.insert(spec.name.clone(), whole.finalize());
-    }
+    manifest.crc32 = sink.finish()?;
     manifest.write(output)?;
     kill_point("save.described");
     Ok(())
@@ -121,7 +124,7 @@ impl<'a> PinnedRows<'a> {
         staging: &mut [Column],
     ) -> Result<()> {
         let mut requests = Vec::new();
-        for (spec, column) in columns.iter().zip(staging) {
+        for (spec, column) in columns.iter().zip(staging).filter(|(spec, _)| spec.is_staged()) {
             let out = &mut column.bytes_mut()[..self.slots(spec).len() * spec.width];
             match spec.content {
                 Content::Field(leaf) => requests.push(Request::new(leaf, self.slots(spec), out)),
@@ -137,7 +140,7 @@ impl<'a> PinnedRows<'a> {
         let is_step = |at: usize| flags[at].intersects(Flags::STEP);
         let place = |at: usize| -> Place { lanes.place_at(slots[at]) };
         match spec.content {
-            Content::Field(_) => {}
+            Content::Field(_) | Content::Items { .. } | Content::PartOfItems => {}
             Content::Priority => fill(out, |at| lanes.priority_at(slots[at])),
             Content::Flags => fill(out, |at| flags[at].bits()),
             Content::Lane => fill(out, |_| self.lane.index as u16),
@@ -150,6 +153,13 @@ impl<'a> PinnedRows<'a> {
             }
             Content::Flag(flag) => mark(out, |at| flags[at].intersects(flag)),
         }
+    }
+}
+
+impl FileColumn {
+    /// Whether it is copied here, and not by the [`HeapCopier`].
+    fn is_staged(&self) -> bool {
+        !matches!(self.content, Content::Items { .. } | Content::PartOfItems)
     }
 }
 

@@ -3,6 +3,9 @@
 
 pub(crate) mod jpeg;
 pub(crate) mod lossless;
+mod stream;
+
+pub(crate) use stream::FrameDecoder;
 
 /// How one value's bytes are coded. Segments and files keep these numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -8,7 +8,6 @@
 
 mod decode;
 mod record;
-#[cfg(feature = "hdf5")]
 mod restore;
 mod space;
 mod writer;
@@ -16,7 +15,6 @@ mod writer;
 use std::ops::Range;
 
 pub(crate) use record::{Extent, HeapRecord};
-#[cfg(feature = "hdf5")]
 pub(crate) use restore::HeapRestorer;
 pub(crate) use writer::HeapWriter;
 

@@ -31,6 +31,11 @@ impl Extent {
         self.len as usize
     }
 
+    /// How much of the heap it takes.
+    pub fn footprint(self) -> u64 {
+        self.bytes().end - self.offset
+    }
+
     /// The bytes that it takes, with the padding after them.
     #[inline]
     pub(super) fn bytes(self) -> Range<u64> {

@@ -1,5 +1,8 @@
-//! Putting coded values back into a new buffer's heap, byte for byte.
+//! Putting coded values back into a new buffer's heap, byte for byte, or coding them anew.
 
+use std::collections::BTreeMap;
+
+use super::writer::FieldEncoder;
 use super::{ALIGNMENT, Extent, HeapRecord};
 use crate::lane::Lane;
 use crate::values::Values;
@@ -14,11 +17,37 @@ pub(crate) struct HeapRestorer<'a> {
     filled: u64,
     /// The newest of each leaf.
     keyframes: Vec<Extent>,
+    /// Of the leaves that have been given plain values.
+    encoders: BTreeMap<usize, FieldEncoder>,
 }
 
 impl<'a> HeapRestorer<'a> {
     pub fn new(values: &'a Values, lane: Lane<'a>) -> Self {
-        Self { values, lane, filled: 0, keyframes: vec![Extent::default(); values.fields.len()] }
+        let keyframes = vec![Extent::default(); values.fields.len()];
+        Self { values, lane, filled: 0, keyframes, encoders: BTreeMap::new() }
+    }
+
+    #[cfg(feature = "python")]
+    pub fn has_keyframe(&self, leaf: usize) -> bool {
+        self.keyframes[leaf].coding.is_keyframe()
+    }
+
+    /// Stores the next plain value of a leaf of any kind. One that varies must fit its field.
+    pub fn put_plain(&mut self, leaf: usize, slot: u32, value: &[u8]) -> Result<()> {
+        let field = &self.values.lanes.schema.leaves()[leaf].field;
+        if !field.is_in_heap() {
+            self.values.put(leaf, slot, value);
+            return Ok(());
+        }
+        let mut encoder =
+            self.encoders.remove(&leaf).map_or_else(|| FieldEncoder::new(field), Ok)?;
+        // Padding must stay exactly zero, which JPEG does not promise.
+        let is_padding = !field.varies() && value.iter().all(|&byte| byte == 0);
+        let (coding, bytes) = encoder.encode(if is_padding { &[] } else { value });
+        let is_stored = self.put(leaf, Some(slot), coding, bytes)?;
+        assert!(is_stored, "a value is larger than its field allows");
+        self.encoders.insert(leaf, encoder);
+        Ok(())
     }
 
     /// Stores a leaf's next value, in the order of the rows. Without a slot, it is the keyframe of
