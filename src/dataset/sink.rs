@@ -3,6 +3,7 @@
 //! A place is names joined by `/`, and the root is `""`. Groups are made as places need them.
 
 use super::tree::Attr;
+use crate::error::bail;
 use crate::{DType, Result, Value};
 
 /// The usual size of a chunk.
@@ -43,6 +44,11 @@ pub(crate) trait ArraySink {
         storage: Storage,
         attrs: &Attrs,
     ) -> Result<Box<dyn RowSink>>;
+
+    /// Appends to a list of strings, which the first call makes.
+    fn append_texts(&self, place: &str, _texts: &[&str]) -> Result<()> {
+        bail!(Schema, "this kind of file holds no text, such as {place:?}; leave it out")
+    }
 
     /// Whether [`Storage::Contiguous`] is impossible for this type.
     fn needs_chunks(&self, _dtype: DType) -> bool {

@@ -24,9 +24,9 @@ fn step_bytes(schema: &Schema) -> usize {
     8 + schema.leaves().iter().map(|it| it.width * it.field.stack * copies(it.role)).sum::<usize>()
 }
 
-/// How many steps to read or write at once.
-pub(super) fn steps_at_once(schema: &Schema) -> usize {
-    (CHUNK_BYTES / step_bytes(schema)).clamp(1, 1 << 16)
+/// How many steps to read or write at once, if each also has `varying_bytes` that vary in length.
+pub(super) fn steps_at_once(schema: &Schema, varying_bytes: usize) -> usize {
+    (CHUNK_BYTES / (step_bytes(schema) + 2 * varying_bytes)).clamp(1, 1 << 16)
 }
 
 /// Tells the host how many steps of a task are done, and lets it interrupt.
@@ -227,7 +227,7 @@ impl Transfer<'_> {
         env: usize,
         mut written: impl FnMut(&[i64]) -> Result<()>,
     ) -> Result<()> {
-        let at_once = steps_at_once(&self.source.summary().schema);
+        let at_once = steps_at_once(&self.source.summary().schema, 0);
         while !steps.is_empty() {
             let piece = steps.start..steps.end.min(steps.start + at_once);
             let chunk = self.source.read_for(lane, piece, self.schema)?;
@@ -242,7 +242,10 @@ impl Transfer<'_> {
     }
 
     fn extend(self, writer: &mut BaseWriter, env: usize, steps: &Batch) -> Result<Vec<i64>> {
-        let ids = writer.extend_env(env, |input| input.set_argument(Argument::Row, steps.into()));
+        let ids = writer.extend_env(env, |input| {
+            input.has_stored_jpegs = self.source.moment().is_some();
+            input.set_argument(Argument::Row, steps.into())
+        });
         let path = self.path;
         match ids {
             Err(Error::Schema(cause)) if *self.schema == self.source.summary().schema => {

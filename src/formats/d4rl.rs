@@ -2,11 +2,12 @@
 
 use crate::Result;
 use crate::dataset::ArraySink;
-use crate::dataset::export::{GrowingArrays, LastObservations, StepReader, below};
+use crate::dataset::export::{GrowingArrays, LastObservations, StepReader, below, refuse_varying};
 use crate::dataset::import::spelling::is_plain_extra;
 use crate::schema::{Role, is_under, top_key};
 
 pub(super) fn write(steps: &mut StepReader<'_>, output: &dyn ArraySink) -> Result<()> {
+    refuse_varying(steps, "d4rl", true)?;
     let has_successors = steps.last_observations() != LastObservations::None;
     let mut arrays = GrowingArrays::new(output, &[]);
     for leaf in steps.leaves() {

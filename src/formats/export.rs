@@ -51,8 +51,8 @@ impl Buffer {
         self.export_without(path, format, &[] as &[&str])
     }
 
-    /// Like [`Self::export`], but leaves out the extras under the keys in `without` and, if that
-    /// has `next_obs`, the last observation of each episode.
+    /// Like [`Self::export`], but leaves out the extras and the fields of varying length under the
+    /// keys in `without` and, if that has `next_obs`, the last observation of each episode.
     pub fn export_without(
         &self,
         path: impl AsRef<Path>,

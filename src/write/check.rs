@@ -51,6 +51,8 @@ pub(crate) struct CallValues<'p, 'a> {
     /// No priority, one for all rows, or one for each row.
     priorities: SmallVec<[f32; 2]>,
     has_priorities: bool,
+    /// Whether JPEG fields get their frames as a snapshot stores them.
+    pub has_stored_jpegs: bool,
     label_columns: Option<Box<LabelColumns<'a>>>,
     /// The files that the values at these positions were decoded from.
     jpegs: Vec<(usize, JpegFiles<'a>)>,
@@ -67,6 +69,7 @@ impl<'p, 'a> CallValues<'p, 'a> {
             given,
             priorities: SmallVec::new(),
             has_priorities: false,
+            has_stored_jpegs: false,
             label_columns: None,
             jpegs: Vec::new(),
         }
@@ -165,7 +168,8 @@ impl<'p, 'a> CallValues<'p, 'a> {
                 files.shape()
             )
         };
-        let (bytes, stride) = (files.decode(input, frames)?, frames * input.width);
+        let (bytes, stride) =
+            (files.decode(input, frames, self.has_stored_jpegs)?, frames * input.width);
         self.keep(at, GivenValue::Rows { bytes, stride }).map(|()| self.jpegs.push((at, files)))
     }
 

@@ -50,14 +50,25 @@ impl<'a> JpegFiles<'a> {
 
     /// The pixels of every file, of which each row has `frames`. Only decoding shows that a file is
     /// whole, and a writer compares pixels to see whether an observation continues its episode.
-    pub fn decode(&self, input: &InputField, frames: usize) -> Result<Bytes<'static>> {
+    ///
+    /// Frames that come `as_stored` from a snapshot may also be empty, for zeros, or plain pixels.
+    pub fn decode(
+        &self,
+        input: &InputField,
+        frames: usize,
+        as_stored: bool,
+    ) -> Result<Bytes<'static>> {
         let InputField { key, field, width, .. } = input;
         let picture = Picture::of(&field.shape).expect("the schema has checked the shape");
         let (files, mut checkpoints) = (self.shape().iter().product::<usize>(), Checkpoints::new());
         let mut pixels = memory::zeros(files.saturating_mul(*width))?;
         for (at, frame) in pixels.chunks_exact_mut(*width).enumerate() {
             // The zeros before an episode's first frame have no file.
-            if field.pad == Pad::Zero && at % frames < frames - 1 && self.get(at).is_empty() {
+            let is_padding = field.pad == Pad::Zero && at % frames < frames - 1;
+            if (is_padding || as_stored) && self.get(at).is_empty() {
+                continue;
+            } else if as_stored && self.get(at).len() == *width {
+                frame.copy_from_slice(self.get(at));
                 continue;
             }
             jpeg::decode(picture, self.get(at), frame).map_err(|found| {

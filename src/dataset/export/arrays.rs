@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::keys::without;
+use super::keys::{texts, without};
 use super::steps::{LastObservations, StepReader};
 use crate::dataset::{ArraySink, Attrs, CHUNK_BYTES, RowSink, Storage, ranges};
 use crate::error::bail;
@@ -70,6 +70,8 @@ impl<'o> GrowingArray<'o> {
     pub fn finish(self) -> Result<()> {
         if let Some(mut writer) = self.writer {
             return writer.finish();
+        } else if self.field.dtype == DType::Str {
+            return self.output.append_texts(&self.place, &[]);
         }
         let shape = [&[self.rows], &self.field.shape[..]].concat();
         let value = Value::from_bytes(self.field.dtype, &shape, &self.held)?;
@@ -112,7 +114,12 @@ impl<'o> GrowingArrays<'o> {
     }
 
     pub fn append(&mut self, steps: &Batch) -> Result<()> {
-        self.arrays.iter_mut().try_for_each(|(key, array)| array.append(steps.column(key)?))
+        self.arrays.iter_mut().try_for_each(|(key, array)| match steps.column(key)? {
+            column if column.dtype() == DType::Str => {
+                array.output.append_texts(&array.place, &texts(key, column, 0..column.rows())?)
+            }
+            column => array.append(column),
+        })
     }
 
     pub fn append_zeros(&mut self, rows: usize) -> Result<()> {

@@ -1,9 +1,11 @@
 //! Our keys in other libraries' files, and the refusal of what such a file cannot hold.
 
+use std::ops::Range;
+
 use super::steps::StepReader;
-use crate::error::bail;
+use crate::error::{bail, ensure};
 use crate::schema::{Leaf, Role, is_under, top_key};
-use crate::{Result, Schema};
+use crate::{Column, DType, Result, Schema};
 
 /// A key without its first part: empty, or from the first `/` on.
 pub(crate) fn below(key: &str) -> &str {
@@ -35,6 +37,37 @@ pub(crate) fn refuse_text_extras(steps: &StepReader<'_>, library: &str) -> Resul
         ),
         None => Ok(()),
     }
+}
+
+/// Refuses the fields that vary in length, but for text if the format `holds_text`.
+pub(crate) fn refuse_varying(steps: &StepReader<'_>, format: &str, holds_text: bool) -> Result<()> {
+    let is_refused = |it: &&Leaf| it.field.has_varying_axis() || it.field.varies() && !holds_text;
+    let Some(Leaf { key, field, .. }) = steps.leaves().find(is_refused) else { return Ok(()) };
+    let (what, remedy) = match field.dtype {
+        DType::Str => ("text", "export to d4rl or minari"),
+        _ => ("values of varying length", "save a snapshot, which h5py reads"),
+    };
+    let leaving = !matches!(&**key, "obs" | "action");
+    let leaving = leaving.then(|| format!(", or leave it out with {}", without(key)));
+    bail!(
+        Schema,
+        "a {format} file has no place for {what} such as {key:?}; {remedy}{}",
+        leaving.unwrap_or_default()
+    )
+}
+
+/// These rows of a column of text, for HDF5, whose strings end at the first NUL.
+pub(crate) fn texts<'c>(key: &str, column: &'c Column, rows: Range<usize>) -> Result<Vec<&'c str>> {
+    let texts = rows.map(|row| column.text(row)).collect::<Result<Vec<_>>>()?;
+    let key = key.strip_prefix("next_").filter(|key| top_key(key) == "obs").unwrap_or(key);
+    ensure!(
+        !texts.iter().any(|text| text.contains('\0')),
+        Schema,
+        "a text of {key:?} has a NUL character, at which HDF5 would cut it short; save a snapshot, \
+         or leave it out with {}",
+        without(key)
+    );
+    Ok(texts)
 }
 
 pub(crate) fn refuse_nested(schema: &Schema, format: &str, keys: &[&str]) -> Result<()> {

@@ -41,12 +41,19 @@ pub(crate) struct ReadSteps {
 
 impl<'b> StepReader<'b> {
     pub fn new(buffer: &'b Buffer, without: &'b [&'b str], task: String) -> Result<Self> {
+        let leaves = buffer.schema().leaves();
+        let is_named = |leaf: &Leaf| without.iter().any(|key| is_under(&leaf.key, key));
+        let may_go = |leaf: &Leaf| {
+            let has_other = || leaves.iter().any(|it| it.role == leaf.role && !is_named(it));
+            leaf.role == Role::Extra || leaf.field.varies() && has_other()
+        };
         for key in without.iter().filter(|&&key| key != "next_obs") {
-            let is_extra = |leaf: &Leaf| leaf.role == Role::Extra && is_under(&leaf.key, key);
+            let mut named = leaves.iter().filter(|leaf| is_under(&leaf.key, key)).peekable();
             ensure!(
-                buffer.schema().leaves().iter().any(is_extra),
+                named.peek().is_some() && named.all(may_go),
                 Schema,
-                "{key:?} cannot be left out of an export; name an extra of the buffer, or next_obs"
+                "{key:?} cannot be left out of an export; name an extra of the buffer, next_obs, or \
+                 a part of obs or action that varies in length and is not their only one"
             );
         }
         let progress = StepProgress::new(task.clone(), buffer.schema(), buffer.len());
@@ -145,7 +152,10 @@ impl<'b> StepReader<'b> {
             let steps = sample::read_rows(&self.buffer.values, lane.index, *held, rows, &outputs)?;
             Ok(ReadSteps { steps, following, is_newest })
         };
-        scan(self.buffer, lane, steps_at_once(self.schema()), copy, |run| {
+        let (values, own) = (&self.buffer.values, lane.index..lane.index + 1);
+        let varying = values.heap_leaves().filter(|&at| self.schema().leaves()[at].field.varies());
+        let bytes: f64 = varying.filter_map(|at| values.mean_heap_bytes(at, own.clone())).sum();
+        scan(self.buffer, lane, steps_at_once(self.schema(), bytes as usize), copy, |run| {
             self.is_outdated =
                 !self.drops_last_observations() && !run.fits(self.last_observations)?;
             ensure!(!self.is_outdated, Schema, "the buffer's episodes changed during the export");
@@ -173,7 +183,7 @@ fn scan<T>(
         let end = held.end.min(start + at_once as u64);
         let is_step = |&row: &u64| flags(lane, &held, row).intersects(Flags::STEP);
         let rows: Vec<_> = (start..end).filter(is_step).collect();
-        let copied = (!rows.is_empty()).then(|| copy(&held, &rows)).transpose()?;
+        let copied = (!rows.is_empty()).then(|| copy(&held, &rows)).transpose();
         ensure!(
             pins.were_kept(),
             Timeout,
@@ -181,7 +191,7 @@ fn scan<T>(
              write to a faster disk, or pause the collectors"
         );
         pins.raise(lane.index, Some(end.saturating_sub(buffer.lanes.depth()).max(held.start)));
-        copied.map_or(Ok(()), &mut take)?;
+        copied?.map_or(Ok(()), &mut take)?;
     }
     Ok(())
 }

@@ -1,7 +1,9 @@
 //! A flat file for DI-engine's `HDF5Dataset`.
 
 use crate::dataset::ArraySink;
-use crate::dataset::export::{GrowingArrays, StepReader, refuse_nested, refuse_text_extras};
+use crate::dataset::export::{
+    GrowingArrays, StepReader, refuse_nested, refuse_text_extras, refuse_varying,
+};
 use crate::dataset::import::spelling::is_plain_extra;
 use crate::error::ensure;
 use crate::schema::Role;
@@ -12,6 +14,7 @@ use crate::{DType, Result};
 pub(crate) fn write(steps: &mut StepReader<'_>, output: &dyn ArraySink) -> Result<()> {
     refuse_nested(steps.schema(), "ding", &["obs", "action", "reward"])?;
     refuse_text_extras(steps, "DI-engine")?;
+    refuse_varying(steps, "ding", false)?;
     ensure!(!steps.drops_last_observations(), Schema, "a ding file needs next_obs; keep it");
     let mut arrays = GrowingArrays::new(output, &[]);
     for leaf in steps.leaves() {

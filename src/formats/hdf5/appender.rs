@@ -10,8 +10,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rust_hdf5::CreationOrder;
 use rust_hdf5::format::dense_link::build_dense_links;
+use rust_hdf5::format::global_heap::{GlobalHeapCollection, encode_vlen_reference};
 use rust_hdf5::format::messages::attribute::AttributeMessage;
 use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
 use rust_hdf5::format::messages::dataspace::DataspaceMessage;
@@ -26,6 +26,7 @@ use rust_hdf5::format::messages::{
 use rust_hdf5::format::object_header::ObjectHeader;
 use rust_hdf5::format::superblock::SuperblockV2V3;
 use rust_hdf5::format::{FormatContext, UNDEF_ADDR};
+use rust_hdf5::{CreationOrder, DatatypeMessage};
 
 use super::{axes, datatype};
 use crate::formats::atomic::cannot_write;
@@ -49,6 +50,9 @@ pub(crate) struct Hdf5Appender {
 }
 
 impl Hdf5Appender {
+    /// What a dataset of text has for each string: where in the file it lies.
+    pub const TEXT_BYTES: usize = 16;
+
     /// Creates the file at `draft`, which errors call `target`.
     pub fn create(draft: &Path, target: &Path) -> Result<Self> {
         let file = File::create_new(draft).map_err(|error| cannot_write(target, error))?;
@@ -58,13 +62,17 @@ impl Hdf5Appender {
     /// Makes a dataset of zeros. Gives also the offset of its values, for [`Self::write`].
     pub fn dataset(&mut self, dtype: DType, shape: &[usize]) -> Result<(Address, u64)> {
         let shape = axes(shape);
-        let bytes = shape.iter().product::<u64>() * dtype.size() as u64;
+        let (datatype, size) = match dtype {
+            DType::Str => (DatatypeMessage::vlen_string_utf8(), Self::TEXT_BYTES),
+            _ => (datatype(dtype), dtype.size()),
+        };
+        let bytes = shape.iter().product::<u64>() * size as u64;
         let values = self.reserve(bytes);
         let stored_at = if bytes == 0 { UNDEF_ADDR } else { values };
         let layout = DataLayoutMessage::contiguous(LAYOUT_VERSION, stored_at, bytes);
         let dataset = self.object([
             (MSG_DATASPACE, DataspaceMessage::simple(&shape).encode(&SIZES)),
-            (MSG_DATATYPE, datatype(dtype).encode(&SIZES)),
+            (MSG_DATATYPE, datatype.encode(&SIZES)),
             (MSG_FILL_VALUE, FillValueMessage::default().encode()),
             (MSG_DATA_LAYOUT, layout.encode(&SIZES)),
         ])?;
@@ -73,6 +81,26 @@ impl Hdf5Appender {
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.file.write_all_at(bytes, offset).map_err(|error| cannot_write(&self.target, error))
+    }
+
+    /// Like [`Self::write`], for a dataset of text.
+    pub fn write_texts(&mut self, offset: u64, texts: &[&str]) -> Result<()> {
+        // The library takes longer for each string the more a collection has.
+        const IN_A_COLLECTION: usize = 256;
+        let mut references = Vec::new();
+        for texts in texts.chunks(IN_A_COLLECTION) {
+            let (mut collection, address) = (GlobalHeapCollection::new(), self.end);
+            for text in texts {
+                let index =
+                    collection.add_object(text.as_bytes().into()).map_err(|it| self.failure(it))?;
+                let len = text.len() as u32;
+                references.extend(encode_vlen_reference(len, address, index.into(), &SIZES));
+            }
+            let bytes = collection.encode(&SIZES);
+            self.reserve(bytes.len() as u64);
+            self.write(address, &bytes)?;
+        }
+        self.write(offset, &references)
     }
 
     /// Makes a group with counts as attributes. A member with a `/` in its path goes in a subgroup.

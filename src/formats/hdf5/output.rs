@@ -21,6 +21,8 @@ pub(crate) struct Hdf5Sink {
     file: Option<H5File>,
     target: Rc<ErrorPath>,
     groups: RefCell<HashSet<String>>,
+    /// The lists of strings that have been made.
+    texts: RefCell<HashSet<String>>,
 }
 
 /// The path that errors name.
@@ -40,7 +42,7 @@ impl Hdf5Sink {
     pub fn create(temporary: &Path, target: &Path) -> Result<Self> {
         let target = Rc::new(ErrorPath(target.into()));
         let file = target.call(|| H5File::options().no_locking().create(temporary))?;
-        Ok(Self { file: Some(file), target, groups: RefCell::default() })
+        Ok(Self { file: Some(file), target, groups: RefCell::default(), texts: RefCell::default() })
     }
 
     /// Makes the group at `place` and those above it, unless they are there.
@@ -134,6 +136,15 @@ impl ArraySink for Hdf5Sink {
         })?;
         let partial = BTreeMap::new();
         Ok(Box::new(ChunkWriter { dataset, target, shape, row_bytes, chunk_rows, end: 0, partial }))
+    }
+
+    fn append_texts(&self, place: &str, texts: &[&str]) -> Result<()> {
+        const CHUNK_ROWS: u64 = 1024;
+        if self.texts.borrow_mut().insert(place.into()) {
+            self.parent(place)?;
+            self.call(|file| file.create_appendable_vlen_dataset(place, CHUNK_ROWS, None))?;
+        }
+        if texts.is_empty() { Ok(()) } else { self.call(|it| it.append_vlen_strings(place, texts)) }
     }
 
     /// The library writes slices only of the types that it has Rust types for.

@@ -8,7 +8,9 @@ use std::path::Path;
 use serde_json::json;
 
 use super::id;
-use crate::dataset::export::{LastObservations, ReadSteps, StepReader, info_key, refuse_nested};
+use crate::dataset::export::{
+    LastObservations, ReadSteps, StepReader, info_key, refuse_nested, refuse_varying, texts,
+};
 use crate::error::{bail, ensure};
 use crate::formats::atomic::{self, cannot_write};
 use crate::formats::hdf5::{Address, Hdf5Appender};
@@ -20,13 +22,15 @@ const FILES: [&str; 2] = ["main_data.hdf5", "metadata.json"];
 /// Writes the dataset folder `path`. Of one that exists, only Minari's own `data` is replaced.
 pub(crate) fn write(steps: &mut StepReader<'_>, path: &Path) -> Result<()> {
     refuse_nested(steps.schema(), "minari", &["reward"])?;
+    refuse_varying(steps, "minari", true)?;
     ensure!(
         steps.last_observations() == LastObservations::All,
         Schema,
         "Minari needs the last observation of every episode, and some are unknown (`has_next` is \
          false) or were asked to be left out; export to d4rl, which does without them"
     );
-    let text = |leaf: &&Leaf| leaf.role < Role::Reward && !leaf.field.dtype.is_number();
+    let text =
+        |leaf: &&Leaf| leaf.role < Role::Reward && matches!(leaf.field.dtype, DType::Bytes(_));
     if let Some(Leaf { key, .. }) = steps.schema().leaves().iter().find(text) {
         bail!(Schema, "no Minari space holds the bytes of {key:?}; export to d4rl");
     }
@@ -51,7 +55,9 @@ pub(crate) fn write(steps: &mut StepReader<'_>, path: &Path) -> Result<()> {
 }
 
 fn write_files(steps: &mut StepReader<'_>, folder: &Path, path: &Path, id: &str) -> Result<()> {
-    let mut dataset = MinariWriter::new(Hdf5Appender::create(&folder.join(FILES[0]), path)?, steps);
+    let schema = Schema::new(steps.leaves().map(|leaf| (&leaf.key, leaf.field.clone())))?;
+    let file = Hdf5Appender::create(&folder.join(FILES[0]), path)?;
+    let mut dataset = MinariWriter::new(file, &schema, steps);
     for lane in steps.lanes_in_use() {
         steps.each(lane, |mut run| {
             run.truncate_cuts(true)?;
@@ -85,6 +91,8 @@ struct EpisodeArray {
     role: Role,
     /// The least and the greatest value so far, of what becomes a Discrete space.
     bounds: Option<(i64, i64)>,
+    /// The characters so far, of what becomes a Text space.
+    characters: BTreeSet<char>,
     /// Where its next row goes in the file.
     cursor: u64,
 }
@@ -100,14 +108,14 @@ struct MinariWriter<'s> {
 }
 
 impl<'s> MinariWriter<'s> {
-    fn new(file: Hdf5Appender, steps: &StepReader<'s>) -> Self {
-        let schema = steps.schema();
+    /// `schema` has only the fields that go into the file.
+    fn new(file: Hdf5Appender, schema: &'s Schema, steps: &StepReader<'_>) -> Self {
         let fields = steps.leaves().map(|Leaf { key, role, field, .. }| {
             let place = match role {
                 Role::Obs => place_in_space(schema, key, "observations"),
                 Role::Action => place_in_space(schema, key, "actions"),
                 Role::Reward => "rewards".into(),
-                Role::Extra => format!("infos/{}", info_key(schema, key)),
+                Role::Extra => format!("infos/{}", info_key(steps.schema(), key)),
             };
             EpisodeArray::new(key, place, field.clone(), *role)
         });
@@ -128,10 +136,10 @@ impl<'s> MinariWriter<'s> {
             let rows = start..start + following.len();
             (start, self.is_mid_episode) = (rows.end, following.last() != Some(&0));
             for member in &mut self.members {
-                member.copy(run, &member.key.clone(), rows.clone(), &self.file)?;
+                member.copy(run, &member.key.clone(), rows.clone(), &mut self.file)?;
                 if member.role == Role::Obs && !self.is_mid_episode {
                     let key = format!("next_{}", member.key);
-                    member.copy(run, &key, rows.end - 1..rows.end, &self.file)?;
+                    member.copy(run, &key, rows.end - 1..rows.end, &mut self.file)?;
                 }
             }
             crate::host::check()?;
@@ -148,7 +156,8 @@ impl<'s> MinariWriter<'s> {
             let shape = [&[rows], &field.shape[..]].concat();
             let (dataset, values) = self.file.dataset(field.dtype, &shape)?;
             // A buffer does not keep the reset's info, so that row stays zero.
-            *cursor = values + if *role == Role::Extra { field.width() as u64 } else { 0 };
+            let row_bytes = if field.varies() { Hdf5Appender::TEXT_BYTES } else { field.width() };
+            *cursor = values + if *role == Role::Extra { row_bytes as u64 } else { 0 };
             datasets.push((place.as_str(), dataset));
         }
         let id = self.episodes.len();
@@ -182,7 +191,7 @@ impl EpisodeArray {
         let is_scalar = field.shape.is_empty();
         let is_discrete = role < Role::Reward && field.dtype == DType::I64 && is_scalar;
         let bounds = is_discrete.then_some((0, 0));
-        Self { key: key.into(), place, field, role, bounds, cursor: 0 }
+        Self { key: key.into(), place, field, role, bounds, characters: BTreeSet::new(), cursor: 0 }
     }
 
     fn is_image(&self) -> bool {
@@ -196,9 +205,18 @@ impl EpisodeArray {
         run: &ReadSteps,
         key: &str,
         rows: Range<usize>,
-        file: &Hdf5Appender,
+        file: &mut Hdf5Appender,
     ) -> Result<()> {
         let column = run.steps.column(key)?;
+        if self.field.dtype == DType::Str {
+            let texts = texts(key, column, rows)?;
+            if self.role < Role::Reward {
+                self.characters.extend(texts.iter().flat_map(|text| text.chars()));
+            }
+            file.write_texts(self.cursor, &texts)?;
+            self.cursor += (texts.len() * Hdf5Appender::TEXT_BYTES) as u64;
+            return Ok(());
+        }
         if let Some((least, greatest)) = &mut self.bounds {
             for &value in &column.as_slice::<i64>()?[rows.clone()] {
                 (*least, *greatest) = (value.min(*least), value.max(*greatest));
@@ -216,6 +234,11 @@ impl EpisodeArray {
 
     /// A schema has no bounds, so a Box spans its type.
     fn space(&self) -> String {
+        if let Some(most) = self.field.max_length {
+            let charset = String::from_iter(&self.characters);
+            return json!({"type": "Text", "max_length": most, "min_length": 0, "charset": charset})
+                .to_string();
+        }
         let count = |(least, greatest): (i64, i64)| {
             Some((least, greatest.checked_sub(least)?.checked_add(1)?))
         };

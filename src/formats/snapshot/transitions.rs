@@ -6,7 +6,6 @@ use super::file::SnapshotFile;
 use crate::batch::memory;
 use crate::lane::Flags;
 use crate::schema::{Leaf, Role};
-use crate::values::codec::Coding;
 use crate::{Batch, Codec, Column, DType, Field, Pad, Result, Schema};
 
 /// The steps in these rising rows of a lane's saved rows, with whole stacks along an axis of their
@@ -70,20 +69,18 @@ fn column(
     let takes_jpeg =
         |it: &Field| is_jpeg(it) && (&it.shape, it.stack) == (&field.shape, field.stack);
     if field.varies() || is_jpeg(field) && target.is_some_and(takes_jpeg) {
-        let (mut bytes, mut items, mut has_raw) = (Vec::new(), Vec::new(), false);
-        part.for_each_stored(leaf, lane, rows.clone(), |coding, value| {
+        let (mut bytes, mut items) = (Vec::new(), Vec::new());
+        part.for_each_stored(leaf, lane, rows.clone(), |_, value| {
             memory::reserve(&mut bytes, value.len())?;
             items.push(bytes.len()..bytes.len() + value.len());
             bytes.extend_from_slice(value);
-            has_raw |= coding == Coding::Raw;
             Ok(())
         })?;
         let items = items.iter().map(|item| &bytes[item.clone()]);
-        if field.varies() {
-            return Column::of_items(field.dtype, &shape, field.shape.len(), items);
-        } else if !has_raw {
-            return Column::of_items(DType::U8, &[rows.len()], 0, items);
-        }
+        return match field.varies() {
+            true => Column::of_items(field.dtype, &shape, field.shape.len(), items),
+            false => Column::of_items(DType::U8, &[rows.len()], 0, items),
+        };
     }
     let (mut frames, mut row) = (Column::unfilled(field.dtype, &shape)?, 0);
     part.for_each_decoded(leaf, lane, rows, |frame| {

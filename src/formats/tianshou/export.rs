@@ -8,7 +8,7 @@ use super::sum_tree::TianshouTree;
 use super::{EXPORTED_SIZE, TAG};
 use crate::dataset::export::{
     GrowingArray, GrowingArrays, LastObservations, ReadSteps, StepReader, below, info_key,
-    refuse_nested, refuse_text_extras, without,
+    refuse_nested, refuse_text_extras, refuse_varying, without,
 };
 use crate::dataset::{ArraySink, Attr, ranges};
 use crate::error::ensure;
@@ -31,6 +31,7 @@ pub(crate) fn write(
     let stack = if as_frames { common_stack(schema)? } else { 1 };
     // Tianshou's next `add` would put None in a column of text, and its trainer stops at any None.
     refuse_text_extras(steps, "Tianshou")?;
+    refuse_varying(steps, "tianshou", false)?;
     ensure!(
         steps.last_observations() != LastObservations::Some,
         Schema,

@@ -11,7 +11,7 @@ use crate::schema::{Leaf, Picture, Role};
 use crate::segment::{Locks, Wait, kill_point};
 use crate::values::Values;
 use crate::values::codec::{Coding, jpeg, lossless};
-use crate::{Codec, Error, Result};
+use crate::{Codec, Error, Field, Result};
 
 /// The most frames that one keyframe serves.
 const LONGEST_GROUP: usize = 256;
@@ -36,15 +36,30 @@ struct FieldWriter {
     recent: VecDeque<Vec<u8>>,
 }
 
-enum FieldEncoder {
+pub(super) enum FieldEncoder {
     None,
     Lossless(Box<lossless::Encoder>),
     Jpeg(jpeg::Encoder),
 }
 
 impl FieldEncoder {
+    pub fn new(field: &Field) -> Result<Self> {
+        Ok(match (field.compression, Picture::of(&field.shape)) {
+            (Some(Codec::Jpeg { quality }), Some(picture)) => {
+                Self::Jpeg(jpeg::Encoder::new(picture, quality))
+            }
+            (Some(_), _) => Self::Lossless(
+                lossless::Encoder::new(field.width(), LONGEST_GROUP)
+                    .map(Box::new)
+                    .map_err(|_| memory::no_memory::<u8>(field.width()))?,
+            ),
+            (None, _) => Self::None,
+        })
+    }
+
+    /// Codes the next value. An empty one stands for a frame of zeros.
     #[inline]
-    fn encode<'a>(&'a mut self, value: &'a [u8]) -> (Coding, &'a [u8]) {
+    pub fn encode<'a>(&'a mut self, value: &'a [u8]) -> (Coding, &'a [u8]) {
         match self {
             _ if value.is_empty() => (Coding::Zeros, value),
             Self::None => (Coding::Raw, value),
@@ -58,17 +73,7 @@ impl FieldEncoder {
 
 impl FieldWriter {
     fn new(Leaf { field, role, width, .. }: &Leaf) -> Result<Self> {
-        let encoder = match (field.compression, Picture::of(&field.shape)) {
-            (Some(Codec::Jpeg { quality }), Some(picture)) => {
-                FieldEncoder::Jpeg(jpeg::Encoder::new(picture, quality))
-            }
-            (Some(_), _) => FieldEncoder::Lossless(
-                lossless::Encoder::new(*width, LONGEST_GROUP)
-                    .map(Box::new)
-                    .map_err(|_| memory::no_memory::<u8>(*width))?,
-            ),
-            (None, _) => FieldEncoder::None,
-        };
+        let encoder = FieldEncoder::new(field)?;
         let frames = if *role == Role::Obs { field.stack } else { 0 };
         let recent = (0..frames).map(|_| memory::with_capacity(*width)).collect::<Result<_>>()?;
         Ok(Self { encoder, keyframe: None, recent })
@@ -147,7 +152,7 @@ impl HeapWriter {
         // Only when the plain bytes would not fit is it worth coding them twice.
         let (mut coded, mut checkpoints) = (0, Checkpoints::new());
         for leaf in values.heap_leaves() {
-            let mut encoder = FieldWriter::new(&lanes.schema.leaves()[leaf])?.encoder;
+            let mut encoder = FieldEncoder::new(&lanes.schema.leaves()[leaf].field)?;
             for value in given(leaf) {
                 coded += padded(encoder.encode(value).1);
                 checkpoints.after(value.len())?;
@@ -233,7 +238,7 @@ impl HeapWriter {
         let has_keyframes = matches!(field.encoder, FieldEncoder::Lossless(_));
         let is_jpeg = matches!(field.encoder, FieldEncoder::Jpeg(_)) && !value.is_empty();
         let (coding, bytes) = match is_jpeg.then(|| given_jpeg(value)).flatten() {
-            Some(file) if file.len() <= value.len() => (Coding::Jpeg, file),
+            Some(file) if (1..value.len()).contains(&file.len()) => (Coding::Jpeg, file),
             // Its pixels lose nothing more, and only their size has been reserved.
             Some(_) => (Coding::Raw, value),
             None => field.encoder.encode(value),
