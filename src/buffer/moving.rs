@@ -53,7 +53,7 @@ impl Buffer {
             let totals = rewards.map(|at| {
                 Ok(reward_sum(&leaves[at], &self.values_at(at, &slots, Access::AsStored, 1)?))
             });
-            writer.continue_episode(lane.index, newest, totals.sum::<Result<f64>>()?);
+            writer.continue_episode(lane.index, newest, totals.sum::<Result<f64>>()?)?;
         }
         Ok(writer)
     }

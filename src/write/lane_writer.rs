@@ -120,9 +120,15 @@ impl LaneWriter {
 
     /// Goes on with the episode of the lane's newest step, which has this place.
     #[cfg(feature = "python")]
-    pub fn continue_episode(&mut self, newest: Place, total_reward: f64) {
+    pub fn continue_episode(
+        &mut self,
+        values: &Values,
+        newest: Place,
+        total_reward: f64,
+    ) -> Result<()> {
         (self.state, self.total_reward) = (EpisodeState::Open, total_reward);
         self.place = Place { step: newest.step + 1, ..newest };
+        self.heap.iter_mut().try_for_each(|heap| heap.recall(values))
     }
 
     fn close_episode(&mut self, state: EpisodeState) {
@@ -248,9 +254,10 @@ impl LaneWriter {
         let lanes = &*values.lanes;
         let (leaf, lane) = (&lanes.schema.leaves()[at], lanes.lane(self.appender.lane));
         let rows = self.place.lead + self.place.step;
-        let recent = |back: u64| self.heap.as_ref()?.recent(at, back as usize - 1);
+        let was_given =
+            |back: u64, frame| self.heap.as_ref()?.was_given(values, at, back as usize - 1, frame);
         if leaf.field.varies() {
-            return recent(1) == Some(frames);
+            return was_given(1, frames) == Some(true);
         }
         (1..).zip(frames.rchunks_exact(leaf.width.max(1))).all(|(back, frame)| {
             if back > rows && leaf.field.pad == Pad::Zero {
@@ -258,7 +265,7 @@ impl LaneWriter {
             }
             let back = back.min(rows);
             let stored = || values.equals(at, lane.slot(self.appender.next_row() - back), frame);
-            recent(back).map_or_else(stored, |given| given == frame)
+            was_given(back, frame).unwrap_or_else(stored)
         })
     }
 }

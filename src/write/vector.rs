@@ -103,8 +103,14 @@ impl VectorWriter {
     }
 
     #[cfg(feature = "python")]
-    pub(crate) fn continue_episode(&mut self, env: usize, newest: crate::lane::Place, total: f64) {
-        self.base.claim.writers[env].continue_episode(newest, total);
+    pub(crate) fn continue_episode(
+        &mut self,
+        env: usize,
+        newest: crate::lane::Place,
+        total: f64,
+    ) -> Result<()> {
+        let claim = &mut self.base.claim;
+        claim.writers[env].continue_episode(&claim.values, newest, total)
     }
 
     pub(crate) fn reset_with<'a>(

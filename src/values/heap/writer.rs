@@ -34,6 +34,8 @@ struct FieldWriter {
     keyframe: Option<Extent>,
     /// An observation's last stack as it was given, newest first. The heap may have it only as JPEG.
     recent: VecDeque<Vec<u8>>,
+    /// How many of the oldest of those were read back from the heap instead.
+    recalled: usize,
 }
 
 pub(super) enum FieldEncoder {
@@ -76,7 +78,7 @@ impl FieldWriter {
         let encoder = FieldEncoder::new(field)?;
         let frames = if *role == Role::Obs { field.stack } else { 0 };
         let recent = (0..frames).map(|_| memory::with_capacity(*width)).collect::<Result<_>>()?;
-        Ok(Self { encoder, keyframe: None, recent })
+        Ok(Self { encoder, keyframe: None, recent, recalled: 0 })
     }
 }
 
@@ -234,6 +236,7 @@ impl HeapWriter {
             value.clone_into(&mut copy);
             copy.resize(value.len().max(width), 0);
             field.recent.push_front(copy);
+            field.recalled = field.recalled.saturating_sub(1);
         }
         let has_keyframes = matches!(field.encoder, FieldEncoder::Lossless(_));
         let is_jpeg = matches!(field.encoder, FieldEncoder::Jpeg(_)) && !value.is_empty();
@@ -275,11 +278,57 @@ impl HeapWriter {
         }
     }
 
-    /// What was given for an observation so many rows before the newest. None for one in a column.
+    /// Whether `frame` was given for an observation so many rows before the newest. None for one
+    /// in a column.
     #[inline]
-    pub fn recent(&self, leaf: usize, rows_back: usize) -> Option<&[u8]> {
-        self.fields[leaf].as_ref()?.recent.get(rows_back).map(Vec::as_slice)
+    pub fn was_given(
+        &self,
+        values: &Values,
+        leaf: usize,
+        back: usize,
+        frame: &[u8],
+    ) -> Option<bool> {
+        let FieldWriter { recent, recalled, .. } = self.fields[leaf].as_ref()?;
+        let (own, field) = (recent.get(back)?, &values.lanes.schema.leaves()[leaf].field);
+        Some(own == frame || back + recalled >= recent.len() && comes_back_as(field, frame, own))
     }
+
+    /// Reads the newest observations back, to go on with an episode that another writer began.
+    #[cfg(feature = "python")]
+    pub fn recall(&mut self, values: &Values) -> Result<()> {
+        use crate::values::{Access, Request};
+        let held = values.lanes.lane(self.lane).held();
+        for (leaf, field) in self.fields.iter_mut().enumerate() {
+            let Some(FieldWriter { recent, recalled, .. }) = field else { continue };
+            let described = &values.lanes.schema.leaves()[leaf];
+            *recalled = recent.len();
+            for (frame, row) in recent.iter_mut().zip((held.start..held.end).rev()) {
+                let slots = [held.slot(row)];
+                if described.field.varies() {
+                    let extent = values.records(leaf, &slots)?[0].value;
+                    *frame = memory::zeros(extent.len())?;
+                    values.copy_extents(std::iter::once(extent), frame);
+                } else {
+                    frame.resize(described.width, 0);
+                    values.gather(&mut [Request::new(leaf, &slots, frame)], Access::AsStored)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether `field` is JPEG, and would give back `stored` if it were given `frame`.
+#[cold]
+fn comes_back_as(field: &Field, frame: &[u8], stored: &[u8]) -> bool {
+    let (Some(Codec::Jpeg { quality }), Some(picture)) =
+        (field.compression, Picture::of(&field.shape))
+    else {
+        return false;
+    };
+    let (mut encoder, mut pixels) = (jpeg::Encoder::new(picture, quality), frame.to_vec());
+    encoder.encode(frame).is_some_and(|file| jpeg::decode(picture, file, &mut pixels).is_ok())
+        && pixels == stored
 }
 
 /// Works out from a lane's records which bytes of its heap are in use.
