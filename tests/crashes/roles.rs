@@ -143,6 +143,7 @@ fn collect(stage: &Stage, lane: usize, again: Again<'_>) -> Result<()> {
     let first = audit(stage, lane)? + 1;
     stage.set(Score::Acknowledged(lane), first - 1);
     let (mut stamp, mut frame) = (stage.add(Score::Serial, 1) << 40, vec![0; stage.width()]);
+    let has_trails = stage.buffer.schema().field("trail").is_some();
     for ordinal in first.. {
         if ordinal == first || is_last(stamp) {
             stamp = (stamp | 0xff) + 1;
@@ -152,7 +153,8 @@ fn collect(stage: &Stage, lane: usize, again: Again<'_>) -> Result<()> {
         stamp += 1;
         frame.fill(stamp);
         let step = Step::new(stamp, &frame, step_of(stamp) as f32, is_last(stamp), false);
-        writer.step(step.extra("ordinal", ordinal))?;
+        let (step, trail) = (step.extra("ordinal", ordinal), stamps::trail(stamp));
+        writer.step(if has_trails { step.extra("trail", &trail) } else { step })?;
         stage.set(Score::Acknowledged(lane), ordinal);
         if ordinal == first {
             stage.set(Score::Resumed(lane), microseconds());
@@ -204,6 +206,9 @@ fn leased_stamps(lease: &Lease) -> Result<Vec<u64>> {
         let (obs, stamp) =
             (lease.view::<u64>(item, "obs")?, lease.view::<u64>(item, "action")?.sum());
         assert!(is_stack(obs.as_slice().unwrap(), stamp - 1), "{obs:x} is torn");
+        let trail =
+            lease.view::<u64>(item, "trail").map(|it| it.iter().copied().collect::<Vec<_>>());
+        assert!(!lease.keys().any(|key| key == "trail") || trail? == stamps::trail(stamp));
         Ok(stamp)
     });
     stamps.collect()

@@ -4,18 +4,26 @@
 
 use stepring::{Batch, Codec, DType, Field, Pad, Schema};
 
+const LONGEST_TRAIL: usize = 12;
+
 pub fn schema(width: usize, has_heap: bool) -> Schema {
     let (words, word) = (Field::new([width], DType::U64), Field::scalar(DType::U64));
     let obs = words.clone().stacked(2, Pad::Repeat);
-    Schema::new([
+    let trail = has_heap.then(|| ("trail", word.clone().varying(LONGEST_TRAIL)));
+    let fields = [
         ("obs", if has_heap { obs.compressed(Codec::Lossless) } else { obs }),
         ("action", word.clone()),
         // How many steps its lane has had, with this one.
         ("ordinal", word.clone()),
         ("latent", words.mutable()),
         ("tag", word.mutable()),
-    ])
-    .unwrap()
+    ];
+    Schema::new(fields.into_iter().chain(trail)).unwrap()
+}
+
+/// A step's value of varying length.
+pub fn trail(stamp: u64) -> Vec<u64> {
+    vec![stamp; (stamp as usize * 5 + (stamp >> 8) as usize) % (LONGEST_TRAIL + 1)]
 }
 
 pub fn step_of(stamp: u64) -> u64 {
@@ -57,7 +65,7 @@ fn check_steps(batch: &Batch, n_step: u64, is_of_one_update: bool) -> u64 {
     let terminated = batch.column("terminated").unwrap().bytes();
     let (ids, shape) = (batch.ids().unwrap(), batch.column("id").unwrap().shape());
     let (width, length) = (latents.len() / ids.len().max(1), shape.get(1).map_or(1, |&it| it));
-    let mut checked = 0;
+    let (trails, mut checked) = (batch.column("trail").ok(), 0);
     for at in (0..ids.len()).filter(|&at| ids[at] >= 0) {
         let stack = 2 * width * at..2 * width * (at + 1);
         let (stamp, last, tag) = (actions[at], next_obs[stack.end - 1], tags[at]);
@@ -72,6 +80,7 @@ fn check_steps(batch: &Batch, n_step: u64, is_of_one_update: bool) -> u64 {
             && (terminated[at] != 0) == is_last(last)
             && [tag, latent[0]].iter().all(|&tag| tag == 0 || tag >> 8 == stamp)
             && is_all(latent, if is_of_one_update { tag } else { latent[0] })
+            && trails.is_none_or(|it| it.item::<u64>(at).unwrap().iter().eq(&trail(stamp)))
             && follows();
         assert!(
             whole,

@@ -153,7 +153,9 @@ fn write_pictures(buffer: &Buffer, steps: u8) -> Result<()> {
         if step % 7 == 0 {
             writer.reset(picture.clone())?;
         }
-        writer.step(Step::new(step, picture, 1_f32, false, false))?;
+        let tokens = vec![u32::from(step); usize::from(step % 11)];
+        let step = Step::new(&tokens, picture, 1_f32, false, false).extra("note", "ünï");
+        writer.step(step.extra("photo", Value::from_bytes(DType::U8, &[24, 24], &[77; 576])?))?;
     }
     Ok(())
 }
@@ -161,10 +163,16 @@ fn write_pictures(buffer: &Buffer, steps: u8) -> Result<()> {
 /// The bytes of two buffers whose heaps have wrapped, one of them bounded, without their holes.
 static HEAPS: LazyLock<[(Vec<u8>, u64); 2]> = LazyLock::new(|| {
     let obs = Field::new([16, 16], DType::U8).stacked(2, Pad::Zero).compressed(Codec::Lossless);
-    let schema = Schema::new([("obs", obs), ("action", Field::scalar(DType::U8))]).unwrap();
-    let options = Buffer::options(&schema, 40);
+    let schema = Schema::new([
+        ("obs", obs),
+        ("action", Field::scalar(DType::U32).varying(10)),
+        ("note", Field::text(9)),
+        ("photo", Field::new([24, 24], DType::U8).compressed(Codec::JPEG)),
+    ])
+    .unwrap();
+    let options = Buffer::options(&schema, 60);
     let fixed = options.create(Location::Temporary).unwrap().nbytes() as u64;
-    [options.clone(), options.max_bytes(fixed + 6000)].map(|options| {
+    [options.clone(), options.max_bytes(fixed + 17_000)].map(|options| {
         let folder = tempfile::tempdir_in("/dev/shm").unwrap();
         let path = folder.path().join("buffer");
         write_pictures(&options.create(&*path).unwrap(), 250).unwrap();
@@ -194,8 +202,12 @@ pub fn heap(input: &[u8]) {
         let buffer = Buffer::attach(path)?;
         let mut sampler = buffer.sampler().seed(0).build()?;
         for _ in 0..2 {
-            let _ =
-                (buffer.read(), sampler.sample(4), sampler.lease(1, NOW).map(drop), buffer.stats());
+            let _ = (
+                buffer.read(),
+                sampler.sample(4),
+                sampler.lease(1, NOW).map(|lease| lease.view::<u32>(0, "action").map(drop)),
+                buffer.stats(),
+            );
             let _ = write_pictures(&buffer, 12);
         }
         Ok(())
