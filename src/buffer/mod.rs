@@ -220,6 +220,16 @@ impl Buffer {
         sample::get(self.live_values()?, ids, &self.read_outputs)
     }
 
+    /// [`get`](Self::get), or without ids [`read`](Self::read), as a cluster's shard answers them.
+    #[cfg(feature = "python")]
+    pub(crate) fn read_coded(&self, ids: Option<&[i64]>, shard: u16) -> Result<Batch> {
+        let outputs = sample::left_coded(self.schema(), &self.read_outputs, shard);
+        match ids {
+            Some(ids) => sample::get(self.live_values()?, ids, &outputs),
+            None => sample::read(self.live_values()?, 0..self.lanes(), &outputs),
+        }
+    }
+
     fn live_values(&self) -> Result<&Values> {
         self.lanes.segment().ensure_live().map(|()| &*self.values)
     }

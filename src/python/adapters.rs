@@ -1,5 +1,6 @@
 //! What `stepring.ray` and `stepring.ding` need of the core besides buffers and samplers.
 
+use std::collections::HashMap;
 use std::os::fd::IntoRawFd;
 
 use pyo3::prelude::*;
@@ -8,8 +9,12 @@ use rustix::process::{Pid, PidfdFlags};
 use super::Object;
 use super::array::Loans;
 use super::batch::{flatten, to_python};
-use crate::sample::{BurnIn, ShardDraws, Supply, flat_ids};
-use crate::{Batch, Column, Record, Result};
+use super::buffer::PyBuffer;
+use super::sampler::PySampler;
+use super::threads::Deadline;
+use crate::sample::{BurnIn, FRAMES_KEY, ShardDraws, Supply, flat_ids};
+use crate::values::CodedFrames;
+use crate::{Batch, Column, Record, Result, Schema};
 
 /// Gives the rows needed from each shard, and `count` batches of `n` end to end if all drew as many.
 #[pyfunction]
@@ -34,6 +39,57 @@ pub(super) fn merge_shard_draws<'py>(
     let mut batch = py.detach(|| draws.merge(&picks, trim))?;
     batch.iter_mut().zip(beta).try_for_each(|(batch, beta)| draws.weigh(batch, &picks, n, beta))?;
     Ok((needed, batch.map(|batch| to_python(py, batch)).transpose()?))
+}
+
+/// Rows, and the coded frames whose numbers they have in place of compressed fields.
+type CodedRows<'py> = (Object<'py>, Option<Object<'py>>);
+
+#[pyfunction]
+pub(super) fn draw_coded<'py>(
+    py: Python<'py>,
+    sampler: &PySampler,
+    n: usize,
+    shard: u16,
+) -> PyResult<CodedRows<'py>> {
+    let deadline = Deadline::after(std::time::Duration::ZERO);
+    coded_rows(py, sampler.locked(py, deadline, n, |it| it.sample_coded(n, shard))?)
+}
+
+#[pyfunction]
+pub(super) fn read_coded<'py>(
+    py: Python<'py>,
+    buffer: &PyBuffer,
+    ids: Option<&Object<'py>>,
+    shard: u16,
+) -> PyResult<CodedRows<'py>> {
+    let loans = Loans::new();
+    let ids = ids.map(|ids| loans.value(ids, "ids")).transpose()?;
+    let ids = ids.as_ref().map(flat_ids).transpose()?;
+    coded_rows(py, py.detach(|| buffer.0.read_coded(ids.as_deref(), shard))?)
+}
+
+fn coded_rows(py: Python<'_>, mut batch: Batch) -> PyResult<CodedRows<'_>> {
+    let to_array = |frames| super::array::from_column(numpy::dtype::<u8>(py), frames, false);
+    let frames = batch.remove(FRAMES_KEY).map(to_array).transpose()?;
+    Ok((to_python(py, batch)?, frames))
+}
+
+/// The compressed columns that `numbers` stand for, from the `frames` of each shard.
+#[pyfunction]
+pub(super) fn decode_frames<'py>(
+    schema: &str,
+    numbers: &Object<'py>,
+    frames: HashMap<u32, Object<'py>>,
+) -> PyResult<Object<'py>> {
+    let (py, loans, schema) = (numbers.py(), Loans::new(), Schema::from_json(schema.as_bytes())?);
+    let leaves = flatten(numbers, "numbers")?;
+    let numbers = leaves.iter().map(|(key, it)| Ok((&**key, loans.value(it, key)?)));
+    let numbers = Record(numbers.collect::<Result<_>>()?);
+    let frames = frames.iter().map(|(&shard, it)| Ok((shard, loans.value(it, "frames")?)));
+    let frames = frames.collect::<Result<Vec<_>>>()?;
+    let shards = frames.iter().map(|(shard, it)| Ok((*shard, CodedFrames::new(&it.bytes)?)));
+    let shards = shards.collect::<Result<_>>()?;
+    to_python(py, py.detach(|| crate::sample::decode_frames(&schema, &numbers, &shards))?)
 }
 
 #[pyfunction]

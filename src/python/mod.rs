@@ -88,9 +88,12 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<writer::PyWriter>()?;
     module.add_function(wrap_pyfunction!(callbacks::set_callbacks, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::checked_priorities, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::decode_frames, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::draw_coded, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::draw_from_groups, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::merge_shard_draws, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::pidfd_open, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::read_coded, module)?)?;
     module.add_function(wrap_pyfunction!(check_schema, module)?)?;
     module.add_function(wrap_pyfunction!(compress_schema, module)?)?;
     module.add_function(wrap_pyfunction!(formats::append, module)?)?;

@@ -62,6 +62,7 @@ pub use unit::{ClosingRows, Episodes, Sequences, Transitions, Unit};
 #[cfg(feature = "python")]
 pub(crate) use {
     choose::Supply, feedback::BurnIn, feedback::checked_priorities, gather::Destination,
+    gather::coded::FRAMES_KEY, gather::coded::decode_frames, gather::coded::left_coded,
     groups::draw_from_groups, hindsight::GoalFunction, lease::Leased, mix::route,
     mix_draw::MixDraw, mix_draw::MixShares, prefetch::Prefetchable, prefetch::Ticket,
     shards::ShardDraws, waiting::wait_for_data,

@@ -27,6 +27,12 @@ pub(super) enum ColumnSource {
     IsLast,
     Probability,
     Weight,
+    /// The numbers of a compressed leaf's frames, which stay coded.
+    #[cfg(feature = "python")]
+    FrameNumbers(usize),
+    /// The frames that those numbers name, from the shard with this number. It comes last.
+    #[cfg(feature = "python")]
+    CodedFrames(u16),
 }
 
 /// Which of a plan's lists of slots an output reads.
@@ -66,7 +72,7 @@ pub(crate) struct OutputColumn {
 }
 
 impl OutputColumn {
-    fn scalar(key: &str, dtype: DType, source: ColumnSource) -> Self {
+    pub(super) fn scalar(key: &str, dtype: DType, source: ColumnSource) -> Self {
         Self {
             key: key.into(),
             dtype,

@@ -8,13 +8,25 @@ use rand::distr::{Distribution, weighted::WeightedIndex};
 
 use super::choose::{Generator, Supply};
 use super::join::join_rows;
+use super::left_coded;
 use crate::batch::memory;
-use crate::{Batch, Error, Record, Result, Value};
+use crate::{Batch, Error, Record, Result, Sampler, Value};
 
 /// For each shard, what it has to draw from and the rows that it drew.
 pub(crate) struct ShardDraws<'a> {
     pub supplies: Vec<Supply>,
     pub rows: Vec<Record<'a>>,
+}
+
+impl Sampler {
+    /// [`sample`](Self::sample) as a shard answers it, with compressed frames left coded.
+    pub(crate) fn sample_coded(&mut self, n: usize, shard: u16) -> Result<Batch> {
+        let coded = left_coded(&self.pool.lanes.schema, &self.outputs, shard);
+        let plain = std::mem::replace(&mut self.outputs, coded.into());
+        let batch = self.sample(n);
+        self.outputs = plain;
+        batch
+    }
 }
 
 impl ShardDraws<'_> {

@@ -23,6 +23,7 @@ from .._options import Order, Unit
 from . import _calls, _directory, _ids, _snapshot
 from ._client import Client, connect
 from ._directory import SavedShard
+from ._rows import Rows, decoded
 from ._sampler import Sampler
 from ._shard import BufferSpec
 
@@ -70,6 +71,11 @@ class Buffer:
     def lanes(self) -> int:
         """Lanes on each node."""
         return self._spec.lanes
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the shards take now, on all nodes together."""
+        return sum(self._client.call_all("nbytes").values())
 
     @property
     def steps_written(self) -> int:
@@ -169,7 +175,8 @@ class Buffer:
 
     def read(self) -> Batch:
         """Copy every step held, shard after shard. Timeout if a shard does not answer."""
-        return Batch.cat(self._call_every_shard("read").values())
+        answers = self._call_every_shard("read")
+        return decoded(_joined(answers), self.schema, answers)
 
     def _call_every_shard(self, method: str) -> dict[int, Any]:
         shards = self._client.shard_map(fresh=True).shards
@@ -187,8 +194,8 @@ class Buffer:
         if (lost := sorted(parts.keys() - answers.keys())) or not answers:
             raise Gone(f"these ids are of shards that are gone, or do not answer: {lost}")
         order = np.argsort(np.concatenate([parts[number][0] for number in answers]))
-        rows = _leaves(Batch.cat(answers.values()))
-        return Batch({key: column[order.reshape(ids.shape), ...] for key, column in rows.items()})
+        rows = decoded(_joined(answers)[order], self.schema, answers)
+        return rows._map(lambda column: column.reshape(ids.shape + column.shape[1:]))
 
     def update(self, ids: Any, values: Batch | Mapping[str, Any]) -> npt.NDArray[np.bool_]:
         """Rewrite mutable fields in the shards that hold the steps. Returns which ids were held."""
@@ -267,19 +274,23 @@ def create(
     restore: str | os.PathLike[str] | None = None,
     resource: str | None = None,
     patience: float = 10,
+    max_bytes: int | None = None,
 ) -> Buffer:
     """Give each node a shard of `capacity` rows in `lanes` lanes; a later node, once it writes.
 
     `exist_ok` attaches to a buffer of the same schema and size. `restore`, a folder that `save`
     wrote on any number of nodes, fills a new buffer with every step; a missing or empty folder is
     no error. With `resource`, only nodes that have that Ray resource get a shard. A shard that
-    does not answer for `patience` seconds is left out until it does.
+    does not answer for `patience` seconds is left out until it does. `max_bytes` bounds the memory
+    of each shard, as on one machine.
     """
     _check_name(name)
     if not isinstance(schema, Schema):
         raise SchemaError(f"the schema must be a stepring.Schema, not {type(schema).__name__}")
     if not all(hasattr(count, "__index__") and count > 0 for count in (capacity, lanes)):
         raise SchemaError(f"capacity and lanes must be positive integers: {capacity!r}, {lanes!r}")
+    if max_bytes is not None and not (hasattr(max_bytes, "__index__") and max_bytes > 0):
+        raise SchemaError(f"max_bytes is {max_bytes!r}: give a positive integer, or None")
     if not 0 < patience < math.inf:
         raise SchemaError(f"patience is {patience!r}: give a positive number of seconds")
     if not (nodes := _directory.eligible_nodes(resource)):
@@ -289,7 +300,9 @@ def create(
     token = secrets.token_hex(4)
     lineage = (snapshot and snapshot.lineage) or secrets.token_hex(8)
     origin = snapshot.identity if snapshot else None
-    spec = BufferSpec(name, schema, rounded, int(lanes), resource, patience, token, lineage, origin)
+    spec = BufferSpec(
+        name, schema, rounded, int(lanes), resource, patience, token, lineage, origin, max_bytes
+    )
     saved = snapshot.shards if snapshot else []
     if _calls.find_actor(name) is None:
         _check_room(_directory.assign_to_nodes(saved, len(nodes)), rounded)
@@ -325,6 +338,10 @@ def remove(name: str) -> None:
     _directory.remove(name)
 
 
+def _joined(answers: Mapping[int, Rows]) -> Batch:
+    return Batch.cat(rows.columns for rows in answers.values())
+
+
 def _check_name(name: Any) -> None:
     is_text = isinstance(name, str) and name.isprintable() and "/" not in name
     if not (is_text and 0 < len(name.encode()) <= _NAME_BYTES):
@@ -339,7 +356,7 @@ def _check_existing(found: BufferSpec, wanted: BufferSpec, exist_ok: bool, snaps
     taken = f"buffer {wanted.name!r} exists already in this cluster"
     if not exist_ok:
         raise AlreadyExists(f"{taken}; attach to it, set exist_ok, or remove it first")
-    for key in ("schema", "capacity", "lanes", "resource"):
+    for key in ("schema", "capacity", "lanes", "resource", "max_bytes"):
         if (has := getattr(found, key)) != (given := getattr(wanted, key)):
             raise AlreadyExists(
                 f"{taken}, and differs in its {key}: it has {has!r}, not {given!r}; "

@@ -13,6 +13,7 @@ from numpy.random import Generator
 from .. import Batch, Episodes, _core
 from ._client import Client
 from ._ids import Priorities, priorities_by_shard
+from ._rows import decoded
 from ._shard import PolicyVersion, SamplerSpec, Shard, ShardDraw
 
 
@@ -102,7 +103,7 @@ class DrawStream:
         how = (n, count, replace, self.random.bit_generator.random_raw())
 
         def merge() -> tuple[list[int], Batch | None]:
-            rows = [draw.rows for draw in draws.values()]
+            rows = [draw.rows.columns for draw in draws.values()]
             return _core.merge_shard_draws(supplies, rows, how, beta, calls.is_ragged)
 
         needed, batch = merge()
@@ -114,7 +115,8 @@ class DrawStream:
             }
             draws |= calls.draw(short, self.random)
             _, batch = merge()
-        return batch
+        sources = {number: draw.rows for number, draw in draws.items()}
+        return None if batch is None else decoded(batch, calls.client.spec.schema, sources)
 
 
 def _rows_to_request(n: int, share: float) -> int:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import Batch, NotEnoughData, NotFound, SchemaError, _core
+from .. import Batch, NotEnoughData, NotFound, Ragged, SchemaError, _core
 from .._batch import _leaves
 from .._batches import iterate
 from .._options import Episodes, Order, Prioritized, Sequences, Uniform, Unit
@@ -107,7 +107,7 @@ class Sampler:
         def blocks(stream: DrawStream) -> Iterator[Batch]:
             count = 1
             while (block := self._draw(stream, n, count, timeout, closed)) is not None:
-                size = sum(column.nbytes for column in _leaves(block).values()) / count
+                size = sum(map(_nbytes, _arrays_of(block))) / count
                 yield block
                 # The count starts low, so that few batches come from a buffer that is nearly empty.
                 count = max(min(2 * count, most, int(_BLOCK_BYTES / max(size, 1))), 1)
@@ -151,8 +151,8 @@ class Sampler:
     def lease(self, n: int, timeout: float | None = 0) -> contextlib.AbstractContextManager[Batch]:
         """`n` read-only items for a `with` block. Rows of a cluster are copies, and pin nothing."""
         batch = self.sample(n, timeout=timeout)
-        for column in _leaves(batch).values():
-            column.flags.writeable = False
+        for array in _arrays_of(batch):
+            array.flags.writeable = False
         return contextlib.nullcontext(batch)
 
     def update_priorities(self, ids: Any, values: Any) -> int:
@@ -232,6 +232,16 @@ def _count(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or not 0 <= operator.index(value) <= _LARGEST_BATCH:
         raise SchemaError(f"{name} is {value!r}: give a whole number from 0 to {_LARGEST_BATCH}")
     return operator.index(value)
+
+
+def _arrays_of(batch: Batch) -> Iterator[Any]:
+    for column in _leaves(batch).values():
+        yield from (column.values, column.offsets) if isinstance(column, Ragged) else (column,)
+
+
+def _nbytes(array: Any) -> int:
+    """Text counts by its characters."""
+    return int(array.nbytes) + (sum(map(len, array.flat)) if array.dtype == object else 0)
 
 
 def _copied(batch: Batch, out: Batch | Mapping[str, Any]) -> Batch:

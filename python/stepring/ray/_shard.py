@@ -13,12 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from .. import Buffer, NotEnoughData, NotFound, Sampler, Schema, _core, attach, create, remove
+from .. import (
+    Batch,
+    Buffer,
+    NotEnoughData,
+    NotFound,
+    Sampler,
+    Schema,
+    _core,
+    attach,
+    create,
+    remove,
+)
 from .._batch import _leaves
 from .._options import Prioritized, Uniform, Unit
 from . import _ids, _janitor
-
-Columns = dict[str, npt.NDArray[Any]]
+from ._rows import Rows
 
 # A prioritized sampler has a tree over the whole shard, so only the last few used are kept.
 _SAMPLERS_KEPT = 16
@@ -40,6 +50,7 @@ class BufferSpec:
     """Shared with the snapshots that it saves, and with the buffers restored from those."""
     origin: str | None
     """Tells the snapshot that it was restored from, if any, from every other."""
+    max_bytes: int | None = None
 
 
 @dataclass(unsafe_hash=True)
@@ -90,34 +101,10 @@ class ShardDraw:
     supply: tuple[int, float, float | None]
     """Its eligible items, their mass, and the least mass of one if weights need that."""
     policy_version: int | None
-    rows: Columns
+    rows: Rows
 
     def __len__(self) -> int:
-        return len(self.rows["id"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A stack in `next_obs` is mostly its `obs` again, so only its newest frame is sent."""
-        rows, shifted = dict(self.rows), []
-        for key, later in self.rows.items():
-            earlier = rows.get(key.removeprefix("next_")) if key.startswith("next_obs") else None
-            if earlier is not None and _is_shifted(earlier, later):
-                rows[key] = np.ascontiguousarray(later[:, -1:])
-                shifted.append(key)
-        return vars(self) | {"rows": rows, "shifted": shifted}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        rows = state["rows"]
-        for key in state.pop("shifted"):
-            rows[key] = np.concatenate([rows[key.removeprefix("next_")][:, 1:], rows[key]], axis=1)
-        vars(self).update(state)
-
-
-def _is_shifted(earlier: npt.NDArray[Any], later: npt.NDArray[Any]) -> bool:
-    """Whether `later` goes on from `earlier` by one place on the second axis, bit for bit."""
-    if later.ndim < 3 or (later.shape, later.dtype) != (earlier.shape, earlier.dtype):
-        return False
-    earlier, later = earlier.view(np.uint8)[:, 1:], later.view(np.uint8)[:, :-1]
-    return later.size > 0 and all(np.array_equal(earlier[:n], later[:n]) for n in (1, None))
+        return len(self.rows.columns["id"])
 
 
 class Shard:
@@ -144,7 +131,14 @@ class Shard:
             )
         self.close()
         spec, first = self._spec, next(iter(files), None)
-        self.buffer = create(self._segment, spec.schema, spec.capacity, spec.lanes, restore=first)
+        self.buffer = create(
+            self._segment,
+            spec.schema,
+            spec.capacity,
+            spec.lanes,
+            restore=first,
+            max_bytes=spec.max_bytes,
+        )
         if raylet := _janitor.find_raylet():
             _janitor.start(_core.pidfd_open(raylet), self._path)
         for file in files[1:]:
@@ -178,15 +172,16 @@ class Shard:
             if not (items and spec.order.replace):
                 n = min(n, items)
             try:
-                rows = self._columns(sampler.sample(n))
+                rows = self._rows(_core.draw_coded(sampler._native, n, self._number))
                 return ShardDraw(supply, sampler.policy_version, rows)
             except NotEnoughData:
                 # Rows have gone since they were counted.
                 n //= 2
 
-    def _columns(self, batch: Any) -> Columns:
-        columns = _leaves(batch)
-        return columns | {"id": _ids.of_cluster(self._number, columns["id"])}
+    def _rows(self, coded: tuple[Batch, Any]) -> Rows:
+        batch, frames = coded
+        batch["id"] = _ids.of_cluster(self._number, batch.id)
+        return Rows(_leaves(batch), frames)
 
     def update_priorities(self, ids: _ids.Ids, values: npt.NDArray[Any]) -> int:
         return self.buffer.update_priorities(ids, values)
@@ -194,17 +189,20 @@ class Shard:
     def update(self, ids: _ids.Ids, values: Any) -> npt.NDArray[np.bool_]:
         return self.buffer.update(ids, values)
 
-    def get(self, ids: _ids.Ids) -> Columns:
-        return self._columns(self.buffer.get(ids))
+    def get(self, ids: _ids.Ids) -> Rows:
+        return self._rows(_core.read_coded(self.buffer._native, ids, self._number))
 
-    def read(self) -> Columns:
-        return self._columns(self.buffer.read())
+    def read(self) -> Rows:
+        return self._rows(_core.read_coded(self.buffer._native, None, self._number))
 
     def clear(self) -> None:
         self.buffer.clear()
 
     def counts(self) -> tuple[int, int]:
         return len(self.buffer), self.buffer.steps_written
+
+    def nbytes(self) -> int:
+        return self.buffer.nbytes
 
     def stats(self) -> dict[str, Any]:
         return self.buffer.stats()

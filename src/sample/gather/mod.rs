@@ -2,9 +2,11 @@
 //!
 //! It reads values only through `Values`, and writes to a `destination`. `fields` copies the
 //! immutable fields, on several `threads` if they are large, and `varying` those that vary in
-//! length. This file fills the other columns.
+//! length. `coded` leaves compressed frames as they are, for a cluster. This file fills the rest.
 //! Nothing that it copies may be trusted until `validate` has passed the plan.
 
+#[cfg(feature = "python")]
+pub(super) mod coded;
 mod destination;
 mod fields;
 mod threads;
@@ -39,6 +41,10 @@ pub(super) fn gather(
     destination.prepare(outputs, plan.items, plan.length)?;
     copy_fields(values, plan, outputs, destination)?;
     copy_varying_fields(values, plan, outputs, destination)?;
+    #[cfg(feature = "python")]
+    if let Some(ColumnSource::CodedFrames(shard)) = outputs.last().map(|output| output.source) {
+        coded::copy_coded_frames(values, plan, outputs, destination, shard)?;
+    }
     let all_flags = lanes.all_flags();
     // Mutable fields and rewards are read in one call, so that a step's come from one update.
     let (mut rewards, mut together) = (GatheredRewards::new(), SmallVec::<[_; 2]>::new());
@@ -80,6 +86,8 @@ pub(super) fn gather(
             }
             ColumnSource::Probability => put(out, plan.probability.iter().copied()),
             ColumnSource::Weight => put(out, plan.weight.iter().copied()),
+            #[cfg(feature = "python")]
+            ColumnSource::FrameNumbers(_) | ColumnSource::CodedFrames(_) => {}
         }
     }
     together

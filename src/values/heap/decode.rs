@@ -63,9 +63,21 @@ fn prefetch(heap: &SharedBytes, records: &[HeapRecord], at: usize) {
     heap.prefetch(value.offset, value.len().min(PREFETCH_BYTES));
 }
 
+/// What the offsets of records refer to: the heap, or a copy of some of it.
+pub(super) trait CodedBytes {
+    fn read(&self, offset: u64, out: &mut [u8]);
+}
+
+impl CodedBytes for SharedBytes {
+    #[inline]
+    fn read(&self, offset: u64, out: &mut [u8]) {
+        SharedBytes::read(self, offset, out);
+    }
+}
+
 /// Gives the codecs private copies, since the heap may change while they read.
-struct Decoder<'a> {
-    heap: &'a SharedBytes,
+pub(super) struct Decoder<'a, H: ?Sized> {
+    heap: &'a H,
     picture: Option<Picture>,
     coded: Vec<u8>,
     scratch: Vec<u8>,
@@ -73,9 +85,9 @@ struct Decoder<'a> {
     keyframe: (Option<Extent>, Vec<u8>),
 }
 
-impl<'a> Decoder<'a> {
-    fn new(
-        heap: &'a SharedBytes,
+impl<'a, H: CodedBytes + ?Sized> Decoder<'a, H> {
+    pub fn new(
+        heap: &'a H,
         picture: Option<Picture>,
         width: usize,
         records: &[HeapRecord],
@@ -88,7 +100,7 @@ impl<'a> Decoder<'a> {
         Ok(Self { heap, picture, coded, scratch: frame()?, keyframe })
     }
 
-    fn decode(
+    pub fn decode(
         &mut self,
         HeapRecord { value, keyframe }: HeapRecord,
         out: &mut [u8],
@@ -99,7 +111,7 @@ impl<'a> Decoder<'a> {
             Coding::Raw => heap.read(value.offset, out),
             Coding::Jpeg => {
                 let picture = self.picture.ok_or(Damaged)?;
-                jpeg::decode(picture, copy(heap, value, coded), out).map_err(|_| Damaged)?;
+                jpeg::decode(picture, copy(*heap, value, coded), out).map_err(|_| Damaged)?;
             }
             coding if coding.is_keyframe() => self.write_keyframe(value, out)?,
             coding => {
@@ -121,10 +133,10 @@ impl<'a> Decoder<'a> {
         if keyframe.coding == Coding::Raw {
             heap.read(keyframe.offset, out);
         } else if frame.is_empty() {
-            lossless::decode_keyframe(keyframe.coding, copy(heap, keyframe, coded), out)?;
+            lossless::decode_keyframe(keyframe.coding, copy(*heap, keyframe, coded), out)?;
         } else {
             if *decoded != Some(keyframe) {
-                lossless::decode_keyframe(keyframe.coding, copy(heap, keyframe, coded), frame)?;
+                lossless::decode_keyframe(keyframe.coding, copy(*heap, keyframe, coded), frame)?;
                 *decoded = Some(keyframe);
             }
             out.copy_from_slice(frame);
@@ -133,7 +145,7 @@ impl<'a> Decoder<'a> {
     }
 }
 
-fn copy<'c>(heap: &SharedBytes, extent: Extent, room: &'c mut [u8]) -> &'c [u8] {
+fn copy<'c>(heap: &(impl CodedBytes + ?Sized), extent: Extent, room: &'c mut [u8]) -> &'c [u8] {
     let private = &mut room[..extent.len()];
     heap.read(extent.offset, private);
     private

@@ -6,6 +6,8 @@
 //! their bytes. Until then it may have met a torn record or torn bytes, and an error from here is
 //! no sign of damage.
 
+#[cfg(feature = "python")]
+mod coded;
 mod decode;
 mod record;
 mod restore;
@@ -14,6 +16,8 @@ mod writer;
 
 use std::ops::Range;
 
+#[cfg(feature = "python")]
+pub(crate) use coded::{CodedFrames, FrameCollector};
 pub(crate) use record::{Extent, HeapRecord};
 pub(crate) use restore::HeapRestorer;
 pub(crate) use writer::HeapWriter;

@@ -8,6 +8,7 @@ use crate::{Codec, Field};
 
 /// An offset from the start of the lane's heap with the coding in its top byte, and a 32-bit length.
 const EXTENT_BYTES: usize = 12;
+pub(super) const MOST_RECORD_BYTES: usize = 2 * EXTENT_BYTES;
 const OFFSET_BITS: u32 = 56;
 
 /// Coded bytes in the heaps of all lanes.
@@ -72,8 +73,8 @@ impl HeapRecord {
     }
 
     #[inline]
-    pub(super) fn to_bytes(self, heap_start: u64) -> [u8; 2 * EXTENT_BYTES] {
-        let mut stored = [0; 2 * EXTENT_BYTES];
+    pub(super) fn to_bytes(self, heap_start: u64) -> [u8; MOST_RECORD_BYTES] {
+        let mut stored = [0; MOST_RECORD_BYTES];
         let cells = stored.as_chunks_mut::<EXTENT_BYTES>().0;
         for (cell, Extent { offset, len, coding }) in
             cells.iter_mut().zip([self.value, self.keyframe])
