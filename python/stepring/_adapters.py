@@ -6,18 +6,19 @@ import math
 import operator
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from . import Buffer, Field, Schema, SchemaError
-from ._paths import flattened
+from ._paths import flattened, nested
 
 Name: TypeAlias = "str | os.PathLike[str] | None"
+Codecs: TypeAlias = "str | Mapping[Any, Any] | None"
 Ints: TypeAlias = npt.NDArray[np.int64]
 
 # A first guess at the rows for episodes' first observations: as many as fit these bytes, and
@@ -42,12 +43,44 @@ def refuse_options(options: dict[str, Any], known: str) -> None:
         raise SchemaError(f"{', '.join(options)}: no such option here; there are {known}")
 
 
+def checked_codecs(compression: Any) -> Codecs:
+    """A copy in plain dicts. The fields are not known yet, so this checks just the names."""
+    if isinstance(compression, Mapping):
+        return {key: checked_codecs(inner) for key, inner in compression.items()}
+    Schema.table({"image": Field((8, 8), "uint8", compression=compression)})
+    return cast("str | None", compression)
+
+
+def with_fields(schema: Schema, fields: Mapping[str, Field]) -> Schema:
+    """`schema` with these fields, by path, added or in place of its own."""
+    both = nested(flattened(schema.fields) | dict(fields))
+    if not schema.has_episodes:
+        return Schema.table(both)
+    return Schema(both.pop("obs"), both.pop("action"), both.pop("reward"), both)
+
+
+def text_field(field: Field, texts: npt.NDArray[Any]) -> Field:
+    """`field`, or one that takes longer text if any of `texts` needs it."""
+    assert field.max_length is not None
+    longest = most_bytes(texts)
+    # Doubling keeps the moves few.
+    longer = Field((), "str", max_length=1 << longest.bit_length())
+    return field if longest <= field.max_length else longer
+
+
+def most_bytes(texts: npt.NDArray[Any]) -> int:
+    """The length of the longest in UTF-8. The writer refuses a string that has no such form."""
+    return max((len(text.encode(errors="replace")) for text in texts.flat), default=0)
+
+
 def leaves(fields: Any) -> list[Field]:
     return list(flattened({"": fields}).values())
 
 
 def row_bytes(schema: Schema) -> int:
-    return sum(math.prod(field.shape) * field.dtype.itemsize for field in leaves(schema.fields))
+    """The size of a row's arrays before compression. Values that vary in length do not count."""
+    fixed = (field for field in leaves(schema.fields) if field.max_length is None)
+    return sum(math.prod(field.shape) * field.dtype.itemsize for field in fixed)
 
 
 def deepest_stack(schema: Schema) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,16 @@ from . import (
     create,
     load,
 )
-from ._adapters import Name, deepest_stack, lane_rows, scratch_file, whole_number, writer_pids
+from ._adapters import (
+    Codecs,
+    Name,
+    checked_codecs,
+    deepest_stack,
+    lane_rows,
+    scratch_file,
+    whole_number,
+    writer_pids,
+)
 
 
 class LazyBuffer:
@@ -39,6 +50,7 @@ class LazyBuffer:
         join_live: bool = False,
         extra_lanes: int = 0,
         episode_length: int | None = None,
+        compression: Codecs = None,
     ) -> None:
         self.extra_lanes = whole_number("extra_lanes", extra_lanes, 0)
         if extra_lanes and name is None:
@@ -48,6 +60,7 @@ class LazyBuffer:
         if episode_length is not None:
             episode_length = whole_number("episode_length", episode_length, 1)
         self.name, self.resume, self.episode_length = name, resume, episode_length
+        self.compression = checked_codecs(compression)
         self.shared, self.join_live = join_live or extra_lanes > 0, join_live
         #: Whether anything but the adapter may hold the buffer.
         self.is_exposed = name is not None
@@ -85,7 +98,7 @@ class LazyBuffer:
         return buffer
 
     def open(self, schema: Schema, steps: int, lanes: int, spare_rows: int = 0) -> Buffer:
-        """The buffer to write. A new one gets `schema`, and keeps `steps` steps in each lane.
+        """The buffer to write. A new one gets `schema`, compressed, and keeps `steps` steps a lane.
 
         One that exists keeps its own schema and size, which the caller checks.
         """
@@ -97,6 +110,7 @@ class LazyBuffer:
             # A move ends the samplers that others have made, so only stacks are worth the risk.
             guess = not self.shared and (not self.is_exposed or deepest_stack(schema) > 1)
             rows = lane_rows(schema, steps, lanes, self.episode_length, guess) + spare_rows
+            schema = schema._compressed(self.compression)
             self.use(create(self.name, schema, rows * lanes, lanes, exist_ok=self.join_live))
         elif self._may_write(found):
             self.use(found)
@@ -113,6 +127,20 @@ class LazyBuffer:
                 f"trainer needs episodes, {lanes} lanes and more than {steps * lanes} rows: choose "
                 "another name, or remove that buffer"
             )
+
+    def check_compression(self, buffer: Buffer, wanted: Callable[[Schema], Schema]) -> None:
+        """Refuse a buffer that was found, unless it is compressed as `wanted` would have it."""
+        if wanted(buffer.schema) != buffer.schema:
+            raise AlreadyExists(
+                f"{str(self.name)!r} holds {buffer.schema}, which is not compressed as asked: "
+                "leave out compression to take it as it is, or choose another name"
+            )
+
+    def compressed(self, schema: Schema) -> Schema:
+        """A later schema with the codecs, or as it is if its images no longer suit them."""
+        with suppress(SchemaError):
+            return schema._compressed(self.compression)
+        return schema
 
     def use(self, buffer: Buffer) -> None:
         """Make `buffer` this run's own. One without a name gets the name at the next `open`."""

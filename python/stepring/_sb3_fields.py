@@ -36,25 +36,41 @@ def observation_spaces(space: Any) -> dict[str, Any]:
     return parts
 
 
-def may_be_stack(space: Any, pictures_only: bool) -> bool:
-    if not (isinstance(space, spaces.Box) and len(space.shape) >= 3 and space.shape[0] > 1):
-        return False
-    is_picture = space.dtype == np.uint8 and min(space.shape[1:3]) >= _PICTURE_SIDE
-    return bool(is_picture or not pictures_only)
+def stack_axes(space: Any, pictures_only: bool) -> list[int]:
+    """The axes along which an image may be a stack, the likelier first."""
+    if not (isinstance(space, spaces.Box) and len(space.shape) >= 3):
+        return []
+    last = len(space.shape) - 1
+    axes = [last, 0] if space.shape[last] < space.shape[0] else [0]
+    axes = [axis for axis in axes if space.shape[axis] > 1]
+    return [axis for axis in axes if not pictures_only or _is_picture(space, axis)]
 
 
-def field_of(space: Any, frames: int = 1, pad: Any = "zero") -> Field:
+def field_of(space: Any, frames: int = 1, axis: int = 0, pad: Any = "zero") -> Field:
     if frames == 1:
         return Field(space.shape, space.dtype)
-    channels, rest = space.shape[0] // frames, space.shape[1:]
-    return Field(rest if channels == 1 else (channels, *rest), space.dtype, stack=frames, pad=pad)
+    if axis == 0 and space.shape[0] == frames:
+        return Field(space.shape[1:], space.dtype, stack=frames, pad=pad)
+    frame = [size // frames if at == axis else size for at, size in enumerate(space.shape)]
+    return Field(frame, space.dtype, stack=frames, pad=pad, join_axis=axis)
+
+
+def written_shape(field: Field) -> tuple[int, ...]:
+    """The shape in which a writer takes one observation."""
+    if field.join_axis is None:
+        return (*[field.stack] * (field.stack > 1), *field.shape)
+    axes = enumerate(field.shape)
+    return tuple(size * field.stack if at == field.join_axis else size for at, size in axes)
 
 
 def holds(field: Any, space: Any) -> bool:
     """Whether `field` is one of the ways to keep this space."""
-    if not isinstance(field, Field) or (field.stack > 1 and not _divides(field.stack, space)):
+    if not isinstance(field, Field) or field.dtype != space.dtype or field.mutable:
         return False
-    return field == field_of(space, field.stack, field.pad)
+    shape = written_shape(field)
+    # The first release gave the frames of a stack of channels an axis of their own.
+    is_apart = field.stack > 1 and field.join_axis is None and bool(field.shape)
+    return shape == space.shape or (is_apart and (shape[0] * shape[1], *shape[2:]) == space.shape)
 
 
 def declared_fields(parts: dict[str, Any], stacks: int | Mapping[str, int]) -> dict[str, Field]:
@@ -63,30 +79,38 @@ def declared_fields(parts: dict[str, Any], stacks: int | Mapping[str, int]) -> d
     for key, given in by_part.items():
         if key not in parts:
             raise SchemaError(f"frame_stack names {key!r}, which observations do not have")
-        frames = whole_number("frame_stack", given, 1)
-        if frames > 1 and not _divides(frames, parts[key]):
+        space, frames = parts[key], whole_number("frame_stack", given, 1)
+        if frames == 1:
+            continue
+        ends = [*stack_axes(space, True), 0, len(space.shape) - 1] if space.shape else []
+        if not (axes := [axis for axis in ends if space.shape[axis] % frames == 0]):
             raise SchemaError(
-                f"frame_stack is {frames}, which does not divide the first axis of "
-                f"{key or 'the observation'}, of shape {parts[key].shape}"
+                f"frame_stack is {frames}, which divides neither the first nor the last axis of "
+                f"{key or 'the observation'}, of shape {space.shape}"
             )
-        fields[key] = field_of(parts[key], frames)
+        fields[key] = field_of(space, frames, axes[0])
     return fields
 
 
-def seen_field(space: Any, obs: Any, next_obs: Any) -> Field:
-    """A stack, if in this step frames that differ moved along the first axis."""
-    channels = space.shape[0]
-    before, after = (np.reshape(it, (-1, *space.shape)) for it in (obs, next_obs))
-    for shift in range(1, channels // 2 + 1):
-        is_telling = before[:, shift:].any() and not np.array_equal(before, after)
-        if channels % shift == 0 and is_telling and moves_on(before, after, shift):
-            return field_of(space, channels // shift, "repeat" if before[:, 0].any() else "zero")
+def seen_field(space: Any, axes: list[int], obs: Any, next_obs: Any) -> Field:
+    """A stack, if in this step frames that differ moved along one of `axes`."""
+    for axis in axes:
+        before, after = (
+            _axis_first(np.reshape(it, (-1, *space.shape)), axis) for it in (obs, next_obs)
+        )
+        channels = space.shape[axis]
+        for shift in range(1, channels // 2 + 1):
+            is_telling = before[:, shift:].any() and not np.array_equal(before, after)
+            if channels % shift == 0 and is_telling and _has_moved(before, after, shift):
+                pad = "repeat" if before[:, 0].any() else "zero"
+                return field_of(space, channels // shift, axis, pad)
     return field_of(space)
 
 
-def moves_on(before: Any, after: Any, shift: int) -> bool:
-    """Whether each env's observation moved by `shift` along its first axis, to the bit."""
-    return bool(before[:, shift:].tobytes() == after[:, :-shift].tobytes())
+def moves_on(field: Field, obs: Any, next_obs: Any) -> bool:
+    """Whether each env's stack, in the form that a writer takes, moved on by one frame."""
+    before, after = (_axis_first(it, field.join_axis or 0) for it in (obs, next_obs))
+    return _has_moved(before, after, before.shape[1] // field.stack)
 
 
 def formed(value: Any, forms: Mapping[str, tuple[Any, Any]]) -> Any:
@@ -96,5 +120,16 @@ def formed(value: Any, forms: Mapping[str, tuple[Any, Any]]) -> Any:
     return {key: np.asarray(value[key], it).reshape(shape) for key, (it, shape) in forms.items()}
 
 
-def _divides(frames: int, space: Any) -> bool:
-    return bool(space.shape) and space.shape[0] % frames == 0
+def _is_picture(space: Any, channel_axis: int) -> bool:
+    sides = space.shape[1:3] if channel_axis == 0 else space.shape[:2]
+    return bool(space.dtype == np.uint8 and min(sides) >= _PICTURE_SIDE)
+
+
+def _axis_first(observations: Any, axis: int) -> Any:
+    """A view with this axis of each observation right after the axis of envs."""
+    return np.moveaxis(observations, axis + 1, 1)
+
+
+def _has_moved(before: Any, after: Any, shift: int) -> bool:
+    """Whether each env's observation moved by `shift` along its first axis, to the bit."""
+    return bool(before[:, shift:].tobytes() == after[:, :-shift].tobytes())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,15 +25,17 @@ from ._adapters import (
     Name,
     as_given,
     chunks,
+    leaves,
     most_lane_rows,
     scratch_file,
     steps_held,
     whole_number,
+    with_fields,
 )
 from ._errors import Gone
 from ._lane_writers import LaneWriters
 from ._lazy_buffer import LazyBuffer
-from ._paths import flattened, nested
+from ._paths import flattened
 
 # The schema of a file that was saved before the first write.
 _NO_FIELDS = Schema.table({"no_fields_yet": Field((), "bool")})
@@ -92,6 +94,10 @@ class StepStore:
         """Have the core judge the sampling options now, rather than at the first sample."""
         with create(None, _NO_FIELDS, 1) as probe:
             probe.sampler(order=order, **self._sampling)
+
+    def check_compression(self, wanted: Callable[[Schema], Schema]) -> None:
+        if (buffer := self.find()) is not None:
+            self._lazy.check_compression(buffer, wanted)
 
     def find(self) -> Buffer | None:
         """The buffer, if this or another process has created it."""
@@ -204,14 +210,10 @@ class StepStore:
         old = self.get()
         if not self.can_add_fields():
             raise SchemaError(
-                f"{sorted(keys)} are new to the buffer or have a new type, and its fields are "
-                "fixed while other processes may use it: write them so from the first step on"
+                f"{sorted(keys)} are new to the buffer, or of a new type or length, and its fields "
+                "are fixed while other processes may use it: write them so from the first step on"
             )
-        both = nested(flattened(old.schema.fields) | fields)
-        if old.schema.has_episodes:
-            schema = Schema(both.pop("obs"), both.pop("action"), both.pop("reward"), both)
-        else:
-            schema = Schema.table(both)
+        schema = with_fields(old.schema, fields)
         self._writers.release()
         with old.vector_writer(old.lanes, autoreset="disabled", timeout=0):
             old._native.move_to(schema._json, old.capacity).close()
@@ -229,23 +231,32 @@ class StepStore:
         """What `save` writes, as an array of bytes. None before the first write."""
         return self._lazy.snapshot()
 
-    def load_snapshot(self, snapshot: Any, keep_fields: bool = False) -> None:
+    def load_snapshot(self, snapshot: Any, **options: Any) -> None:
         with scratch_file() as path:
             snapshot.tofile(path)
-            self.load(path, keep_fields=keep_fields)
+            self.load(path, **options)
 
-    def load(self, path: Any, *, lanes: int | None = None, keep_fields: bool = False) -> None:
+    def load(
+        self,
+        path: Any,
+        *,
+        lanes: int | None = None,
+        keep_fields: bool = False,
+        compressed: Callable[[Schema], Schema] | None = None,
+    ) -> None:
         """Replace the steps of our own lanes with a file's, or refuse and change nothing.
 
         `lanes` is for a new buffer. With `keep_fields`, no field may change its shape or type.
+        `compressed` gives the codecs for the file's fields, unless the buffer must stay in place.
         """
         loaded, old = load(path), self.find()
         if loaded.schema == _NO_FIELDS:
             return self.clear()
         in_place = old is not None and (self._lazy.is_exposed or self._may_be_in_a_child())
-        if old is not None and old.schema != loaded.schema:
-            ours, theirs = flattened(old.schema.fields), flattened(loaded.schema.fields)
-            if in_place or (keep_fields and (ours | theirs != theirs | ours)):
+        if old is not None:
+            ours, theirs = _forms(old.schema), _forms(loaded.schema)
+            cannot_copy = ours != theirs or not _has_room_for_text(old.schema, loaded.schema)
+            if (in_place and cannot_copy) or (keep_fields and ours | theirs != theirs | ours):
                 raise SchemaError(
                     f"the file holds {loaded.schema}, but the buffer {old.schema}: load it into a "
                     "new one"
@@ -253,6 +264,8 @@ class StepStore:
         if in_place:
             self._copy(loaded, self.get())
         else:
+            if compressed and (schema := compressed(loaded.schema)) != loaded.schema:
+                loaded._native.move_to(schema._json, loaded.capacity).close()
             self._adopt(self._resized(loaded, self._lanes or lanes))
         self.uncounted = loaded.steps_written - self.get().steps_written
 
@@ -341,6 +354,19 @@ class StepStore:
             store._writers.adopt(store.get(), all_ours=store._lanes is None)
         store.uncounted = state.get("uncounted", 0)
         return store
+
+
+def _forms(schema: Schema) -> dict[str, Any]:
+    """What the values of each field look like, however they are stored."""
+    return {
+        path: (it.shape, it.dtype, it.stack, it.pad, it.join_axis, schema.has_episodes)
+        for path, it in flattened(schema.fields).items()
+    }
+
+
+def _has_room_for_text(target: Schema, source: Schema) -> bool:
+    pairs = zip(leaves(target.fields), leaves(source.fields), strict=True)
+    return all((ours.max_length or 0) >= (theirs.max_length or 0) for ours, theirs in pairs)
 
 
 def _as_written(steps: Batch) -> Batch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import Batch, Field, Schema, SchemaError, _arrays
+from ._adapters import Codecs, text_field, with_fields
 from ._extras import require
 from ._paths import flattened, nested
 
@@ -31,7 +33,7 @@ _DONE_ALONE, _NOT_DONE = 1, 2
 
 
 class Entries:
-    """A flat TensorDict's tensors as arrays, and the types that arrays do not keep."""
+    """A flat TensorDict's tensors and strings as arrays, and the types that arrays do not keep."""
 
     def __init__(self, data: Any) -> None:
         self.columns: dict[str, Any] = {}
@@ -47,6 +49,8 @@ class Entries:
                 self.columns[key] = column = _arrays.to_stored(value)
                 if column.itemsize != value.itemsize:
                     self.types[key] = str(value.dtype)
+            elif tensordict.utils.is_non_tensor(value):
+                self.columns[key] = _texts(value.tolist(), key)
             elif isinstance(value, tensordict.TensorDictBase):
                 if value.batch_dims > 1 or value.is_empty():
                     self.types[key] = ",".join(map(str, value.shape[1:]))
@@ -55,14 +59,19 @@ class Entries:
                 raise SchemaError(f"{key!r} is not a dense tensor: exclude() it, or encode it")
 
     def fields(self) -> dict[str, Field]:
-        return {key: Field(column.shape[1:], column.dtype) for key, column in self.columns.items()}
+        return {
+            key: Field((), "str")
+            if column.dtype == object
+            else Field(column.shape[1:], column.dtype)
+            for key, column in self.columns.items()
+        }
 
     def other_fields(self, keys: Any, mutable: bool) -> dict[str, Field]:
         """The fields for `keys` outside a step's own, and for the types."""
-        fields = self.fields()
         others = {
-            _OTHERS + key: Field(fields[key].shape, fields[key].dtype, mutable=mutable)
-            for key in keys
+            _OTHERS + key: dataclasses.replace(field, mutable=mutable and field.max_length is None)
+            for key, field in self.fields().items()
+            if key in keys
         }
         mark = Field((), "bool", mutable=True)
         return others | {f"{_TYPES}{key}/={name}": mark for key, name in self.types.items()}
@@ -104,6 +113,7 @@ class Layout:
             if path.startswith(_TYPES)
         )
         self._keys = dict(self._keys_by_path())
+        self._text_paths = [path for path, it in self._fields.items() if it.dtype.kind == "U"]
         self._known = {*self._keys.values(), *(["next/done"] if self._episodic else [])}
         # Steps that did not come from TorchRL get the flags that its envs put before a step.
         foreign = self._episodic and _DONE not in self._fields
@@ -134,6 +144,24 @@ class Layout:
             if path.removeprefix(_TYPES).rsplit("/=", 1)[0] not in self._types.keys() | self._known
         }
 
+    def longer_text(self, entries: Entries) -> dict[str, Field]:
+        """The text fields that these entries outgrow, each with a `max_length` that is enough."""
+        longer: dict[str, Field] = {}
+        for path in self._text_paths:
+            for key in (self._keys[path], self._keys.get(f"next_{path}", "")):
+                if key in entries.columns and entries.columns[key].dtype == object:
+                    field = longer.get(path, self._fields[path])
+                    longer[path] = text_field(field, entries.columns[key])
+        return {path: field for path, field in longer.items() if field != self._fields[path]}
+
+    def paths_under(self, key: str) -> list[str]:
+        """The fields of an entry or a group of entries, and of their twins under "next"."""
+        groups = (f"{key}/", f"next/{key}/")
+        paths = [path for path in self._fields if f"{self._keys.get(path)}/".startswith(groups)]
+        if not paths:
+            raise SchemaError(f"compression names {key!r}: use one of {sorted(self._known)}")
+        return paths
+
     def rows(self, entries: Entries, count: int) -> dict[str, Any]:
         """Columns by path. An entry that is left out is zero, unless every step needs it."""
         columns = entries.columns
@@ -144,7 +172,11 @@ class Layout:
                 lacking = sorted(needed or self._keys.values())
                 raise SchemaError(f"this TensorDict lacks {lacking}, which the buffer's steps have")
         for path in rows.keys() & self._fields.keys():
-            if rows[path].dtype != self._fields[path].dtype:
+            if (rows[path].dtype == object) != (path in self._text_paths):
+                raise SchemaError(
+                    f"{self._keys[path]!r} is text in only some steps: give it one type"
+                )
+            if rows[path].dtype not in (object, self._fields[path].dtype):
                 rows[path] = _converted(rows[path], self._fields[path].dtype, self._keys[path])
         if self._episodic and "next/done" in columns:
             done, terminated, truncated = (columns[f"next/{flag}"] != 0 for flag in _FLAGS)
@@ -164,7 +196,9 @@ class Layout:
             field = self._fields.get(paths.get(key, ""))
             if field is not None and field.mutable:
                 changes[paths[key]] = column
-            elif key in before and not np.array_equal(column, before[key], equal_nan=True):
+            elif key in before and not np.array_equal(
+                column, before[key], equal_nan=column.dtype != object
+            ):
                 raise SchemaError(
                     f"{key!r} cannot change once it is written, as Buffer.update rewrites only "
                     "mutable fields: extend() the buffer with the new steps instead"
@@ -186,7 +220,7 @@ class Layout:
 
     def tensordict(self, batch: Batch, added: Mapping[str, Any], device: Any) -> Any:
         columns = self._columns(batch) | dict(added)
-        tensors = {key: _arrays.to_tensor(column) for key, column in columns.items()}
+        tensors = {key: _entry(column) for key, column in columns.items()}
         data = tensordict.TensorDict(nested(tensors), [len(batch.id)], device=device)
         # Inner TensorDicts come first: one cannot have fewer batch axes than the one around it.
         for key, name in sorted(self._types.items(), key=lambda item: -len(item[0])):
@@ -200,6 +234,49 @@ class Layout:
                     data[parts] = {}
                 data[parts].batch_size = [len(data), *map(int, filter(None, name.split(",")))]
         return data
+
+
+def compressed(schema: Schema, compression: Codecs) -> Schema:
+    """`schema` with a codec for its images, or with codecs by the TensorDict's keys."""
+    if isinstance(compression, Mapping):
+        layout, fields, coded = layout_of(schema), flattened(schema.fields), {}
+        for key, codec in _by_joined_key(compression):
+            for path in layout.paths_under(key):
+                mutable = fields[path].mutable and codec is None
+                coded[path] = dataclasses.replace(fields[path], compression=codec, mutable=mutable)
+        return with_fields(schema, coded)
+    entries = schema.fields.get(_OTHERS.rstrip("/"))
+    if compression is None or schema.has_episodes or entries is None:
+        return schema._compressed(compression)
+    # A table does not tell observations from the rest, so all its images count.
+    coded = flattened(Schema.table({"obs": entries})._compressed(compression).obs)
+    return with_fields(schema, {_OTHERS + key: field for key, field in coded.items()})
+
+
+def _by_joined_key(codecs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, codec in codecs.items():
+        key = prefix + "/".join(map(str, name if isinstance(name, tuple) else [name]))
+        yield from (
+            _by_joined_key(codec, f"{key}/") if isinstance(codec, Mapping) else [(key, codec)]
+        )
+
+
+def _texts(values: list[Any], key: str) -> Any:
+    if not all(isinstance(it, str) for it in values):
+        raise SchemaError(
+            f"{key!r} is neither a dense tensor nor one string for each step: exclude() it, or "
+            "encode it"
+        )
+    return np.array(values, object)
+
+
+def _entry(column: Any) -> Any:
+    if column.dtype != object:
+        return _arrays.to_tensor(column)
+    texts = [tensordict.NonTensorData(text) for text in column]
+    return (
+        tensordict.NonTensorStack(*texts) if texts else tensordict.NonTensorData("", batch_size=[0])
+    )
 
 
 def _converted(column: Any, dtype: Any, key: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,9 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     - `name` lets other processes attach. `resume` goes on from the steps that the name holds.
     - `extra_lanes` adds a lane for each environment that another process writes. Every lane keeps
       `buffer_size // n_envs` steps.
-    - `frame_stack` is the number of frames along an observation's first axis, or a dict of them by
-      key. By default, stacks of images are recognised from the first step.
+    - `frame_stack` is the number of frames along an observation's first or last axis, or a dict of
+      them by key. By default, stacks of images are recognised from the first step.
+    - `compression` is a codec for every image among the observations, or a dict of codecs by key.
     - `episode_length` is the mean length of episodes to leave room for at first.
     """
 
@@ -76,12 +78,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         extra_lanes: int = 0,
         frame_stack: int | Mapping[str, int] | None = None,
         episode_length: int | None = None,
+        compression: _adapters.Codecs = None,
         **unknown: Any,
     ) -> None:
         _adapters.refuse_options(
             unknown,
-            "handle_timeout_termination, n_steps, gamma, name, resume, extra_lanes, frame_stack "
-            "and episode_length",
+            "handle_timeout_termination, n_steps, gamma, name, resume, extra_lanes, frame_stack, "
+            "episode_length and compression",
         )
         if optimize_memory_usage:
             raise SchemaError("leave out optimize_memory_usage: each observation is stored once")
@@ -112,8 +115,15 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self._action = Field(action_space.shape or (), self._maybe_cast_dtype(action_space.dtype))
         # Loading a model calls this too, so nothing is created or refused before the first step.
         self._rows = LazyBuffer(
-            name, resume, extra_lanes=extra_lanes, episode_length=episode_length
+            name,
+            resume,
+            extra_lanes=extra_lanes,
+            episode_length=episode_length,
+            compression=compression,
         )
+        if not self._guessed_axes():
+            # The fields are known, so a codec that suits none is refused before training begins.
+            self._schema(self._declared)._compressed(compression)
         self._lanes = self._envs + self._rows.extra_lanes
         self._writer: GrowingWriter | None = None
         #: How far `_written` is ahead of the steps since the last reset.
@@ -127,7 +137,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def buffer(self) -> Buffer:
         """The stepring buffer. For images without `frame_stack`, only the first step creates it."""
         self._rows.is_exposed = True
-        if self._find() is None and not self._guessed_keys():
+        if self._find() is None and not self._guessed_axes():
             self._open(self._declared)
         return self._rows.get()
 
@@ -311,23 +321,23 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                     f"{str(self._rows.name)!r} holds {buffer.schema}, and this trainer needs "
                     f"{self._schema(self._declared)}: choose another name, or remove that buffer"
                 )
+            self._rows.check_compression(buffer, self._rows.compressed)
             self._rows.cache["checked"] = True
             self._stored_forms = {
-                key: (it.dtype, (-1, *[it.stack] * (it.stack > 1), *it.shape))
-                for key, it in stored.items()
+                key: (it.dtype, (-1, *fields.written_shape(it))) for key, it in stored.items()
             }
         return buffer
 
     def _schema(self, obs: Mapping[str, Field]) -> Schema:
         return Schema(obs.get("", obs), self._action)
 
-    def _guessed_keys(self) -> list[str]:
-        """Those that the first step may show to be stacks."""
+    def _guessed_axes(self) -> dict[str, list[int]]:
+        """The keys that the first step may show to be stacks, and along which axes."""
         if self._frame_stack is not None:
-            return []
+            return {}
         # A shared buffer cannot move if the guess proves wrong, so it is made for pictures only.
-        pictures_only = self._rows.shared
-        return [key for key, it in self._spaces.items() if fields.may_be_stack(it, pictures_only)]
+        axes = {key: fields.stack_axes(it, self._rows.shared) for key, it in self._spaces.items()}
+        return {key: it for key, it in axes.items() if it}
 
     def _open(self, obs: Mapping[str, Field]) -> None:
         self._rows.open(self._schema(obs), self._steps, self._lanes)
@@ -342,8 +352,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         """Lanes are claimed by the first step, so that loading a model disturbs no trainer."""
         before, after = by_key(obs), by_key(next_obs)
         seen = {
-            key: fields.seen_field(self._spaces[key], before[key], after[key])
-            for key in self._guessed_keys()
+            key: fields.seen_field(self._spaces[key], axes, before[key], after[key])
+            for key, axes in self._guessed_axes().items()
         }
         return self._claim(self._declared | seen)
 
@@ -352,9 +362,11 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         stored = by_key(self._rows.get().schema.obs)
         before, after = by_key(row["obs"]), by_key(row["next_obs"])
         whole = {
-            key: fields.field_of(self._spaces[key])
+            key: replace(
+                fields.field_of(self._spaces[key]), compression=field.compression and "lossless"
+            )
             for key, field in stored.items()
-            if field.stack > 1 and not fields.moves_on(before[key], after[key], 1)
+            if field.stack > 1 and not fields.moves_on(field, before[key], after[key])
         }
         if not whole:
             return False
@@ -363,13 +375,14 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                 "the observations are no stacks of frames, and a buffer with extra_lanes cannot "
                 "change its fields: start again with frame_stack=1"
             )
-        writer.move(self._schema({**stored, **whole}))
+        writer.move(self._rows.compressed(self._schema({**stored, **whole})))
         self._find()
         return True
 
     def __getstate__(self) -> Stored:
         arguments = {key: getattr(self, key) for key in PUBLIC_ARGUMENTS}
-        arguments |= {key: getattr(self._rows, key) for key in ("name", "resume", "episode_length")}
+        options = ("name", "resume", "episode_length", "compression")
+        arguments |= {key: getattr(self._rows, key) for key in options}
         arguments |= {"extra_lanes": self._lanes - self._envs, "frame_stack": self._frame_stack}
         return Stored(
             version=2,

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import Batch, Buffer, FormatError, SchemaError, _arrays, _core
-from ._adapters import Name
+from . import Batch, Buffer, FormatError, Schema, SchemaError, _arrays, _core
+from ._adapters import Codecs, Name, checked_codecs
 from ._extras import require
 from ._handles import HandleInChildren
 from ._step_store import StepStore, refuse
-from ._tensordict_keys import Entries, layout_of
+from ._tensordict_keys import Entries, compressed, layout_of
 from ._torchrl_sampler import AdjustableSampler
 
 tensordict = require("tensordict", "torchrl")
@@ -61,8 +61,12 @@ class ReplayBuffer(HandleInChildren):
 
     It holds `size` steps, in a lane for each env of the first TensorDict unless `lanes` is given.
     The buffer `name` is joined while its run goes on. One that an earlier run left needs `resume`,
-    or no `size`. Samples are put on `device`.
+    or no `size`. Samples are put on `device`. `compression` is a codec for every image among the
+    observations, or a dict of codecs by the TensorDict's keys.
     """
+
+    # Earlier pickles lack it.
+    _compression: Codecs = None
 
     def __init__(
         self,
@@ -78,10 +82,13 @@ class ReplayBuffer(HandleInChildren):
         device: Any = "cpu",
         seed: int | None = None,
         shared: bool = False,
+        compression: Codecs = None,
         **unsupported: Any,
     ) -> None:
         refuse(unsupported, _REMEDIES)
+        self._compression = checked_codecs(compression)
         self._steps = StepStore(name, size, lanes, {"seed": seed}, resume)
+        self._steps.check_compression(self._compressed)
         self._sampler = AdjustableSampler(self._steps, alpha, beta)
         self.batch_size, self.priority_key = batch_size, priority_key
         self.device = torch.device(device)
@@ -227,7 +234,7 @@ class ReplayBuffer(HandleInChildren):
             path /= _ROWS_FILE
         elif (path / "buffer_metadata.json").exists():
             raise SchemaError(_NOT_OURS)
-        self._steps.load(path, keep_fields=True)
+        self._steps.load(path, keep_fields=True, compressed=self._compressed)
         self._resume(progress)
 
     save = dump = dumps
@@ -245,7 +252,8 @@ class ReplayBuffer(HandleInChildren):
             raise SchemaError(_NOT_OURS)
         progress = _parsed(state["progress"]) if "progress" in state else {}
         if "snapshot" in state:
-            self._steps.load_snapshot(_arrays.to_numpy(state["snapshot"]), keep_fields=True)
+            snapshot = _arrays.to_numpy(state["snapshot"])
+            self._steps.load_snapshot(snapshot, keep_fields=True, compressed=self._compressed)
         else:
             self.empty()
         self._resume(progress)
@@ -354,13 +362,18 @@ class ReplayBuffer(HandleInChildren):
         """The entries of `flat`, once the buffer has a field for each."""
         entries = Entries(flat.exclude(*self._added_keys))
         if self._steps.find() is None:
-            self._steps.open(entries.schema(), envs)
+            self._steps.open(self._compressed(entries.schema()), envs)
         if new := self._layout.new_keys(entries):
             # These two have done their work by now, so a buffer with fixed keys can do without.
             served = {"priority_weight", "/".join(np.atleast_1d(self.priority_key))}
             if not new <= served or self._steps.can_add_fields():
                 self._steps.add_fields(self._layout.new_fields(entries), new)
+        if longer := self._layout.longer_text(entries):
+            self._steps.add_fields(longer, longer)
         return entries
+
+    def _compressed(self, schema: Schema) -> Schema:
+        return compressed(schema, self._compression)
 
     def _index_for(self, index: Any) -> Any:
         if isinstance(index, tuple):

@@ -127,9 +127,9 @@ def test_n_step_returns_can_be_drawn_from_the_first_step():
 @pytest.mark.parametrize(
     ("space", "options", "frame"),
     [
-        (spaces.Box(0, 255, (1, 6, 6), np.uint8), {}, (6, 6)),
-        (spaces.Box(0, 255, (3, 6, 6), np.uint8), {}, (3, 6, 6)),
-        (BOX, {"frame_stack": 4}, (3,)),
+        (spaces.Box(0, 255, (1, 6, 6), np.uint8), {}, {"shape": (6, 6)}),
+        (spaces.Box(0, 255, (3, 6, 6), np.uint8), {}, {"shape": (3, 6, 6), "join_axis": 0}),
+        (BOX, {"frame_stack": 4}, {"shape": (3,), "join_axis": 0}),
     ],
 )
 def test_stacks_are_stored_as_frames(space, options, frame):
@@ -137,7 +137,7 @@ def test_stacks_are_stored_as_frames(space, options, frame):
     arguments = (60, env.observation_space, BOX, "cpu", 3)
     ours, theirs = ReplayBuffer(*arguments, **options), buffers.ReplayBuffer(*arguments)
     collect(env, 47, ours, theirs)
-    assert ours.buffer.schema.obs == sr.Field(frame, space.dtype, stack=4, pad="zero")
+    assert ours.buffer.schema.obs == sr.Field(**frame, dtype=space.dtype, stack=4, pad="zero")
     torch.testing.assert_close(distinct(ours), distinct(theirs), rtol=0, atol=0)
 
 

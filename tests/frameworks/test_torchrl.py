@@ -182,7 +182,7 @@ def test_mistakes_name_their_cause():
     with pytest.raises(sr.NotEnoughData):
         buffer.sample(1)
     with pytest.raises(sr.SchemaError, match="note"):
-        buffer.extend(rollout(3).set_non_tensor("note", "text"))
+        buffer.extend(rollout(3).set_non_tensor("note", {"any": object}))
     buffer.extend(rollout(3))
     with pytest.raises(sr.SchemaError, match="td_error"):
         buffer.update_tensordict_priority(buffer.sample(2))

@@ -62,25 +62,27 @@ def assign(columns: dict[str, Any], slots: Any, values: dict[str, Any]) -> bool:
 
 
 def to_stepring(value: Any, key: str, index: Any = ...) -> Any:
-    """Nested dicts of arrays, with `index` applied to each."""
+    """Nested dicts of arrays, with `index` applied to each. Only text has the type `object`."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value[index]
     if isinstance(value, data.Batch | Batch | dict):
         return {name: to_stepring(it, f"{key}/{name}", index) for name, it in value.items()}
-    array = _arrays.to_numpy(value)[index]
-    if array.dtype.kind not in "OU":
+    array = (np.array(value, object) if isinstance(value, str) else _arrays.to_numpy(value))[index]
+    if array.dtype.kind not in "OSU":
         return array
+    array = np.char.decode(array) if array.dtype.kind == "S" else array
     if not all(isinstance(it, str) for it in array.flat):
         raise SchemaError(
             f"{key!r} holds Python objects, which shared memory cannot: give numbers, text, or "
             "arrays of one shape"
         )
-    return np.char.encode(array.astype(str))
+    return array.astype(object)
 
 
 def to_tianshou(value: Any, index: Any = ...) -> Any:
     """Arrays or a Batch of Tianshou's, with `index` applied to each."""
     if isinstance(value, Batch):
         return batch_of({key: to_tianshou(it, index) for key, it in value.items()})
-    value = value[index]
-    return np.char.decode(value).astype(object)[()] if value.dtype.kind == "S" else value
+    if value.dtype.kind == "S":
+        return np.char.decode(value[index]).astype(object)[()]
+    return value[index]

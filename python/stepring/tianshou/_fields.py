@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .. import Field, Schema
+from .._adapters import most_bytes, text_field
 
-# Room for the agent's name in an observation from PettingZoo.
+# The first width of text in arrays and stacks.
 _TEXT_BYTES = 64
 _PARTS = {"obs": "obs", "next_obs": "obs", "action": "action"}
 
@@ -41,18 +43,31 @@ def _widened(fields: Any, values: Any, stack: int) -> Any:
         fields = fields or {}
         wider = {key: _widened(fields.get(key), it, stack) for key, it in values.items()}
         return fields | wider
-    dtype = values.dtype
-    if dtype.kind == "S":
-        # Doubling keeps the moves few.
-        dtype = np.dtype(f"S{max(_TEXT_BYTES, 1 << (dtype.itemsize - 1).bit_length())}")
+    if isinstance(fields, dict):
+        return fields
+    if values.dtype == object:
+        return _for_text(fields, values, stack)
     if fields is None:
-        return Field(values.shape[1:], dtype, stack=stack)
-    if isinstance(fields, dict) or (fields.dtype.kind == "S") != (dtype.kind == "S"):
+        return Field(values.shape[1:], values.dtype, stack=stack)
+    if fields.dtype.kind in "SU" or _holds(fields.dtype, values):
         return fields
-    if _holds(fields.dtype, values):
-        return fields
-    wider_type = np.promote_types(fields.dtype, dtype)
-    return Field(fields.shape, wider_type, stack=stack, pad=fields.pad, mutable=fields.mutable)
+    # JPEG takes no type that is wider than a byte.
+    wider_type, codec = np.promote_types(fields.dtype, values.dtype), fields.compression
+    return replace(fields, dtype=wider_type, compression=codec and "lossless")
+
+
+def _for_text(field: Field | None, texts: Any, stack: int) -> Field:
+    """A text field has one string and no stack, so any other text is bytes of a fixed width."""
+    if field is None and texts.ndim == stack == 1:
+        field = Field((), "str")
+    elif field is None:
+        field = Field(texts.shape[1:], f"S{_TEXT_BYTES}", stack=stack)
+    if field.dtype.kind == "U":
+        return text_field(field, texts)
+    if field.dtype.kind != "S" or (longest := most_bytes(texts)) <= field.dtype.itemsize:
+        return field
+    # Doubling keeps the moves few.
+    return replace(field, dtype=np.dtype(f"S{1 << (longest - 1).bit_length()}"))
 
 
 def _holds(dtype: np.dtype[Any], values: Any) -> bool:

@@ -23,6 +23,7 @@ class ReplayBuffer(Writing):
     - `name` lets other processes attach. `resume` goes on from the steps that the name holds.
     - `extra_lanes` adds a lane for each environment that another process writes.
     - `episode_length` is the mean length of episodes to leave room for at first.
+    - `compression` is a codec for every image among the observations, or a dict of codecs by key.
 
     `info`, `policy` and other keys stay in this process, since they may hold any object and may
     appear at any time.

@@ -38,15 +38,23 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
         resume: bool = False,
         extra_lanes: int = 0,
         episode_length: int | None = None,
+        compression: _adapters.Codecs = None,
         **unknown: Any,
     ) -> None:
         _adapters.refuse_options(
             unknown,
-            f"{', '.join(_OPTIONS)}, random_seed, name, resume, extra_lanes and episode_length",
+            f"{', '.join(_OPTIONS)}, random_seed, name, resume, extra_lanes, episode_length "
+            "and compression",
         )
         size = _adapters.whole_number("size", size, 1)
         stack_num = _adapters.whole_number("stack_num", stack_num, 1)
-        rows = LazyBuffer(name, resume, extra_lanes=extra_lanes, episode_length=episode_length)
+        rows = LazyBuffer(
+            name,
+            resume,
+            extra_lanes=extra_lanes,
+            episode_length=episode_length,
+            compression=compression,
+        )
         rows.check_name()
         options = (stack_num, ignore_obs_next, save_only_last_obs, sample_avail, random_seed)
         self._set_up(rows, size, vars(self).get("buffer_num", 1) + rows.extra_lanes, options)
@@ -136,6 +144,7 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
                     f"{stack}, one reward array and no extras: choose another name, or remove "
                     "that buffer"
                 )
+            self._rows.check_compression(found, self._rows.compressed)
             self._buffer, self._follower, self._rows.cache["checked"] = found, None, True
             self._slots.fit(found.capacity // found.lanes)
             outcomes = self._outcomes or {key: np.zeros(self.maxsize, bool) for key in FLAGS}
@@ -187,12 +196,13 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
     def __getstate__(self) -> Stored:
         self._catch_up()
         return Stored(
-            version=2,
+            version=3,
             size=self._slots.size,
             lanes=self._slots.lanes,
             options=self.options,
             stack_num=self.stack_num,
             episode_length=self._rows.episode_length,
+            compression=self._rows.compression,
             random_state=self._random_state,
             snapshot=self._rows.snapshot(),
             slots={key: getattr(self._slots, key) for key in SLOT_ARRAYS},
@@ -207,7 +217,9 @@ class Storage(data.ReplayBuffer):  # type: ignore[misc]
     def __setstate__(self, state: Any) -> None:
         stored: Stored = state if "snapshot" in state else from_first_release(state)
         self.__dict__.update(stored["attributes"])
-        rows = LazyBuffer(None, episode_length=stored["episode_length"])
+        rows = LazyBuffer(
+            None, episode_length=stored["episode_length"], compression=stored.get("compression")
+        )
         rows.restore(stored["snapshot"])
         options = tuple(stored["options"][key] for key in _OPTIONS)
         self._set_up(rows, stored["size"], stored["lanes"], options)

@@ -17,6 +17,8 @@ class Stored(TypedDict):
     options: dict[str, Any]
     stack_num: int
     episode_length: int | None
+    #: Since version 3.
+    compression: Any
     random_state: Any
     snapshot: Any
     #: Each of `SLOT_ARRAYS`.
@@ -57,6 +59,7 @@ def from_first_release(state: dict[str, Any]) -> Stored:
         options=state["options"],
         stack_num=state["stack_num"],
         episode_length=state["_episode_length"],
+        compression=None,
         random_state=state["_random_state"],
         snapshot=state["_buffer"],
         slots={key: slots[key] for key in SLOT_ARRAYS},

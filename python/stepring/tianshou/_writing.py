@@ -227,7 +227,7 @@ class Writing(Storage):
         except SchemaError as error:
             schema = self._get().schema
             if (wider := widened(schema, rows, self.options["stack_num"])) != schema:
-                self._move(writer, wider, f"{error}, and ")
+                self._move(writer, self._rows.compressed(wider), f"{error}, and ")
             ids = write(completed(rows, wider))
         writer.room = max(writer.room - count, 0)
         return ids
