@@ -241,8 +241,8 @@ class Buffer:
         """Write every step held for another library, and replace `path` atomically.
 
         `format` is "tianshou", "tianshou-frames", "d4rl", "ding" or "minari" (a folder). What it
-        cannot hold is refused, unless `without` names it: extras, or "next_obs" for the last
-        observation of each episode.
+        cannot hold is refused, unless `without` names it: extras, fields of varying length, or
+        "next_obs" for the last observation of each episode.
         """
         keys = [without] if isinstance(without, str) else list(map(str, without))
         _core.export(self._native, os.path.expanduser(path), format, keys)

@@ -85,9 +85,9 @@ class Recorder(_Background):
     """Archives every step into `folder` in the background, from where its recording ends.
 
     What is new goes into a file of its own after `every_seconds`, once it takes `file_bytes`, and
-    once it is half a lane. Collectors wait rather than overwrite a step that it lacks: for as long
-    as it lives, or for `max_stall` seconds. `load` opens the folder. It refuses a folder that holds
-    another run's recording.
+    once it is half a lane, in rows or bytes. Collectors wait rather than overwrite a step that it
+    lacks: for as long as it lives, or for `max_stall` seconds. `load` opens the folder. It refuses
+    a folder that holds another run's recording.
     """
 
     def __init__(

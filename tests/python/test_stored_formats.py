@@ -1,4 +1,4 @@
-"""Files of format version 1 open whole, in every release. They must never change."""
+"""Files of format versions 1 and 2 open whole, in every release. They must never change."""
 
 import gzip
 import shutil
@@ -9,6 +9,7 @@ import pytest
 
 import stepring as sr
 from notation import assert_same
+from robot import arrays, collect, schema
 from stamping import flip
 
 STORED = Path(__file__).parent.parent / "stored" / "v1"
@@ -62,3 +63,28 @@ def test_a_run_goes_on_in_its_own_folders(tmp_path, source):
         sr.Snapshotter(buffer, tmp_path / "run", keep=1).close()
     assert (recorder.steps, recorder.missed, len(sr.load(tmp_path / "run"))) == (32, 0, 32)
     assert not (tmp_path / "run" / "snapshot-000001.h5").exists()
+
+
+def assert_has_the_steps_of_version_2(buffer, name):
+    found, stored = arrays(buffer), expected(f"../v2/{name}")
+    cameras = ("obs.camera", "next_obs.camera")
+    assert_same(found, stored, ignore=cameras)
+    # JPEG leaves a decoder some freedom in rounding.
+    assert all(abs(found[key] - stored[key].astype(int)).mean() < 1 for key in cameras)
+    assert buffer.schema == schema(join_axis=0)
+
+
+def test_a_snapshot_and_a_recording_of_version_2_open_whole():
+    assert_has_the_steps_of_version_2(sr.load(STORED / "../v2/recording"), "recorded.npz")
+    buffer = sr.load(STORED / "../v2/snapshot.h5")
+    assert_has_the_steps_of_version_2(buffer, "held.npz")
+    assert buffer.stats()["max_bytes"] == 4_000_000
+
+
+def test_a_file_backed_buffer_of_version_2_opens_whole_and_takes_more_steps(tmp_path):
+    (tmp_path / "ring").write_bytes(gzip.decompress((STORED / "../v2/buffer.gz").read_bytes()))
+    buffer = sr.attach(tmp_path / "ring")
+    assert_has_the_steps_of_version_2(buffer, "held.npz")
+    assert buffer.stats()["max_bytes"] == 4_000_000
+    twin = sr.load(STORED / "../v2/snapshot.h5")
+    assert_same(arrays(collect(buffer, 4, 50)), arrays(collect(twin, 4, 50)))
