@@ -196,6 +196,8 @@ class Layout:
             field = self._fields.get(paths.get(key, ""))
             if field is not None and field.mutable:
                 changes[paths[key]] = column
+            elif key not in before and column.dtype == object:
+                raise SchemaError(f"{key!r} is text, which only extend() and add() can write")
             elif key in before and not np.array_equal(
                 column, before[key], equal_nan=column.dtype != object
             ):

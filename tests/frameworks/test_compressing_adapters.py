@@ -173,3 +173,19 @@ def test_torchrl_keeps_strings():
     assert list(buffer.sample(4)["task"]) == ["go"] * 4
     with pytest.raises(sr.SchemaError, match="note"):
         buffer.extend(data.clone().set("note", torch.ones(3)))
+    with pytest.raises(sr.SchemaError, match="late"):
+        buffer[-3:] = buffer[-3:].set_non_tensor("late", "text")
+    assert "late" not in buffer[:]
+
+
+def test_jpeg_frames_are_coded_once_however_often_they_move():
+    space = spaces.Box(0, 255, (9, 36, 36), np.uint8)
+    options = {"compression": "jpeg", "episode_length": 50}
+    buffer = sb3.ReplayBuffer(30, space, spaces.Discrete(2), "cpu", **options)
+    sb3_steps(buffer, 0, range(5), (3, 36, 36))
+    first, capacity = buffer.next_observations[:5], buffer._rows.get().capacity
+    buffer = pickle.loads(pickle.dumps(buffer))
+    sb3_steps(buffer, 0, range(5, 30), (3, 36, 36))
+    assert buffer.buffer.capacity > capacity and buffer.buffer.schema.obs.compression == "jpeg"
+    assert np.array_equal(buffer.next_observations[:5], first)
+    assert buffer.buffer.read().step.tolist() == [0, 1] * 15
