@@ -1,6 +1,7 @@
 """Compressed fields, varying ones and text in snapshots, recordings, imports and exports."""
 
 import io
+import itertools
 import json
 import subprocess
 import threading
@@ -39,7 +40,7 @@ def steps_of(buffer):
 
 def items(group):
     values, offsets = group["values"][:], group["offsets"][:]
-    return [values[start:end] for start, end in zip(offsets, offsets[1:])]
+    return [values[start:end] for start, end in itertools.pairwise(offsets)]
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
@@ -148,7 +149,7 @@ def test_bytes_of_a_fixed_width_restore_into_text(path, lanes):
     buffer.save(path)
     assert restore(12).obs.tolist() == ["früh", ""]
     assert restore(12).next_obs.tolist() == ["", "twelve bytes"]
-    with pytest.raises(sr.SchemaError, match="obs.*max_length"):
+    with pytest.raises(sr.SchemaError, match=r"obs.*max_length"):
         restore(11)
 
 
