@@ -79,7 +79,6 @@ pub(crate) fn decode(picture: Picture, jpeg: &[u8], out: &mut [u8]) -> Result<()
 }
 
 /// The size that a JPEG's header gives, with the channels last.
-#[cfg(feature = "hdf5")]
 pub(crate) fn picture_in(jpeg: &[u8]) -> Option<Picture> {
     open(jpeg, ColorSpace::RGB).ok().map(|(_, picture)| picture)
 }
