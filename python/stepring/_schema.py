@@ -48,8 +48,8 @@ class Field:
     rewrite a `mutable` field. With `join_axis`, the frames are joined along that axis of theirs.
 
     `compression` is `"lossless"`, or for uint8 images `"jpeg"` of a `quality` from 1 to 100.
-    A first axis of None varies in length from 0 to `max_length`. The `dtype` `"str"` is text of up to
-    `max_length` bytes of UTF-8, by default 65,536.
+    A first axis of None varies in length from 0 to `max_length`. The `dtype` `"str"` is text of up
+    to `max_length` bytes of UTF-8, by default 65,536.
     """
 
     shape: tuple[Any, ...]
@@ -411,7 +411,7 @@ def _sequence_field(entry_space: Any, path: str, max_length: int | None) -> Fiel
 
 
 def _unstack(fields: Any, stack: Any, pad: Pad, join_axis: int | None, path: str) -> Any:
-    """Turn the first axis, or `join_axis`, of the fields that `stack` names into a stack of frames."""
+    """Turn the first axis, or `join_axis`, of the fields that `stack` names into frames."""
     if isinstance(stack, Mapping):
         for key, depth in stack.items():
             first, _, rest = str(key).partition("/")
