@@ -169,6 +169,7 @@ class Schema:
 
     `obs`, `action` and `reward` are each a Field or a nested dict of them. The keys of `extras`
     become top-level keys of a batch. `next_obs`, `terminated` and `truncated` are implied.
+    With `reward=None` there is no reward: batches lack the key, and `step` ignores its argument.
     For plain rows without episodes, see `Schema.table`.
     """
 
@@ -179,14 +180,15 @@ class Schema:
         self,
         obs: Fields,
         action: Fields,
-        reward: Fields = _SCALAR_REWARD,
+        reward: Fields | None = _SCALAR_REWARD,
         extras: Mapping[str, Fields] | None = None,
     ) -> None:
         extras = {} if extras is None else _top_level(extras, "extras")
         for key in (*_STEP_KEYS, *_IMPLIED_KEYS):
             if key in extras:
                 raise SchemaError(f"every step has {key!r} already: give that extra another name")
-        self._json = _encode({"obs": obs, "action": action, "reward": reward, **extras}, True)
+        rewards = {} if reward is None else {"reward": reward}
+        self._json = _encode({"obs": obs, "action": action, **rewards, **extras}, True)
 
     @classmethod
     def table(cls, fields: Mapping[str, Fields]) -> Schema:
@@ -294,7 +296,7 @@ class Schema:
 
     @property
     def reward(self) -> Any:
-        """The reward's Field or dict of them; None for a table without that key."""
+        """The reward's Field or dict of them; None if there is none."""
         return self.fields.get("reward")
 
     @property

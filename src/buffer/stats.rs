@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::Buffer;
-use crate::Result;
 use crate::lane::{Finished, Lane, Owners};
 use crate::schema::Leaf;
+use crate::{Result, Schema};
 
 /// A buffer's totals. Each lane's are of one moment.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -62,6 +62,10 @@ fn mean(episodes: &[Finished], of: impl Fn(&Finished) -> f64) -> Option<f64> {
     (!episodes.is_empty()).then(|| episodes.iter().map(of).sum::<f64>() / episodes.len() as f64)
 }
 
+fn mean_return(schema: &Schema, episodes: &[Finished]) -> Option<f64> {
+    mean(episodes, |episode| episode.total_reward).filter(|_| schema.has_reward())
+}
+
 fn of_lane(
     lane: Lane<'_>,
     blocked_by_pid: Option<u32>,
@@ -74,7 +78,7 @@ fn of_lane(
         steps: census.steps_held,
         steps_written: census.steps_written,
         episodes: recent.last().map_or(0, |episode| episode.number),
-        mean_return: mean(&recent, |episode| episode.total_reward),
+        mean_return: mean_return(&lane.lanes.schema, &recent),
         mean_length: mean(&recent, |episode| episode.length as f64),
         writer_pid: owners.writer_pid(lane)?,
         blocked_by_pid,
@@ -104,7 +108,7 @@ impl Buffer {
             steps: lanes.iter().map(|lane| lane.steps).sum(),
             steps_written: lanes.iter().map(|lane| lane.steps_written).sum(),
             episodes: lanes.iter().map(|lane| lane.episodes).sum(),
-            mean_return: mean(&recent, |episode| episode.total_reward),
+            mean_return: mean_return(self.schema(), &recent),
             mean_length: mean(&recent, |episode| episode.length as f64),
             samples: self.lanes.drawn(),
             lanes,

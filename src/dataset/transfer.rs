@@ -86,10 +86,10 @@ impl Transfer<'_> {
         steps.iter().zip(episodes).map(rows).max().unwrap_or(0)
     }
 
-    /// The source's extras that the schema has no place for.
+    /// The source's extras, and its reward, if the schema has no place for them.
     fn surplus(self) -> impl Iterator<Item = String> {
-        let extras =
-            self.source.summary().schema.leaves().iter().filter(|it| it.role == Role::Extra);
+        let first = if self.schema.has_reward() { Role::Extra } else { Role::Reward };
+        let extras = self.source.summary().schema.leaves().iter().filter(move |it| it.role >= first);
         extras.filter(|it| self.schema.field(&it.key).is_none()).map(|it| it.key.to_string())
     }
 

@@ -28,6 +28,9 @@ pub(super) fn put<'a, 'py>(
     if argument == Argument::NextObs && object.is_none() {
         return call.set_no_successor();
     }
+    if argument == Argument::Reward && !call.fields.schema.has_reward() {
+        return Ok(());
+    }
     put_any(call, loans, argument, object)
 }
 

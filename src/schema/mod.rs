@@ -96,12 +96,25 @@ struct Parts {
     observations: usize,
     stack: usize,
     has_mutable: bool,
+    has_reward: bool,
 }
 
 impl Schema {
     /// A schema with episodes. It needs `obs` and `action`; `reward` is a `float32` unless given,
     /// and any other top-level key is an extra.
     pub fn new<K: AsRef<str>>(fields: impl IntoIterator<Item = (K, Field)>) -> Result<Self> {
+        let mut fields: Vec<_> = (fields.into_iter().take(limits::FIELDS + 1))
+            .map(|(key, field)| (key.as_ref().to_owned(), field))
+            .collect();
+        if !fields.iter().any(|(key, _)| top_key(key) == "reward") {
+            fields.push(("reward".into(), Field::scalar(DType::F32)));
+        }
+        Self::exactly(fields)
+    }
+
+    /// Like [`new`](Self::new), but it has no reward unless one is given. Batches then lack that
+    /// key, and a writer ignores the reward of a [`Step`](crate::Step).
+    pub fn exactly<K: AsRef<str>>(fields: impl IntoIterator<Item = (K, Field)>) -> Result<Self> {
         Self::build(true, fields)
     }
 
@@ -117,9 +130,6 @@ impl Schema {
         let mut leaves = (fields.into_iter().take(limits::FIELDS + 1))
             .map(|(key, field)| leaf(episodic, key.as_ref(), field))
             .collect::<Result<Vec<_>>>()?;
-        if episodic && !leaves.iter().any(|leaf| leaf.role == Role::Reward) {
-            leaves.push(leaf(true, "reward", Field::scalar(DType::F32))?);
-        }
         ensure!(
             leaves.len() <= limits::FIELDS,
             Schema,
@@ -149,6 +159,7 @@ impl Schema {
             observations: leaves.iter().filter(|leaf| leaf.role == Role::Obs).count(),
             stack: leaves.iter().map(|leaf| leaf.field.stack).max().unwrap_or(1),
             has_mutable: leaves.iter().any(|leaf| leaf.field.mutable),
+            has_reward: leaves.iter().any(|leaf| leaf.role == Role::Reward),
             leaves,
         })))
     }
@@ -157,6 +168,22 @@ impl Schema {
     #[inline]
     pub fn has_episodes(&self) -> bool {
         self.0.episodic
+    }
+
+    /// Whether its steps have a reward. A table's rows do not.
+    #[inline]
+    pub fn has_reward(&self) -> bool {
+        self.0.has_reward
+    }
+
+    /// Fails if the steps have no reward, which `what` needs.
+    pub(crate) fn ensure_reward(&self, what: &str) -> Result<()> {
+        ensure!(
+            self.has_reward(),
+            Schema,
+            "{what} needs a reward, and the schema has none; make a buffer whose schema has one"
+        );
+        Ok(())
     }
 
     /// Every field with its key: observations, actions, rewards, then extras, each sorted by key.

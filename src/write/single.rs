@@ -63,7 +63,9 @@ impl<'a> Step<'a> {
     pub(super) fn give(self, call: &mut CallValues<'_, 'a>) -> Result<()> {
         call.set_argument(Argument::Action, self.action)?;
         call.set_argument(Argument::NextObs, self.next_obs)?;
-        call.set_argument(Argument::Reward, self.reward)?;
+        if call.fields.schema.has_reward() {
+            call.set_argument(Argument::Reward, self.reward)?;
+        }
         call.set_argument(Argument::Terminated, self.terminated.into())?;
         call.set_argument(Argument::Truncated, self.truncated.into())?;
         call.set_argument(Argument::Extras, self.extras)?;

@@ -72,6 +72,9 @@ pub(crate) fn texts<'c>(key: &str, column: &'c Column, rows: Range<usize>) -> Re
 
 pub(crate) fn refuse_nested(schema: &Schema, format: &str, keys: &[&str]) -> Result<()> {
     match keys.iter().find(|key| schema.field(key).is_none()) {
+        Some(&"reward") if !schema.has_reward() => {
+            bail!(Schema, "a {format} file needs a reward, and the schema has none; export to d4rl")
+        }
         Some(key) => {
             bail!(Schema, "a {format} file has one array for {key:?}, not a dict; export to d4rl")
         }

@@ -64,6 +64,7 @@ impl Relabeller {
     pub fn new(options: &Hindsight, schema: &Schema, outputs: &mut [OutputColumn]) -> Result<Self> {
         ensure!(options.k >= 0.0, Schema, "k is {}; use 0 or more", options.k);
         ensure!(schema.has_episodes(), Schema, "a table has no episodes, which hindsight needs");
+        schema.ensure_reward("hindsight")?;
         let goal = |key: &str| match schema.position(&format!("obs/{key}")) {
             Some(leaf) if schema.leaves()[leaf].field.stack == 1 => Ok(leaf),
             _ => bail!(

@@ -74,6 +74,9 @@ impl Rule {
             Unit::Transitions(unit) => {
                 let (n_step, gamma) = (positive(unit.n_step, "n_step")?, unit.gamma);
                 needs_episodes(n_step > 1 || gamma.is_some(), "an n-step return")?;
+                if n_step > 1 || gamma.is_some() {
+                    lanes.schema.ensure_reward("an n-step return")?;
+                }
                 ensure!(n_step == 1 || gamma.is_some(), Schema, "n_step={n_step} needs a gamma");
                 let gamma_fits = gamma.is_none_or(|gamma| (0.0..=1.0).contains(&gamma));
                 ensure!(gamma_fits, Schema, "gamma must lie between 0 and 1");
