@@ -46,7 +46,10 @@ impl Geometry {
         );
         let row_bytes: usize =
             schema.leaves().iter().map(|leaf| leaf.width.max(leaf.field.most_heap_bytes())).sum();
-        let spare = (lane_capacity / 128).max((64 * SMALL_ROW / row_bytes.max(1)).clamp(8, 64));
+        // More spare rows give a reader longer to copy, but it pins them if it must. So they are
+        // worth only so many bytes.
+        let rows_in = |bytes: usize, most: usize| (bytes / row_bytes.max(1)).min(most);
+        let spare = (lane_capacity / 128).max(rows_in(64 * SMALL_ROW, 64)).max(rows_in(8 << 20, 8));
         let mut lane_slots = lane_capacity + spare.max(2 * least);
         if lanes > 1 && row_bytes <= SMALL_ROW && lane_slots >= 1024 {
             // Far from any power of two, so that a vector step does not hit one cache set.
