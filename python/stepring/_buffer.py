@@ -133,6 +133,7 @@ class Buffer:
         max_uses: int | None = None,
         max_staleness: int | None = None,
         version_key: str = "policy_version",
+        max_total: Mapping[str, int] | None = None,
         rate_limit: RateLimit | None = None,
         hindsight: Hindsight | None = None,
     ) -> Sampler:
@@ -141,6 +142,10 @@ class Buffer:
         `fields` picks keys, those of `read` too. `newest` keeps to each lane's newest steps, and
         `skip_newest` leaves them out. No item is drawn more than `max_uses` times. `max_staleness`
         leaves out steps whose integer field `version_key` is further behind `policy_version`.
+
+        With Fifo or Epochs, `max_total={"tokens": m}` ends a batch before the item that would take
+        that field's summed length past `m`. Such a batch has at least one item, and is not short
+        of data. The length of text is its bytes of UTF-8.
         """
         arguments = SimpleNamespace(
             unit=unit,
@@ -153,6 +158,7 @@ class Buffer:
             max_uses=max_uses,
             max_staleness=max_staleness,
             version_key=version_key,
+            max_total=max_total,
             rate_limit=rate_limit,
             hindsight=hindsight,
         )

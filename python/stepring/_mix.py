@@ -79,14 +79,21 @@ class Mix:
 Mix.__module__ = "stepring"
 
 
-def mix(samplers: Iterable[Sampler], weights: Sequence[float] | None = None) -> Mix:
+def mix(
+    samplers: Iterable[Sampler], weights: Sequence[float] | None = None, *, fill_up: bool = False
+) -> Mix:
     """Share every batch among `samplers`, by `weights` or else by their buffers' lengths.
 
     Shares are exact: what rounding takes from a sampler, later batches give back. The samplers
     must give the same keys and shapes. But a missing `weight` is 1, `probability` is dropped
     unless all have it, floats take the widest dtype, and episodes are padded alike.
+
+    With `fill_up`, a sampler that has too little for its share gives what it has, and the others
+    make up the rest by their weights. It gets its share again as soon as it has enough.
     """
     chosen = tuple(samplers) if isinstance(samplers, Iterable) else None
     if chosen is None or not all(isinstance(sampler, Sampler) for sampler in chosen):
         raise SchemaError("mix takes a list of samplers: make each with buffer.sampler()")
-    return Mix(_core.Mix([sampler._native for sampler in chosen], weights), chosen)
+    if fill_up not in (False, True):
+        raise SchemaError(f"fill_up cannot be {fill_up!r:.60}: give True or False")
+    return Mix(_core.Mix([sampler._native for sampler in chosen], weights, bool(fill_up)), chosen)

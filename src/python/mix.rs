@@ -68,12 +68,18 @@ impl PyMix {
 #[pymethods]
 impl PyMix {
     #[new]
-    fn new(py: Python<'_>, samplers: Vec<Py<PySampler>>, weights: &Object<'_>) -> Result<Self> {
+    fn new(
+        py: Python<'_>,
+        samplers: Vec<Py<PySampler>>,
+        weights: &Object<'_>,
+        fill_up: bool,
+    ) -> Result<Self> {
         let weights = read_weights(weights)?;
         let locked = lock_all(py, &samplers, Deadline::NEVER)?;
-        let shares =
+        let mut shares =
             MixShares::new(&locked.iter().map(|it| &**it).collect::<Vec<_>>(), weights.as_deref())?;
         drop(locked);
+        shares.fills_up = fill_up;
         let columns = shares.columns.iter().map(|(key, dtype)| (&**key, *dtype));
         let layout = BatchKeys::new(py, columns.chain([("source", DType::I64)]))?;
         let feedbacks = shares.feedbacks.clone();

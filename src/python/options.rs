@@ -58,6 +58,19 @@ impl<'py> Options<'_, 'py> {
         keys.map_err(|_| Error::Schema(format!("{name} must be a list of keys")))
     }
 
+    fn counts_by_key(&self, name: &str) -> Result<Vec<(String, u64)>> {
+        let items = self.0.getattr(name)?.call_method0("items").and_then(|items| items.try_iter());
+        let items: PyResult<Vec<(String, Bound<'py, PyAny>)>> =
+            items.and_then(|items| items.map(|item| item?.extract()).collect());
+        let Ok(items) = items else {
+            bail!(
+                Schema,
+                "{name} must be a dict from a field's key to a count: {{\"tokens\": 4096}}"
+            )
+        };
+        items.into_iter().map(|(key, value)| Ok((key, count(&value, name)?))).collect()
+    }
+
     /// The value that the option's text names among `choices`.
     fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
         let given: String = self.get(name)?;
@@ -153,6 +166,7 @@ pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAn
     if let Some(lag) = options.optional_count("max_staleness")? {
         builder.max_staleness = Some((options.get("version_key")?, lag));
     }
+    builder.max_total = options.optional("max_total", Options::counts_by_key)?.unwrap_or_default();
     builder.hindsight = given("hindsight")?.map(|it| Options(&it).hindsight()).transpose()?;
     if let Some(limit) = given("rate_limit")? {
         let limit = Options(&limit);

@@ -84,7 +84,7 @@ impl Sampler {
     /// Fails if the caller would wait for `n` items, and no buffer of this size could give them.
     #[inline]
     fn check_wait(&self, n: usize, timeout: Duration) -> Result<()> {
-        let may_end = timeout.is_zero() || self.options.order.allows_short_batches();
+        let may_end = timeout.is_zero() || self.options.allows_short_batches();
         if may_end { Ok(()) } else { self.check_room(n) }
     }
 
@@ -135,7 +135,7 @@ impl Sampler {
     fn choose(&mut self, n: usize, pass: Option<u64>) -> Result<Option<u64>> {
         self.plan.picks.clear();
         self.pool.is_short = false;
-        let is_exact = !self.options.order.allows_short_batches();
+        let is_exact = !self.options.allows_short_batches();
         let length = self.pool.rule.length().filter(|_| is_exact).unwrap_or(1);
         check_size((n as u64).saturating_mul(length))?;
         if n == 0 {

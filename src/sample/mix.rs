@@ -30,6 +30,14 @@ impl Mix {
         Ok(Self { samplers, shares })
     }
 
+    /// Whether a sampler that has too little for its share gives what it has, and the others make up
+    /// the rest by their weights. It gets its share again as soon as it has enough, and no more.
+    #[must_use]
+    pub fn fill_up(mut self, fill_up: bool) -> Self {
+        self.shares.fills_up = fill_up;
+        self
+    }
+
     /// Draws `n` items now, or fails with [`NotEnoughData`](crate::Error::NotEnoughData).
     pub fn sample(&mut self, n: usize) -> Result<Batch> {
         self.draw(n, Duration::ZERO)

@@ -26,11 +26,18 @@ pub(crate) struct MixShares {
     undelivered: VecDeque<Vec<f64>>,
     /// The source that last had too little. Asked first, it saves the others' work during a wait.
     scarce: usize,
+    /// Whether the other sources make up what one lacks.
+    pub fills_up: bool,
 }
 
 impl MixShares {
     pub fn new(samplers: &[&Sampler], weights: Option<&[f64]>) -> Result<Self> {
         ensure!(!samplers.is_empty(), Schema, "a mix needs at least one sampler");
+        ensure!(
+            samplers.iter().all(|sampler| sampler.options.max_total.is_empty()),
+            Schema,
+            "a mix cannot keep its shares with a sampler that has max_total; draw from that one alone"
+        );
         let first = layout(samplers[0]);
         for (source, other) in samplers.iter().map(|sampler| layout(sampler)).enumerate() {
             for (key, ..) in first.iter().chain(&other) {
@@ -75,6 +82,7 @@ impl MixShares {
             undelivered: VecDeque::new(),
             owed: vec![0.0; samplers.len()],
             scarce: 0,
+            fills_up: false,
         };
         shares.set_weights(weights).map(|()| shares)
     }
@@ -103,10 +111,27 @@ impl MixShares {
     /// Splits `n` among the sources, and says what each is owed after. The largest remainders round up.
     pub fn split(&self, n: usize) -> Result<(Vec<usize>, Vec<f64>)> {
         check_size(n as u64)?;
+        self.split_by(&self.weights_now(), n)
+    }
+
+    fn weights_now(&self) -> Vec<f64> {
         let length =
             |it: &PriorityUpdater| it.lanes.iter().map(|it| it.census().steps_held as f64).sum();
-        let lengths = || self.feedbacks.iter().map(length).collect();
-        let weights: Vec<f64> = self.weights.clone().unwrap_or_else(lengths);
+        self.weights.clone().unwrap_or_else(|| self.feedbacks.iter().map(length).collect())
+    }
+
+    /// Like [`Self::split`], where each source that has an entry in `all_of` gives just that many.
+    /// It is owed nothing for it. None if no other source is left to give the rest.
+    fn split_rest(&self, n: usize, all_of: &[Option<usize>]) -> Option<(Vec<usize>, Vec<f64>)> {
+        let weights = self.weights_now().into_iter().zip(all_of);
+        let weights: Vec<_> = weights.map(|(it, all)| all.map_or(it, |_| 0.0)).collect();
+        let rest = n - all_of.iter().flatten().sum::<usize>();
+        let (mut shares, owed) = self.split_by(&weights, rest).ok()?;
+        shares.iter_mut().zip(all_of).for_each(|(share, all)| *share = all.unwrap_or(*share));
+        Some((shares, owed))
+    }
+
+    fn split_by(&self, weights: &[f64], n: usize) -> Result<(Vec<usize>, Vec<f64>)> {
         let total: f64 = weights.iter().sum();
         if total == 0.0 && n > 0 {
             let empty =
@@ -134,21 +159,25 @@ impl MixShares {
 
     /// A sampler's share, in the types of the mix: one part, and more where a pass ends in it.
     fn parts(&self, sampler: &mut Sampler, share: usize) -> Result<Vec<Batch>> {
+        let too_few = |items: usize| {
+            Error::shortage(share, items as u64, move || {
+                format!(
+                    "{items} items are eligible for a share of {share}; write more, or wait for it \
+                     by giving a timeout"
+                )
+            })
+        };
         let (mut parts, mut items) = (Vec::new(), 0);
         while parts.is_empty() || items < share {
             let part = match sampler.draw_undelivered(share - items, None) {
                 // No pass can follow the one that has ended, so the batch is short.
-                Err(Error::NotEnoughData(_)) if items > 0 => break,
+                Err(Error::NotEnoughData(_)) if items > 0 && !self.fills_up => break,
+                Err(Error::NotEnoughData(_)) if items > 0 => return Err(too_few(items)),
                 drawn => drawn?.map(|(part, _)| part).unwrap_or_default(),
             };
             items += part.len();
             if items < share && !matches!(sampler.options.order, Order::Epochs(_)) {
-                return Err(Error::shortage(share, items as u64, move || {
-                    format!(
-                        "{items} items are eligible for a share of {share}; write more, or wait for it \
-                     by giving a timeout"
-                    )
-                }));
+                return Err(too_few(items));
             }
             memory::reserve(&mut parts, 1)?;
             parts.push(self.conform(part)?);
@@ -217,7 +246,7 @@ impl MixDraw<'_> {
     /// Fails if a sampler could never give its share of `n`, so that a wait would never end.
     fn check_reachable(&self, n: usize) -> Result<()> {
         // Where shares follow the lengths, one that is too large now may shrink.
-        if self.shares.weights.is_none() {
+        if self.shares.weights.is_none() || self.shares.fills_up {
             let most = |sampler: &&mut Sampler| match sampler.options.order {
                 Order::Epochs(_) => u64::MAX,
                 _ => sampler.most_items,
@@ -243,6 +272,29 @@ impl MixDraw<'_> {
 
     /// Draws a batch that each sampler can still take back.
     pub fn draw_undelivered(&mut self, shares: &[usize], owed: Vec<f64>) -> Result<Batch> {
+        let (n, mut shares) = (shares.iter().sum(), shares.to_vec());
+        let (mut drawn, mut all_of) = (self.draw_shares(&shares, owed), vec![None; shares.len()]);
+        // Each share is drawn anew and in one piece, so that no item repeats where none may.
+        while let (Err(Error::NotEnoughData(cause)), true) = (&drawn, self.shares.fills_up) {
+            let source = self.shares.scarce;
+            let Some(fewer) = shares[source].checked_sub(1) else { break };
+            self.samplers[source].release_writers();
+            all_of[source] = Some(fewer.min(cause.available as usize));
+            let Some((rest, owed)) = self.shares.split_rest(n, &all_of) else {
+                let found = all_of.iter().flatten().sum::<usize>() as u64;
+                return Err(Error::shortage(n, found, move || {
+                    format!(
+                        "the samplers of the mix have {found} items together for a batch of {n}; \
+                         write more, or wait for it by giving a timeout"
+                    )
+                }));
+            };
+            (drawn, shares) = (self.draw_shares(&rest, owed), rest);
+        }
+        drawn
+    }
+
+    fn draw_shares(&mut self, shares: &[usize], owed: Vec<f64>) -> Result<Batch> {
         self.samplers.iter_mut().for_each(|sampler| sampler.begin_undelivered());
         let batch = self.gather(shares);
         match batch {

@@ -156,6 +156,7 @@ pub struct SamplerOptions {
     pub(crate) skip_newest: usize,
     pub(crate) max_uses: Option<u32>,
     pub(crate) max_staleness: Option<(String, u64)>,
+    pub(crate) max_total: Vec<(String, u64)>,
     pub(crate) rate_limit: Option<RateLimit>,
     pub(crate) hindsight: Option<Hindsight>,
 }
@@ -173,6 +174,7 @@ impl SamplerOptions {
             skip_newest: 0,
             max_uses: None,
             max_staleness: None,
+            max_total: Vec::new(),
             rate_limit: None,
             hindsight: None,
         }
@@ -206,6 +208,21 @@ impl SamplerOptions {
     #[must_use]
     pub fn max_staleness(self, key: &str, lag: u64) -> Self {
         Self { max_staleness: Some((key.into(), lag)), ..self }
+    }
+
+    /// With [`Fifo`] or [`Epochs`], ends a batch before the item that would take the summed length
+    /// of the varying field `key` past `most`. Such a batch has at least one item, and is not short
+    /// of data. Several fields may have a limit each.
+    #[must_use]
+    pub fn max_total(mut self, key: &str, most: u64) -> Self {
+        self.max_total.retain(|(earlier, _)| earlier != key);
+        self.max_total.push((key.into(), most));
+        self
+    }
+
+    /// Whether a batch may have fewer items than were asked for.
+    pub(super) fn allows_short_batches(&self) -> bool {
+        self.order.allows_short_batches() || !self.max_total.is_empty()
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use rand::SeedableRng;
 
-use super::choose::{Bookmark, Chooser, Generator};
+use super::choose::{Bookmark, Chooser, Generator, Totals};
 use super::derive::Relabeller;
 use super::eligible::{ItemPool, Pick, Rule};
 use super::feedback::PriorityUpdater;
@@ -64,7 +64,8 @@ impl SamplerOptions {
         let mut pool = ItemPool::new(self, rule)?;
         pool.begin_draw()?;
         let generator = Generator::seed_from_u64(self.seed.unwrap_or_else(os::random));
-        let chooser = Chooser::new(self.order, generator, &mut pool)?;
+        let mut chooser = Chooser::new(self.order, generator, &mut pool)?;
+        chooser.totals = Totals::new(self)?;
         let repeats = match self.order.replaces() {
             true => self.max_uses.map_or(u64::MAX, u64::from),
             false => 1,

@@ -3,6 +3,7 @@
 use super::Generator;
 use super::epochs::{EpochsChooser, PassProgress};
 use super::fifo::FifoPosition;
+use super::totals::Totals;
 use super::uniform::uniformly;
 use super::weighted::{WeightedChooser, check_exponent};
 use crate::error::bail;
@@ -35,6 +36,7 @@ pub(crate) struct Bookmark {
 pub(crate) struct Chooser {
     kind: OrderKind,
     is_prioritized: bool,
+    pub totals: Totals,
     pub now: Bookmark,
     /// The position that committing the last choice leads to.
     next: OrderPosition,
@@ -58,7 +60,8 @@ impl Chooser {
             Order::Epochs(options) => OrderKind::Epochs(EpochsChooser::new(options)),
         };
         let is_prioritized = matches!(order, Order::Prioritized(_));
-        Ok(Self { kind, is_prioritized, now: Bookmark { generator, position }, next })
+        let now = Bookmark { generator, position };
+        Ok(Self { kind, is_prioritized, totals: Totals::default(), now, next })
     }
 
     /// Adds `n` picks to `plan`, or fewer where the order allows it. Gives their pass, which is 0 in an
@@ -71,16 +74,18 @@ impl Chooser {
         within: Option<u64>,
         plan: &mut Plan,
     ) -> Result<Option<u64>> {
-        let Self { now: Bookmark { generator, position }, next, .. } = self;
+        let Self { now: Bookmark { generator, position }, next, totals, .. } = self;
+        totals.reset();
         match &mut self.kind {
             OrderKind::Uniform { replace } => uniformly(pool, generator, *replace, n, plan)?,
             OrderKind::Weighted(order) => order.choose(pool, generator, n, plan)?,
             OrderKind::Fifo { partial } => {
-                next.fifo = position.fifo.choose(pool, *partial, n, plan)?
+                next.fifo = position.fifo.choose(pool, *partial, n, totals, plan)?
             }
             OrderKind::Epochs(order) => {
                 next.pass = position.pass.clone();
-                return order.choose(pool, generator, &mut next.pass, n, within, &mut plan.picks);
+                let (progress, picks) = (&mut next.pass, &mut plan.picks);
+                return order.choose(pool, generator, progress, (n, totals), within, picks);
             }
         }
         Ok(Some(0))

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use super::Generator;
 use super::pass::PassItems;
+use super::{Generator, Totals};
 use crate::batch::memory;
 use crate::lane::Lane;
 use crate::sample::eligible::{ItemPool, Pick};
@@ -63,7 +63,7 @@ impl EpochsChooser {
         pool: &mut ItemPool,
         generator: &mut Generator,
         progress: &mut PassProgress,
-        n: usize,
+        (n, totals): (usize, &mut Totals),
         within: Option<u64>,
         picks: &mut Vec<Pick>,
     ) -> Result<Option<u64>> {
@@ -83,8 +83,12 @@ impl EpochsChooser {
                 (pool.draws_left(pick) > 0).then_some((at, pick))
             });
             memory::reserve(picks, n.min(items.len()))?;
-            picks.extend(rest.by_ref().take(n).map(|(_, pick)| pick));
-            match rest.next() {
+            let first_left = rest.find(|&(_, pick)| {
+                let fits = picks.len() < n && totals.admits(pool, pick);
+                picks.extend(fits.then_some(pick));
+                !fits
+            });
+            match first_left {
                 Some((at, _)) => (progress.done, progress.items) = (at, Some(items)),
                 None => (progress.done, progress.epoch) = (0, epoch.saturating_add(1)),
             }

@@ -1,5 +1,6 @@
 //! Each item once, oldest first within a lane.
 
+use super::Totals;
 use crate::Result;
 use crate::batch::memory;
 use crate::error::ensure;
@@ -53,6 +54,7 @@ impl FifoPosition {
         pool: &mut ItemPool,
         partial: bool,
         n: usize,
+        totals: &mut Totals,
         plan: &mut Plan,
     ) -> Result<Self> {
         pool.refresh(|_| {});
@@ -65,23 +67,26 @@ impl FifoPosition {
             items.filter(|&pick| pool.draws_left(pick) > 0).peekable()
         });
         let (mut unread, mut turn): (Vec<_>, _) = (unread.collect(), self.turn);
-        let wanted = if total < least { 0 } else { total.min(n) };
+        let wanted = if total < least && !totals.is_limited() { 0 } else { total.min(n) };
         let picks = &mut plan.picks;
         memory::reserve(picks, wanted)?;
         check_memory(wanted, size_of::<Pick>())?;
         // Lanes get equal shares, and what one cannot fill goes round again.
-        while picks.len() < wanted {
+        while picks.len() < wanted && !totals.has_refused() {
             let open = unread.iter_mut().filter_map(|items| items.peek()).count();
             let Some(share) = (wanted - picks.len()).checked_div(open) else { break };
+            // A batch that may end at any item takes one from each lane in turn.
+            let share = if totals.is_limited() { 1 } else { share.max(1) };
             for view in (turn..unread.len()).chain(0..turn) {
                 let before = picks.len();
-                picks.extend(unread[view].by_ref().take(share.max(1).min(wanted - before)));
+                let items = unread[view].by_ref().take(share.min(wanted - before));
+                picks.extend(items.take_while(|&pick| totals.admits(pool, pick)));
                 if picks.len() > before {
                     turn = (view + 1) % unread.len();
                 }
             }
         }
-        if picks.len() < least {
+        if picks.len() < least && !totals.is_full() {
             let found = if total < least { total } else { picks.len() };
             return Err(pool.shortage(n, found as u64, Some(Exclusion::DrawnOnce)));
         }
