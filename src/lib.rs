@@ -34,6 +34,7 @@ pub use lane::RateLimit;
 pub use sample::{
     Batches, ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Lease, Mix, Normalize, Order,
     Prioritized, Sampler, SamplerOptions, SamplerState, Sequences, Transitions, Uniform, Unit,
+    Windows,
 };
 pub use schema::{Codec, DType, Element, Field, Pad, Schema};
 pub use segment::location::{list_buffers, remove};

@@ -27,6 +27,7 @@ from ._options import (
     Sequences,
     Transitions,
     Uniform,
+    Windows,
 )
 from ._ragged import Ragged
 from ._returns import discounted_returns, gae
@@ -86,6 +87,7 @@ __all__ = [
     "Transitions",
     "Uniform",
     "VectorWriter",
+    "Windows",
     "Writer",
     "__version__",
     "attach",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
@@ -32,7 +32,12 @@ class Sequences:
     lets it run past the end or `cross_episodes` into the next. Padding is zero, with id -1.
     A stride within episodes needs `pad` to be chosen: False leaves out most episodes' last steps.
     `closing_rows` gives final observations rows of their own, in place of `next_obs`.
-    `first_only` gives those keys for the first real step alone.
+    `first_only` gives those keys for the first real step alone. `previous` adds those keys of the
+    step before each row, as `batch.previous.action`; they are zero at an episode's first step.
+
+    With `gamma`, each step has the `reward`, `discount`, flags and `next_obs` that `Transitions`
+    gives it, also where the return reaches past the sequence. With closing rows, `next_row` takes
+    the place of `next_obs`: it is the row of that observation, which may be T or more.
     """
 
     _kind: ClassVar[str] = "sequences"
@@ -44,6 +49,9 @@ class Sequences:
     cross_episodes: bool = False
     closing_rows: Literal["rlds", "dreamer"] | None = None
     first_only: Sequence[str] = ()
+    previous: Sequence[str] = ()
+    n_step: int = 1
+    gamma: float | None = None
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,30 @@ class Episodes:
     """An episode held from its reset to its terminated or truncated step, with `mask`.
 
     It is padded to the longest in the batch or to `max_length`, which leaves out longer ones.
+    `closing_rows` gives the final observation one row more, as it does in `Sequences`.
     """
 
     _kind: ClassVar[str] = "episodes"
     max_length: int | None = None
+    _: KW_ONLY
+    closing_rows: Literal["rlds", "dreamer"] | None = None
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A step, with the keys or groups in `offsets` taken from the steps before and after it.
+
+    Those keys come as [n, len(offsets), ...], and the others are the step's own. There is no
+    `next_obs` unless it is named. Outside the episode, "repeat" repeats its first or last step,
+    "zero" gives zeros, and None leaves such items out. `batch.mask` has the keys of `offsets`, and
+    is false for padding. An item waits for later steps while its episode is open, and is not
+    eligible once a step back to its earliest offset is gone.
+    """
+
+    _kind: ClassVar[str] = "windows"
+    offsets: Mapping[str, Iterable[int] | Mapping[str, Any]]
+    _: KW_ONLY
+    pad: Literal["repeat", "zero"] | None = "repeat"
 
 
 @dataclass(frozen=True)
@@ -131,5 +159,5 @@ class Hindsight:
     desired: str = "desired_goal"
 
 
-Unit = Transitions | Sequences | Episodes
+Unit = Transitions | Sequences | Episodes | Windows
 Order = Uniform | Prioritized | Fifo | Epochs

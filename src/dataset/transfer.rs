@@ -89,7 +89,8 @@ impl Transfer<'_> {
     /// The source's extras, and its reward, if the schema has no place for them.
     fn surplus(self) -> impl Iterator<Item = String> {
         let first = if self.schema.has_reward() { Role::Extra } else { Role::Reward };
-        let extras = self.source.summary().schema.leaves().iter().filter(move |it| it.role >= first);
+        let extras =
+            self.source.summary().schema.leaves().iter().filter(move |it| it.role >= first);
         extras.filter(|it| self.schema.field(&it.key).is_none()).map(|it| it.key.to_string())
     }
 

@@ -2,17 +2,20 @@
 
 use pyo3::prelude::*;
 
+use super::batch::flatten;
 use super::convert::{count, optional_count};
 use crate::error::{bail, ensure};
+use crate::schema::limits;
 use crate::{
-    ClosingRows, Episodes, Epochs, Error, Fifo, Goals, Hindsight, Normalize, Order, Prioritized,
-    RateLimit, Result, SamplerOptions, Sequences, Transitions, Uniform, Unit,
+    ClosingRows, Episodes, Epochs, Error, Fifo, Goals, Hindsight, Normalize, Order, Pad,
+    Prioritized, RateLimit, Result, SamplerOptions, Sequences, Transitions, Uniform, Unit, Windows,
 };
 
 const CLOSING_ROWS: &[(&str, ClosingRows)] =
     &[("rlds", ClosingRows::Rlds), ("dreamer", ClosingRows::Dreamer)];
 const GOALS: &[(&str, Goals)] =
     &[("future", Goals::Future), ("final", Goals::Final), ("episode", Goals::Episode)];
+const PADS: &[(&str, Pad)] = &[("repeat", Pad::Repeat), ("zero", Pad::Zero)];
 const NORMALIZE: &[(&str, Normalize)] =
     &[("batch", Normalize::Batch), ("buffer", Normalize::Buffer)];
 
@@ -91,6 +94,8 @@ impl<'py> Options<'_, 'py> {
     }
 
     fn unit(&self) -> Result<Unit> {
+        let closing_rows =
+            || self.optional("closing_rows", |it, name| it.choice(name, CLOSING_ROWS));
         Ok(match &*self.kind() {
             "transitions" => Unit::from(Transitions {
                 n_step: self.count("n_step")?,
@@ -104,13 +109,27 @@ impl<'py> Options<'_, 'py> {
                 stride: self.count("stride")?,
                 pad: self.optional("pad", Self::flag)?,
                 cross_episodes: self.flag("cross_episodes")?,
-                closing_rows: self
-                    .optional("closing_rows", |it, name| it.choice(name, CLOSING_ROWS))?,
+                closing_rows: closing_rows()?,
                 first_only: self.keys("first_only")?,
+                previous: self.keys("previous")?,
+                n_step: self.count("n_step")?,
+                gamma: self.get("gamma")?,
             }),
-            "episodes" => Episodes { max_length: self.optional_count("max_length")? }.into(),
+            "episodes" => Unit::from(Episodes {
+                max_length: self.optional_count("max_length")?,
+                closing_rows: closing_rows()?,
+            }),
+            "windows" => Unit::from(Windows {
+                offsets: (flatten(&self.0.getattr("offsets")?, "offsets")?.into_iter())
+                    .map(|(key, steps)| offsets(&key, &steps).map(|steps| (key, steps)))
+                    .collect::<Result<_>>()?,
+                pad: self.optional("pad", |it, name| it.choice(name, PADS))?,
+            }),
             _ => {
-                bail!(Schema, "the unit must be Transitions(...), Sequences(...) or Episodes(...)")
+                bail!(
+                    Schema,
+                    "the unit must be Transitions(...), Sequences(...), Episodes(...) or Windows(...)"
+                )
             }
         })
     }
@@ -146,6 +165,20 @@ impl<'py> Options<'_, 'py> {
     }
 }
 
+/// The whole numbers that a window has for `key`.
+fn offsets(key: &str, given: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
+    let steps = given.try_iter().ok().and_then(|steps| {
+        steps.take(limits::OFFSETS + 1).map(|step| step.ok()?.extract().ok()).collect::<Option<_>>()
+    });
+    // Floats are refused even if they are whole, since other libraries give these in seconds.
+    steps.ok_or_else(|| {
+        Error::Schema(format!(
+            "the offsets of {key:.300?} must be a list of integers, such as [-1, 0]; they count \
+             steps, so multiply seconds by the frame rate and round"
+        ))
+    })
+}
+
 /// Sets every option of `builder` from the arguments of `Buffer.sampler`.
 pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAny>) -> Result<()> {
     super::exit::protect_thread();
@@ -157,7 +190,7 @@ pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAn
     builder.fields = options.optional("fields", Options::keys)?;
     if let Some(lanes) = given("lanes")? {
         let Ok(lanes) = lanes.try_iter() else { bail!(Schema, "lanes must be a list of lanes") };
-        let lanes = lanes.take(crate::schema::limits::LANES + 1);
+        let lanes = lanes.take(limits::LANES + 1);
         builder.lanes = Some(lanes.map(|lane| count(&lane?, "a lane")).collect::<Result<_>>()?);
     }
     builder.newest = options.optional_count("newest")?;

@@ -39,10 +39,9 @@ pub(crate) fn flat_ids<'a>(ids: &'a Value<'_>) -> Result<Cow<'a, [i64]>> {
 impl PriorityUpdater {
     pub(super) fn of_items(lanes: &Arc<Lanes>, rule: &Rule) -> Self {
         let (steps, item_length) = (rule.burn_in() as usize, rule.length().map(|it| it as usize));
-        let has_positions = !matches!(rule, Rule::Transitions(_));
         Self {
             lanes: lanes.clone(),
-            burn_in: has_positions.then_some(BurnIn { steps, item_length }),
+            burn_in: rule.has_positions().then_some(BurnIn { steps, item_length }),
         }
     }
 

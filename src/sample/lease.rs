@@ -146,7 +146,7 @@ impl Lease {
         );
         ensure!(item < self.len(), Schema, "item {item} is not among the {} leased", self.len());
         let shape = Shape::from_slice(&output.column_shape(1, self.plan.length)[1..]);
-        let positions = if output.slots.side { item..item + 1 } else { self.plan.positions(item) };
+        let positions = output.slots.positions(&self.plan, item..item + 1);
         Ok((shape, output.slots.of(&self.plan).get(positions).unwrap_or_default()))
     }
 }

@@ -333,7 +333,7 @@ impl MixDraw<'_> {
 /// episode has length 0.
 fn layout(sampler: &Sampler) -> Vec<(Arc<str>, DType, (Shape, bool))> {
     let length = match &sampler.options.unit {
-        Unit::Transitions(_) => None,
+        Unit::Transitions(_) | Unit::Windows(_) => None,
         Unit::Sequences(unit) => Some(unit.length.saturating_add(unit.burn_in)),
         Unit::Episodes(_) => Some(0),
     };

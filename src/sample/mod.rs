@@ -2,11 +2,11 @@
 //!
 //! This folder owns all that a sampler keeps. It reads rows through `lane` and `values`, and
 //! changes nothing in the buffer but priorities, pins and counters, and the open episodes of dead
-//! writers. `unit`, `options` and `hindsight` are what users ask for, and `output` turns that into
-//! a list of columns. `draw` takes a batch through these stages:
+//! writers. `unit`, `options` and `hindsight` are what users ask for, and `unit_columns` turns that
+//! into a list of `output` columns. `draw` takes a batch through these stages:
 //!
 //! 1. `choose` picks items in the sampler's order, among those that `eligible` offers.
-//! 2. `plan` lists the slots that the items are made of.
+//! 2. `plan` lists the slots that the items are made of, and `shifted` those before and after them.
 //! 3. `gather` copies those slots into the batch.
 //! 4. `validate` checks that no writer overwrote them meanwhile. If one did, the draw begins again.
 //! 5. `derive` computes n-step returns and what hindsight changes.
@@ -41,9 +41,11 @@ mod read;
 mod sampler;
 #[cfg(feature = "python")]
 mod shards;
+mod shifted;
 mod state;
 mod stored;
 mod unit;
+mod unit_columns;
 mod validate;
 mod waiting;
 
@@ -58,7 +60,7 @@ pub(crate) use read::{get, read, read_rows};
 pub use sampler::Sampler;
 pub use stored::SamplerState;
 pub(crate) use unit::setters;
-pub use unit::{ClosingRows, Episodes, Sequences, Transitions, Unit};
+pub use unit::{ClosingRows, Episodes, Sequences, Transitions, Unit, Windows};
 #[cfg(feature = "python")]
 pub(crate) use {
     choose::Supply, feedback::BurnIn, feedback::checked_priorities, gather::Destination,

@@ -1,13 +1,14 @@
 //! The keys of a batch, and where each comes from.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::plan::{Plan, StepList};
 use crate::batch::Shape;
 use crate::error::ensure;
 use crate::lane::{Flags, Lanes};
-use crate::schema::{Leaf, Role, is_under, top_key};
-use crate::{ClosingRows, Column, DType, Order, Result, SamplerOptions, Schema, Unit};
+use crate::schema::{Leaf, Role, is_under};
+use crate::{Column, DType, Result, Schema};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum ColumnSource {
@@ -24,6 +25,10 @@ pub(super) enum ColumnSource {
     Step,
     Priority,
     Mask,
+    /// Whether a position of a window lies in the episode.
+    IsInside,
+    /// Where in its sequence the observation is that a return bootstraps from.
+    NextRow,
     IsLast,
     Probability,
     Weight,
@@ -42,12 +47,27 @@ pub(super) struct SlotChoice {
     pub side: bool,
     /// The slots of `obs`, which lie one row before the steps' own.
     pub obs: bool,
+    /// The number of a shifted list, which takes the place of the main one.
+    pub shifted: Option<u32>,
+    /// For a window, its number of offsets. They are an axis of the column.
+    pub offsets: Option<usize>,
 }
 
 impl SlotChoice {
     #[inline]
     pub fn list(self, plan: &Plan) -> &StepList {
-        if self.side { &plan.side } else { &plan.main }
+        match self.shifted {
+            Some(list) => &plan.shifted[list as usize],
+            None if self.side => &plan.side,
+            None => &plan.main,
+        }
+    }
+
+    /// Where these items are in the list.
+    #[inline]
+    pub fn positions(self, plan: &Plan, items: Range<usize>) -> Range<usize> {
+        let each = self.offsets.or(plan.length.filter(|_| !self.side)).unwrap_or(1);
+        items.start * each..items.end * each
     }
 
     #[inline]
@@ -107,21 +127,21 @@ impl OutputColumn {
             || matches!(self.source, ColumnSource::Probability | ColumnSource::Weight);
         let mut shape = Shape::new();
         shape.push(items);
-        shape.extend(length.filter(|_| !per_item));
+        shape.extend(self.slots.offsets.or(length.filter(|_| !per_item)));
         shape.extend_from_slice(&self.shape);
         shape
     }
 }
 
 /// A step's fields, in the order that they happen.
-fn fields(schema: &Schema) -> Vec<OutputColumn> {
+pub(super) fn fields(schema: &Schema) -> Vec<OutputColumn> {
     let stored = |(at, leaf): (usize, &Leaf), key, obs| OutputColumn {
         key,
         dtype: leaf.field.dtype,
         shape: leaf.field.stacked_shape(),
         varies: leaf.field.varies(),
         source: ColumnSource::Stored(at),
-        slots: SlotChoice { side: false, obs },
+        slots: SlotChoice { obs, ..SlotChoice::default() },
         is_rewritten: false,
     };
     let of = |role| schema.leaves().iter().enumerate().filter(move |(_, leaf)| leaf.role == role);
@@ -137,7 +157,7 @@ fn fields(schema: &Schema) -> Vec<OutputColumn> {
 }
 
 /// What `read` adds to the fields, apart from `id`.
-fn bookkeeping(schema: &Schema) -> impl Iterator<Item = OutputColumn> {
+pub(super) fn bookkeeping(schema: &Schema) -> impl Iterator<Item = OutputColumn> {
     let columns = [
         OutputColumn::scalar("lane", DType::I64, ColumnSource::Lane),
         OutputColumn::scalar("episode", DType::I64, ColumnSource::Episode),
@@ -149,7 +169,7 @@ fn bookkeeping(schema: &Schema) -> impl Iterator<Item = OutputColumn> {
     columns.into_iter().filter(move |it| episodic || matches!(&*it.key, "lane" | "priority"))
 }
 
-fn id() -> OutputColumn {
+pub(super) fn id() -> OutputColumn {
     OutputColumn::scalar("id", DType::I64, ColumnSource::Id)
 }
 
@@ -166,77 +186,11 @@ pub(crate) fn narrowed(outputs: &[OutputColumn], keys: &[String]) -> Result<Vec<
     Ok(outputs.iter().filter(is_wanted).cloned().collect())
 }
 
-/// The columns of a sampler's batches.
-pub(super) fn of_sampler(options: &SamplerOptions) -> Result<Vec<OutputColumn>> {
-    let SamplerOptions { source, unit, order, fields: wanted, .. } = options;
-    let schema = &source.lanes.schema;
-    let mut optional = fields(schema);
-    let mut always = vec![id()];
-    let mut add = |key, dtype, source| always.push(OutputColumn::scalar(key, dtype, source));
-    let is_outcome = |output: &OutputColumn| match output.source {
-        ColumnSource::Stored(leaf) => schema.leaves()[leaf].role == Role::Reward,
-        source => matches!(source, ColumnSource::Flag(_)),
-    };
-    let is_next =
-        |output: &OutputColumn| schema.has_episodes() && top_key(&output.key) == "next_obs";
-    let by_default = optional.len();
-    optional.extend(bookkeeping(schema));
-    match unit {
-        Unit::Transitions(unit) => {
-            check_keys("from_last", &unit.from_last, &optional)?;
-            if let Some(gamma) = unit.gamma {
-                for output in &mut optional {
-                    output.slots.side =
-                        is_next(output) || is_outcome(output) || is_among(output, &unit.from_last);
-                    if let (ColumnSource::Stored(leaf), true) = (output.source, is_outcome(output))
-                    {
-                        output.source = ColumnSource::Return(leaf, gamma);
-                        // A sum soon leaves the range of a narrower type.
-                        output.dtype =
-                            if output.dtype == DType::F64 { DType::F64 } else { DType::F32 };
-                    }
-                }
-                add("discount", DType::F32, ColumnSource::Discount(gamma));
-            }
-        }
-        Unit::Sequences(unit) => {
-            check_keys("first_only", &unit.first_only, &optional)?;
-            for output in &mut optional {
-                output.slots.side = is_among(output, &unit.first_only);
-                output.slots.obs |=
-                    unit.closing_rows == Some(ClosingRows::Dreamer) && is_outcome(output);
-            }
-            add("mask", DType::Bool, ColumnSource::Mask);
-            add("is_first", DType::Bool, ColumnSource::Flag(Flags::FIRST));
-            if unit.closing_rows.is_some() {
-                add("is_last", DType::Bool, ColumnSource::IsLast);
-            }
-        }
-        Unit::Episodes(_) => add("mask", DType::Bool, ColumnSource::Mask),
-    }
-    if let Order::Prioritized(_) = order {
-        add("weight", DType::F32, ColumnSource::Weight);
-        add("probability", DType::F32, ColumnSource::Probability);
-    }
-    if wanted.is_none() {
-        optional.truncate(by_default);
-    }
-    if matches!(unit, Unit::Sequences(unit) if unit.closing_rows.is_some()) {
-        optional.retain(|output| !is_next(output));
-    }
-    if let Some(wanted) = wanted {
-        check_keys("fields", wanted, &[&optional[..], &always].concat())?;
-        optional.retain(|output| is_among(output, wanted));
-    }
-    optional.extend(always);
-    Ok(optional)
-}
-
-fn is_among(output: &OutputColumn, keys: &[String]) -> bool {
+pub(super) fn is_among(output: &OutputColumn, keys: &[String]) -> bool {
     keys.iter().any(|key| is_under(&output.key, key))
 }
 
-fn check_keys(option: &str, keys: &[String], outputs: &[OutputColumn]) -> Result<()> {
+pub(super) fn check_keys(option: &str, keys: &[String], outputs: &[OutputColumn]) -> Result<()> {
     for key in keys {
         ensure!(
             outputs.iter().any(|output| is_under(&output.key, key)),

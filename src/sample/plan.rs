@@ -11,7 +11,7 @@ use crate::error::ensure;
 use crate::lane::{Flags, Lanes, NO_SLOT};
 use crate::schema::limits;
 use crate::values::Access;
-use crate::{Result, host};
+use crate::{Result, Unit, host};
 
 /// An id and two slots for each position of a batch, which is a step, a closing row or padding.
 #[derive(Clone, Default)]
@@ -25,7 +25,7 @@ pub(super) struct StepList {
 }
 
 impl StepList {
-    fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.ids.clear();
         self.step.clear();
         self.obs.clear();
@@ -92,7 +92,9 @@ pub(super) struct Plan {
     pub main: StepList,
     /// One step for each item: the last of an n-step return, or the first real one of a sequence.
     pub side: StepList,
-    /// With a gamma: how many steps each item covers, and their slots.
+    /// Lists that have, for each position of the main one, steps before or after it.
+    pub shifted: Vec<StepList>,
+    /// With a gamma: how many steps each position covers, and their slots.
     pub reach: Vec<u32>,
     pub summed: Vec<u32>,
     pub probability: Vec<f32>,
@@ -111,7 +113,7 @@ impl Plan {
         self.side.clear();
         self.oldest.clear();
         memory::reserve(&mut self.oldest, picks.len())?;
-        let behind = rule.burn_in() + lanes.depth();
+        let behind = rule.steps_behind() + lanes.depth();
         self.oldest.extend(picks.iter().map(|pick| {
             let view = &views[pick.view as usize];
             (view.lane, pick.row.saturating_sub(behind).max(view.held.start))
@@ -125,18 +127,31 @@ impl Plan {
                 }
                 self.set_length(rule.burn_in + rule.length)?;
                 (0..self.items).for_each(|item| self.sequence(pool, rule, item));
-                Ok(())
+                let is_shifted = rule.previous || rule.returns.is_some();
+                if is_shifted { self.shift_sequences(pool, rule) } else { Ok(()) }
             }
-            Rule::Episodes { max_length } => {
+            Rule::Windows { .. } => {
+                self.main.set(pool, picks.iter().copied())?;
+                let Unit::Windows(unit) = &pool.unit else {
+                    unreachable!("the rule is the unit's")
+                };
+                self.lay_out_windows(pool, unit)
+            }
+            &Rule::Episodes { max_length, closing_rows } => {
                 let most = max_length.unwrap_or(u64::MAX);
                 let episodes = memory::collect(picks.iter().map(|pick| {
                     let view = &views[pick.view as usize];
                     (view, view.steps_from(lanes, pick.row, most))
                 }))?;
                 let longest = episodes.iter().map(|(_, rows)| rows.end - rows.start).max();
-                let length = self.set_length(max_length.or(longest).unwrap_or(0))?;
+                let longest = longest.map(|steps| steps + u64::from(closing_rows));
+                let length = self.set_length(rule.length().or(longest).unwrap_or(0))?;
                 for (item, (view, rows)) in episodes.into_iter().enumerate() {
+                    let last = rows.end - 1;
                     self.main.push_steps(lanes, view, rows);
+                    if closing_rows && !view.flags(lanes, last).lacks_successor() {
+                        self.main.push_closing_row(view, last);
+                    }
                     self.main.pad_to((item + 1) * length);
                 }
                 Ok(())
@@ -231,13 +246,15 @@ impl Plan {
     /// How many steps it lists.
     #[inline]
     pub fn steps(&self) -> usize {
-        self.main.ids.len().max(self.summed.len())
+        let shifted = self.shifted.iter().map(|list| list.ids.len()).sum();
+        self.main.ids.len().max(self.summed.len()).max(shifted)
     }
 
     /// How many steps it has the memory for.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.main.ids.capacity().max(self.summed.capacity()).max(self.picks.capacity())
+        let shifted = self.shifted.iter().map(|list| list.ids.capacity()).sum();
+        self.main.ids.capacity().max(self.summed.capacity()).max(self.picks.capacity()).max(shifted)
     }
 
     /// Notes that the steps of `view` from `row` on are needed, with their frames.
@@ -261,7 +278,7 @@ impl Plan {
     }
 }
 
-fn make_room_to_sum(summed: &mut Vec<u32>, steps: usize) -> Result<()> {
+pub(super) fn make_room_to_sum(summed: &mut Vec<u32>, steps: usize) -> Result<()> {
     check_size(steps as u64)?;
     memory::reserve(summed, steps.saturating_sub(summed.len()))
 }

@@ -10,8 +10,9 @@ use super::choose::{Bookmark, Chooser, Generator, Totals};
 use super::derive::Relabeller;
 use super::eligible::{ItemPool, Pick, Rule};
 use super::feedback::PriorityUpdater;
-use super::output::{OutputColumn, of_sampler};
+use super::output::OutputColumn;
 use super::plan::Plan;
+use super::unit_columns::of_sampler;
 use crate::error::ensure;
 use crate::lane::RateLimiter;
 use crate::schema::top_key;
@@ -156,8 +157,7 @@ impl Sampler {
     /// About how many bytes an item has.
     #[cfg(feature = "python")]
     pub(crate) fn item_bytes(&self) -> usize {
-        let is_single = matches!(self.pool.rule, Rule::Transitions(_));
-        let length = (!is_single).then(|| self.pool.rule.length().unwrap_or(256));
+        let length = self.pool.rule.has_positions().then(|| self.pool.rule.length().unwrap_or(256));
         let bytes = |output: &OutputColumn| {
             let shape = output.column_shape(1, length.map(|length| length as usize));
             let bytes = crate::batch::byte_count(output.dtype, &shape).unwrap_or(usize::MAX);

@@ -1,5 +1,7 @@
 //! What one item of a batch is.
 
+use crate::Pad;
+
 /// Sets an option of a builder.
 macro_rules! setters {
     ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty) = $stored:expr;)+) => {$(
@@ -28,6 +30,8 @@ pub enum Unit {
     Sequences(Sequences),
     /// A whole episode.
     Episodes(Episodes),
+    /// A step, with some keys taken from the steps around it.
+    Windows(Windows),
 }
 
 /// Single steps or, with [`n_step`](Self::n_step), discounted sums of a few.
@@ -64,7 +68,7 @@ impl Transitions {
     }
 }
 
-/// How a sequence shows an episode's final observation, in place of `next_obs`.
+/// How a sequence or an episode shows the final observation, in place of `next_obs`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ClosingRows {
@@ -84,6 +88,9 @@ pub struct Sequences {
     pub(crate) cross_episodes: bool,
     pub(crate) closing_rows: Option<ClosingRows>,
     pub(crate) first_only: Vec<String>,
+    pub(crate) previous: Vec<String>,
+    pub(crate) n_step: usize,
+    pub(crate) gamma: Option<f64>,
 }
 
 impl Sequences {
@@ -97,6 +104,9 @@ impl Sequences {
             cross_episodes: false,
             closing_rows: None,
             first_only: Vec::new(),
+            previous: Vec::new(),
+            n_step: 1,
+            gamma: None,
         }
     }
 
@@ -114,6 +124,15 @@ impl Sequences {
         closing_rows(style: ClosingRows) = Some(style);
         /// Gives these keys for the first real step alone, as `[n, ...]`.
         first_only(keys: impl IntoIterator<Item = impl Into<String>>) = strings(keys);
+        /// Also gives these keys of the step before each row, under `previous/`. They are zero at
+        /// an episode's first step.
+        previous(keys: impl IntoIterator<Item = impl Into<String>>) = strings(keys);
+        /// Makes each step a return of up to `n`, as [`Transitions::n_step`] does. It may reach
+        /// past the sequence. More than 1 needs [`gamma`](Self::gamma).
+        n_step(n: usize) = n;
+        /// Discounts rewards, and adds `discount`. With closing rows, `next_row` says which row of
+        /// the sequence, or past its end, has the observation that a step bootstraps from.
+        gamma(gamma: f64) = Some(gamma);
     }
 }
 
@@ -121,6 +140,7 @@ impl Sequences {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Episodes {
     pub(crate) max_length: Option<usize>,
+    pub(crate) closing_rows: Option<ClosingRows>,
 }
 
 impl Episodes {
@@ -132,6 +152,56 @@ impl Episodes {
     setters! {
         /// Pads to so many steps, and leaves out longer episodes.
         max_length(steps: usize) = Some(steps);
+        /// Gives the final observation a row of its own, which `max_length` does not count.
+        closing_rows(style: ClosingRows) = Some(style);
+    }
+}
+
+/// Single steps, with chosen keys as `[n, offsets, ...]` from the steps before and after them.
+///
+/// The other keys are the step's own, and there is no `next_obs` unless it is named. `mask/KEY` is
+/// false for the offsets that lie outside the episode. An item waits for its later steps while its
+/// episode is open, and is not eligible once a step back to its earliest offset is gone.
+///
+/// ```
+/// let chunks = stepring::Windows::new().offsets("obs", [-1, 0]).offsets("action", 0..16);
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Windows {
+    pub(crate) offsets: Vec<(String, Vec<i64>)>,
+    pub(crate) pad: Option<Pad>,
+}
+
+impl Default for Windows {
+    fn default() -> Self {
+        Self { offsets: Vec::new(), pad: Some(Pad::Repeat) }
+    }
+}
+
+impl Windows {
+    /// With no offsets yet, and padded by repeating.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes a key, or a group of keys, from so many steps after the item's, or before it.
+    #[must_use]
+    pub fn offsets(mut self, key: impl Into<String>, steps: impl IntoIterator<Item = i64>) -> Self {
+        self.offsets.push((key.into(), steps.into_iter().collect()));
+        self
+    }
+
+    setters! {
+        /// What stands outside the episode: its first or last step, or zeros. `None` leaves out the
+        /// items that would need either.
+        pad(pad: impl Into<Option<Pad>>) = pad.into();
+    }
+
+    /// How many steps before and after its own an item reaches.
+    pub(super) fn reach(&self) -> (u64, u64) {
+        let all = || self.offsets.iter().flat_map(|(_, offsets)| offsets).copied();
+        let steps = |offset: i64| offset.unsigned_abs().min(1 << 46);
+        (steps(all().fold(0, i64::min)), steps(all().fold(0, i64::max)))
     }
 }
 
@@ -148,4 +218,4 @@ macro_rules! variants {
 
 pub(super) use variants;
 
-variants!(Unit: Transitions, Sequences, Episodes);
+variants!(Unit: Transitions, Sequences, Episodes, Windows);

@@ -20,5 +20,7 @@ pub(crate) const SCHEMA_BYTES: usize = 32 << 20;
 pub(crate) const LANES: usize = 1 << 16;
 /// Rows in a buffer. With the spare ones, twice a slot's number still fits 32 bits.
 pub(crate) const CAPACITY: usize = 2_000_000_000;
+/// Offsets of one key of a window.
+pub(crate) const OFFSETS: usize = 1 << 16;
 /// Steps in one drawn batch, over all its items.
 pub(crate) const BATCH_STEPS: usize = 1 << 27;

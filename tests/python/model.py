@@ -158,7 +158,7 @@ class Model:
 def select(values, fields):
     if fields is None:
         return {path: value for path, value in values.items() if path not in READ_KEYS}
-    keys = [*fields, "id", "discount", "mask", "is_first", "is_last"]
+    keys = [*fields, "id", "discount", "mask", "is_first", "is_last", "previous", "next_row"]
     return {path: value for path, value in values.items() if under(path, keys)}
 
 
@@ -205,33 +205,48 @@ class Sequences:
     cross_episodes: bool = False
     closing_rows: str | None = None
     first_only: tuple = ()
+    previous: tuple = ()
+    n_step: int = 1
+    gamma: float | None = None
 
     def item(self, model, anchor, visible):
         episode = anchor.episode
         if (anchor.place_in_lane if self.cross_episodes else anchor.time) % self.stride:
             return None
         before = episode.steps[max(0, anchor.time - self.burn_in) : anchor.time]
-        if any(step not in visible for step in before):
+        behind = self.burn_in + bool(self.previous)
+        if any(step not in visible for step in episode.steps[: anchor.time][::-1][:behind]):
             return None
         after = visible[visible.index(anchor) :][: self.length]
         if not self.cross_episodes:
             after = [step for step in after if step.episode is episode]
         body = []
         for step in after:
-            body.append(self.step_row(model, step))
+            if Transitions(self.n_step).item(model, step, visible) is None:
+                break
+            body.append(self.step_row(model, step, visible))
             if self.closing_rows and step.episode.is_final(step):
-                body.append(self.closing_row(model, step))
+                body.append(self.closing_row(model, step, visible))
         may_pad = self.pad and not self.cross_episodes and episode.is_final(after[-1])
         if len(body) < self.length and not may_pad:
             return None
-        real = [self.step_row(model, step) for step in before] + body[: self.length]
+        real = [self.step_row(model, step, visible) for step in before] + body[: self.length]
         padding = [blank(real[0])]
         rows = padding * (self.burn_in - len(before)) + real + padding * (self.length - len(body))
         firsts = {path: value for path, value in real[0].items() if under(path, self.first_only)}
-        return columns(rows) | firsts
+        values = columns(rows) | firsts
+        if "next_row" in values:
+            values["next_row"] += np.arange(len(rows)) * (values["id"] >= 0)
+        return values
 
-    def step_row(self, model, step):
-        row = model.row(step) | {"mask": np.True_, "is_first": np.bool_(step.time == 0)}
+    def step_row(self, model, step, visible):
+        row = Transitions(self.n_step, self.gamma).item(model, step, visible)
+        row |= {"mask": np.True_, "is_first": np.bool_(step.time == 0)}
+        if self.previous:
+            earlier = self.previous_values(model, step.episode.steps[max(step.time - 1, 0)])
+            row |= earlier if step.time else {key: np.zeros_like(it) for key, it in earlier.items()}
+        if self.closing_rows and self.gamma is not None:
+            row["next_row"] = np.int64(len(step.episode.steps[step.time :][: self.n_step]))
         if self.closing_rows:
             row = {path: value for path, value in row.items() if not under(path, ["next_obs"])}
             row["is_last"] = np.False_
@@ -240,8 +255,13 @@ class Sequences:
             row |= outcome(earlier)
         return row
 
-    def closing_row(self, model, step):
-        row = blank(self.step_row(model, step)) | model.observation(step.episode, step.time + 1)
+    def previous_values(self, model, step):
+        row = model.row(step) if self.previous else {}
+        return {f"previous/{key}": it for key, it in row.items() if under(key, self.previous)}
+
+    def closing_row(self, model, step, visible):
+        row = blank(self.step_row(model, step, visible)) | self.previous_values(model, step)
+        row |= model.observation(step.episode, step.time + 1)
         row |= {"mask": np.True_, "is_last": np.True_}
         return row | outcome(step.values) if self.closing_rows == "dreamer" else row
 
@@ -253,6 +273,7 @@ def outcome(values):
 @dataclass
 class Episodes:
     max_length: int | None = None
+    closing_rows: str | None = None
 
     def item(self, model, anchor, visible):
         """Without `max_length` the item is not padded, as that depends on the rest of a batch."""
@@ -261,4 +282,34 @@ class Episodes:
             return None
         spare = (self.max_length or len(steps)) - len(steps)
         rows = [model.row(step) | {"mask": np.True_} for step in steps]
+        if self.closing_rows:
+            sequence = Sequences(1, closing_rows=self.closing_rows)
+            rows = [sequence.step_row(model, step, visible) for step in steps]
+            rows.append(sequence.closing_row(model, steps[-1], visible))
         return None if spare < 0 else columns(rows + [blank(rows[0])] * spare)
+
+
+@dataclass
+class Windows:
+    offsets: dict
+    pad: str | None = "repeat"
+
+    def item(self, model, anchor, visible):
+        steps = anchor.episode.steps
+        times = [anchor.time + it for offsets in [[0], *self.offsets.values()] for it in offsets]
+        if any(step not in visible for step in steps[max(min(times), 0) : max(times) + 1]):
+            return None
+        if max(times) >= len(steps) and not anchor.episode.is_final(steps[-1]):
+            return None
+        if self.pad is None and not 0 <= min(times) <= max(times) < len(steps):
+            return None
+        values = {key: it for key, it in model.row(anchor).items() if not under(key, ["next_obs"])}
+        for key, offsets in self.offsets.items():
+            times = anchor.time + np.array(offsets)
+            mask = (times >= 0) & (times < len(steps))
+            rows = [model.row(steps[time]) for time in times.clip(0, len(steps) - 1)]
+            if self.pad == "zero":
+                rows = [row if real else blank(row) for row, real in zip(rows, mask, strict=True)]
+            values |= {path: it for path, it in columns(rows).items() if under(path, [key])}
+            values[f"mask/{key}"] = mask
+        return values

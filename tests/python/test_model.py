@@ -268,7 +268,7 @@ class Watched:
             assert len(anchors) == len(wanted)
 
     def places(self, items, ids):
-        if not isinstance(self.unit, model.Transitions):
+        if not isinstance(self.unit, model.Transitions | model.Windows):
             ids = [row[getattr(self.unit, "burn_in", 0)] for row in ids]
         place_of = {item.anchor.id: place for place, item in enumerate(items)}
         assert set(ids) <= place_of.keys(), "an item was drawn that is not eligible"
@@ -339,6 +339,20 @@ UNITS = {
     "dreamer crossing": model.Sequences(5, stride=2, cross_episodes=True, closing_rows="dreamer"),
     "episodes": model.Episodes(),
     "short episodes": model.Episodes(4),
+    "closed episodes": model.Episodes(closing_rows="rlds"),
+    "dreamer episodes": model.Episodes(4, closing_rows="dreamer"),
+    "previous": model.Sequences(2, previous=("action", "reward", "obs/a")),
+    "n-step sequence": model.Sequences(2, n_step=3, gamma=0.5),
+    "n-step crossing": model.Sequences(3, stride=2, cross_episodes=True, n_step=2, gamma=0.5),
+    "r2d2": model.Sequences(
+        4, 1, 2, True, False, "rlds", ("hidden",), ("action", "reward"), n_step=2, gamma=0.5
+    ),
+    "chunks": model.Windows({"obs": [-1, 0], "action": [0, 1, 2, 3]}),
+    "zeroed windows": model.Windows(
+        {"obs/b": [2, -3], "next_obs/a": [0, 0, 1], "latent": [-1], "reward": [1]}, pad="zero"
+    ),
+    "whole windows": model.Windows({"obs/a": [-2], "terminated": [1, 2]}, pad=None),
+    "far windows": model.Windows({"obs": [10**12], "hidden": [-(10**12)]}),
 }
 
 

@@ -2,8 +2,9 @@
 
 use crate::error::{bail, ensure};
 use crate::sample::eligible::{ItemPool, Pick};
-use crate::sample::output::{ColumnSource, SlotChoice, of_sampler};
+use crate::sample::output::{ColumnSource, SlotChoice};
 use crate::sample::plan::Plan;
+use crate::sample::unit_columns::of_sampler;
 use crate::{Order, Result, SamplerOptions};
 
 /// The limit on one key of the batch.

@@ -277,7 +277,7 @@ impl Relabeller {
     ) -> impl Iterator<Item = (usize, u32, u32)> {
         let goal_of = move |at: usize| match slots.side {
             true => plan.positions(at).find(|&at| plan.main.ids[at] >= 0),
-            false => Some(at),
+            false => Some(at / slots.offsets.unwrap_or(1)),
         };
         let positions = slots.of(plan).iter().enumerate();
         (positions.filter_map(move |(at, &slot)| Some((at, slot, self.goals[goal_of(at)?]))))

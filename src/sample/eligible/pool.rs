@@ -11,11 +11,12 @@ use crate::error::{bail, ensure};
 use crate::lane::{Copied, HeldRows, Lanes, Owners};
 use crate::segment::prefetch;
 use crate::values::Values;
-use crate::{Error, Order, Result, SamplerOptions};
+use crate::{Error, Order, Result, SamplerOptions, Unit};
 
 pub(crate) struct ItemPool {
     pub lanes: Arc<Lanes>,
     pub values: Arc<Values>,
+    pub unit: Unit,
     pub rule: Rule,
     /// One for each of the sampler's lanes, in rising order.
     pub views: Vec<LaneView>,
@@ -68,6 +69,7 @@ impl ItemPool {
             room,
             lanes,
             values: options.source.clone(),
+            unit: options.unit.clone(),
             rule,
             scope,
         })
@@ -109,7 +111,7 @@ impl ItemPool {
     /// Fails while a lane shows the end of an episode that was asked for and did not fit in it.
     #[inline]
     pub fn check_episodes_fit(&self) -> Result<()> {
-        let Rule::Episodes { max_length: Some(most) } = self.rule else { return Ok(()) };
+        let Rule::Episodes { max_length: Some(most), .. } = self.rule else { return Ok(()) };
         for (index, view) in self.indexes.iter().zip(&self.views) {
             if let Some((_, steps)) = index.outgrown.filter(|&(row, _)| row >= view.first) {
                 let room = self.lanes.lane_capacity() - 1;

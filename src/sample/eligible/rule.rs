@@ -1,8 +1,8 @@
 //! The one rule that says which rows anchor an item of a unit.
 //!
 //! An item is known by its anchor: a transition's step, a sequence's first step after the burn-in,
-//! an episode's first step. A sequence that begins at a closing row has no such step, and is known
-//! by its episode's last.
+//! an episode's first step, a window's own. A sequence that begins at a closing row has no such
+//! step, and is known by its episode's last.
 
 use std::ops::Range;
 
@@ -16,7 +16,16 @@ use crate::{Result, Unit};
 pub(crate) enum Rule {
     Transitions(TransitionRule),
     Sequences(SequenceRule),
-    Episodes { max_length: Option<u64> },
+    Episodes {
+        max_length: Option<u64>,
+        closing_rows: bool,
+    },
+    /// An item reaches so many steps before and after its own.
+    Windows {
+        behind: u64,
+        ahead: u64,
+        pad: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +45,10 @@ pub(crate) struct SequenceRule {
     pub pad: bool,
     pub cross_episodes: bool,
     pub closing_rows: bool,
+    /// Whether each row also shows the step before it.
+    pub previous: bool,
+    /// What each step is the start of, with a gamma.
+    pub returns: Option<TransitionRule>,
 }
 
 /// The visible end of one episode.
@@ -70,21 +83,30 @@ impl Rule {
             ensure!(value > 0, Schema, "{name} is 0; use 1 or more");
             Ok((value as u64).min(1 << 46))
         };
+        let transitions = |n_step: usize, gamma: Option<f64>| {
+            let n_step = positive(n_step, "n_step")?;
+            needs_episodes(n_step > 1 || gamma.is_some(), "an n-step return")?;
+            if n_step > 1 || gamma.is_some() {
+                lanes.schema.ensure_reward("an n-step return")?;
+            }
+            ensure!(n_step == 1 || gamma.is_some(), Schema, "n_step={n_step} needs a gamma");
+            let gamma_fits = gamma.is_none_or(|gamma| (0.0..=1.0).contains(&gamma));
+            ensure!(gamma_fits, Schema, "gamma must lie between 0 and 1");
+            Ok(TransitionRule { n_step, gamma, min_step: 0, needs_next: true })
+        };
         Ok(match unit {
             Unit::Transitions(unit) => {
-                let (n_step, gamma) = (positive(unit.n_step, "n_step")?, unit.gamma);
-                needs_episodes(n_step > 1 || gamma.is_some(), "an n-step return")?;
-                if n_step > 1 || gamma.is_some() {
-                    lanes.schema.ensure_reward("an n-step return")?;
-                }
-                ensure!(n_step == 1 || gamma.is_some(), Schema, "n_step={n_step} needs a gamma");
-                let gamma_fits = gamma.is_none_or(|gamma| (0.0..=1.0).contains(&gamma));
-                ensure!(gamma_fits, Schema, "gamma must lie between 0 and 1");
-                let min_step = unit.min_step as u64;
-                Self::Transitions(TransitionRule { n_step, gamma, min_step, needs_next })
+                let rule = transitions(unit.n_step, unit.gamma)?;
+                Self::Transitions(TransitionRule {
+                    min_step: unit.min_step as u64,
+                    needs_next,
+                    ..rule
+                })
             }
             Unit::Sequences(unit) => {
                 needs_episodes(unit.closing_rows.is_some(), "closing_rows")?;
+                needs_episodes(!unit.previous.is_empty(), "previous")?;
+                let returns = transitions(unit.n_step, unit.gamma)?;
                 ensure!(
                     unit.stride < 2 || unit.pad.is_some() || unit.cross_episodes || !episodic,
                     Schema,
@@ -99,13 +121,19 @@ impl Rule {
                     pad: unit.pad == Some(true) && !unit.cross_episodes,
                     cross_episodes: unit.cross_episodes,
                     closing_rows: unit.closing_rows.is_some(),
+                    previous: !unit.previous.is_empty(),
+                    returns: unit.gamma.and(Some(returns)),
                 })
             }
             Unit::Episodes(unit) => {
                 needs_episodes(true, "Episodes")?;
                 let max_length =
                     unit.max_length.map(|it| positive(it, "max_length")).transpose()?;
-                Self::Episodes { max_length }
+                Self::Episodes { max_length, closing_rows: unit.closing_rows.is_some() }
+            }
+            Unit::Windows(unit) => {
+                let (behind, ahead) = unit.reach();
+                Self::Windows { behind, ahead, pad: unit.pad.is_some() }
             }
         })
     }
@@ -117,6 +145,14 @@ impl Rule {
             Self::Sequences(rule) if rule.pad && lanes.schema.has_episodes() => 1,
             Self::Sequences(rule) => rule.length - u64::from(rule.closing_rows),
             Self::Episodes { .. } => 1,
+            Self::Windows { behind, ahead, pad: false } => behind + ahead + 1,
+            Self::Windows { ahead, .. } => {
+                if lanes.schema.has_episodes() {
+                    1
+                } else {
+                    ahead + 1
+                }
+            }
         }
     }
 
@@ -136,6 +172,7 @@ impl Rule {
     pub fn most_items(&self, lanes: &Lanes, room: u64) -> u64 {
         match *self {
             Self::Transitions(_) => room,
+            Self::Windows { .. } => room.saturating_sub(self.least_steps(lanes)) + 1,
             Self::Sequences(rule) => {
                 let steps = self.least_steps(lanes).max(1);
                 // Each new episode may begin a sequence, however long the stride.
@@ -152,10 +189,17 @@ impl Rule {
     /// The positions of an item, if it has that axis and all batches agree on it.
     pub fn length(&self) -> Option<u64> {
         match *self {
-            Self::Transitions(_) => None,
+            Self::Transitions(_) | Self::Windows { .. } => None,
             Self::Sequences(rule) => Some(rule.burn_in + rule.length),
-            Self::Episodes { max_length } => max_length,
+            Self::Episodes { max_length, closing_rows } => {
+                max_length.map(|steps| steps + u64::from(closing_rows))
+            }
         }
+    }
+
+    /// Whether the ids of an item have an axis of time.
+    pub fn has_positions(&self) -> bool {
+        matches!(self, Self::Sequences(_) | Self::Episodes { .. })
     }
 
     /// Whether a sequence may begin at a closing row.
@@ -173,7 +217,7 @@ impl Rule {
 
     /// Whether this episode is one that `max_length` asks for, and no lane can hold.
     pub fn outgrows_lane(&self, lanes: &Lanes, episode: &EpisodeEnd) -> bool {
-        matches!(*self, Self::Episodes { max_length: Some(most) } if episode.flags.intersects(Flags::ENDED)
+        matches!(*self, Self::Episodes { max_length: Some(most), .. } if episode.flags.intersects(Flags::ENDED)
             && (lanes.lane_capacity()..=most).contains(&(episode.place.step + 1)))
     }
 
@@ -185,18 +229,28 @@ impl Rule {
         if let Self::Sequences(rule) = self { rule.burn_in } else { 0 }
     }
 
+    /// How many steps before its anchor an item shows, if its episode has so many.
+    pub fn steps_behind(&self) -> u64 {
+        match *self {
+            Self::Sequences(rule) => rule.burn_in + u64::from(rule.previous),
+            Self::Windows { behind, .. } => behind,
+            Self::Transitions(_) | Self::Episodes { .. } => 0,
+        }
+    }
+
     /// Whether ending a dead writer's open episode can complete an item.
     pub fn gains_from_cuts(&self) -> bool {
         match self {
             Self::Transitions(rule) => rule.n_step > 1,
-            Self::Sequences(rule) => rule.pad || rule.closing_rows,
+            Self::Sequences(rule) => rule.pad || rule.closing_rows || rule.steps_beyond() > 0,
+            Self::Windows { ahead, pad, .. } => *pad && *ahead > 0,
             Self::Episodes { .. } => false,
         }
     }
 
-    /// The lowest row that has its burn-in, or as much of it as its episode has, in view.
+    /// The lowest row that has the steps behind it, or as many as its episode has, in view.
     pub fn lowest_anchor(&self, lanes: &Lanes, view: &LaneView) -> u64 {
-        let mut rows = view.first..(view.first + self.burn_in()).min(view.end);
+        let mut rows = view.first..(view.first + self.steps_behind()).min(view.end);
         let end = rows.end;
         rows.find(|&row| view.flags(lanes, row).intersects(Flags::FIRST)).unwrap_or(end)
     }
@@ -212,7 +266,10 @@ impl Rule {
             }
             Self::Sequences(rule) if rule.pad && is_final => 0..length,
             Self::Sequences(rule) => {
-                let own = length + u64::from(is_final && rule.closes(flags));
+                let own = match is_final {
+                    true => length + u64::from(rule.closes(flags)),
+                    false => length.saturating_sub(rule.steps_beyond()),
+                };
                 *later = if rule.cross_episodes { later.saturating_add(own) } else { own };
                 let end = later.saturating_sub(rule.length - 1).min(length);
                 if rule.cross_episodes {
@@ -222,8 +279,14 @@ impl Rule {
                 }
                 0..end
             }
-            Self::Episodes { max_length } if max_length.is_some_and(|most| length > most) => 0..0,
+            Self::Episodes { max_length, .. } if max_length.is_some_and(|most| length > most) => {
+                0..0
+            }
             Self::Episodes { .. } => 0..u64::from(flags.intersects(Flags::ENDED)),
+            Self::Windows { pad: true, .. } if is_final => 0..length,
+            Self::Windows { behind, ahead, pad } => {
+                (if pad { 0 } else { behind })..length.saturating_sub(ahead)
+            }
         };
         Anchors { steps, settled: is_final }
     }
@@ -240,15 +303,26 @@ impl Rule {
                 "a transition begins at step {min_step} of its episode or later, and needs \
                  {n_step} steps or the episode's end"
             ),
-            Self::Sequences(SequenceRule {
-                length, burn_in, stride, cross_episodes, pad, ..
-            }) => format!(
-                "a sequence begins at a multiple of {stride}, and needs {length} steps of one {}{}, \
-                 with {burn_in} of burn-in still held",
-                if cross_episodes || !lanes.schema.has_episodes() { "lane" } else { "episode" },
-                if pad { " or its end" } else { "" }
+            Self::Sequences(rule @ SequenceRule { length, stride, cross_episodes, pad, .. }) => {
+                format!(
+                    "a sequence begins at a multiple of {stride}, and needs {length} steps of one {}{}, \
+                 with {} of burn-in still held{}{}",
+                    if cross_episodes || !lanes.schema.has_episodes() { "lane" } else { "episode" },
+                    if pad { " or its end" } else { "" },
+                    rule.burn_in,
+                    if rule.previous { ", and the step before" } else { "" },
+                    if rule.steps_beyond() > 0 { ", and all steps of its returns" } else { "" }
+                )
+            }
+            Self::Windows { behind, ahead, pad } => format!(
+                "a window needs {behind} earlier steps that are still held and {ahead} later ones{}",
+                if pad {
+                    ", or as many as its episode has once that has ended"
+                } else {
+                    " of its episode"
+                }
             ),
-            Self::Episodes { max_length } => format!(
+            Self::Episodes { max_length, .. } => format!(
                 "an episode must be held from its reset to its terminated or truncated step{}",
                 max_length.map_or(String::new(), |most| format!(", and have at most {most} steps"))
             ),
@@ -300,6 +374,11 @@ impl TransitionRule {
 }
 
 impl SequenceRule {
+    /// How many steps after a sequence's last its return may sum.
+    pub fn steps_beyond(&self) -> u64 {
+        self.returns.map_or(0, |returns| returns.n_step - 1)
+    }
+
     /// Whether a closing row at a multiple of the stride begins a sequence. Where sequences
     /// overlap it need not, since an earlier one shows it.
     #[inline]

@@ -103,4 +103,20 @@ impl LaneView {
             later.into_iter().flatten().take_while(|&slot| flags.at(slot).intersects(Flags::STEP));
         row..row + 1 + steps.count() as u64
     }
+
+    /// The visible steps of the episode of `row`, from `behind` before it to `ahead` after it.
+    #[inline]
+    pub fn steps_around(&self, lanes: &Lanes, row: u64, behind: u64, ahead: u64) -> Range<u64> {
+        let place = lanes.place_at(self.held.slot(row));
+        // Rows that lead into the next episode are no steps, so the count falls behind after them.
+        let follows =
+            |steps| lanes.place_at(self.held.slot(row + steps)).count == place.count + steps;
+        let (mut inside, mut most) = (0, ahead.min(self.end.saturating_sub(row + 1)));
+        let mut tried = most;
+        while inside < most {
+            (inside, most) = if follows(tried) { (tried, most) } else { (inside, tried - 1) };
+            tried = (inside + most).div_ceil(2);
+        }
+        row - behind.min(place.step).min(row.saturating_sub(self.first))..row + inside + 1
+    }
 }

@@ -14,6 +14,7 @@ use crate::batch::{Interleaving, memory};
 use crate::error::ensure;
 use crate::sample::output::{ColumnSource, OutputColumn};
 use crate::sample::plan::Plan;
+use crate::sample::unit_columns::PREVIOUS_KEY;
 use crate::schema::{Leaf, Role};
 use crate::values::codec::jpeg;
 use crate::values::{CodedFrames, FrameCollector, Values};
@@ -76,7 +77,13 @@ pub(crate) fn decode_frames(
     for leaf in schema.leaves().iter().filter(|leaf| leaf.field.compression.is_some()) {
         let (first, mut numbers) = (batch.columns.len(), Vec::new());
         let next_key = (leaf.role == Role::Obs).then(|| leaf.next_key());
-        let shows_leaf = |key: &str| key == &*leaf.key || Some(key) == next_key.as_deref();
+        let shows_leaf = |key: &str| {
+            let is_own = |key: &str| key == &*leaf.key || Some(key) == next_key.as_deref();
+            let previous = key
+                .split_once('/')
+                .filter(|(group, _)| *group == PREVIOUS_KEY && schema.position(key).is_none());
+            is_own(previous.map_or(key, |(_, key)| key))
+        };
         for (key, value) in rows.0.iter().filter(|(key, _)| shows_leaf(key)) {
             let steps = value.shape.strip_suffix(&[leaf.field.stack]).unwrap_or_default();
             let is_numbers = value.dtype == DType::U64 && !steps.is_empty();

@@ -72,12 +72,12 @@ fn copy_tile(
     jobs: &mut [FieldCopy<'_>],
 ) -> Result<()> {
     let requests = jobs.iter_mut().map(|(output, leaf, out)| {
-        let length = plan.length.filter(|_| !output.slots.side).unwrap_or(1);
-        let slots = &output.slots.of(plan)[items.start * length..items.end * length];
+        let slots = &output.slots.of(plan)[output.slots.positions(plan, items.clone())];
         // An item's steps lie in the rows after its `obs`, so those are prefetched with it.
         let is_before_steps = output.slots.obs && plan.access() == Access::Scattered;
         let steps = if is_before_steps { plan.steps_per_item() } else { 0 };
-        Request { leaf: *leaf, slots, out, rows_after: (!output.slots.side).then_some(steps) }
+        let shares_rows = !output.slots.side && plan.shifted.is_empty();
+        Request { leaf: *leaf, slots, out, rows_after: shares_rows.then_some(steps) }
     });
     values.gather(&mut requests.collect::<SmallVec<[_; 8]>>(), plan.access())
 }

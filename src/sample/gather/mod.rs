@@ -63,10 +63,12 @@ pub(super) fn gather(
                 let most = plan.reach.iter().copied().max().unwrap_or(0) as usize;
                 let powers = std::iter::successors(Some(1.0), |power| Some(power * gamma));
                 let powers: SmallVec<[f64; 16]> = powers.take(most + 1).collect();
-                let discounts = plan.side.step.iter().zip(&plan.reach).map(|(&last, &reach)| {
-                    f32::from(!all_flags.at(last).intersects(Flags::TERMINATED))
-                        * powers[reach as usize] as f32
-                });
+                let discounts =
+                    plan.last_summed().iter().zip(&plan.reach).map(|(&last, &reach)| {
+                        let goes_on =
+                            all_flags.at(last) & (Flags::STEP | Flags::TERMINATED) == Flags::STEP;
+                        f32::from(goes_on) * powers[reach as usize] as f32
+                    });
                 put(out, discounts);
             }
             ColumnSource::Flag(flag) => put(out, flags().map(|flags| flags.intersects(flag))),
@@ -74,13 +76,22 @@ pub(super) fn gather(
                 put(out, flags().map(|it| it & (Flags::STEP | Flags::NO_NEXT) == Flags::STEP))
             }
             ColumnSource::Id => out.copy_from_slice(bytemuck::cast_slice(ids)),
-            ColumnSource::Lane => {
-                put(out, ids.iter().map(|&id| lanes.ids().locate(id).map_or(0, |it| it.0 as i64)))
-            }
+            ColumnSource::Lane => put(
+                out,
+                slots.iter().map(|&it| if it == NO_SLOT { 0 } else { lanes.lane_of(it) as i64 }),
+            ),
             ColumnSource::Episode => put(out, places().map(|place| place.episode)),
             ColumnSource::Step => put(out, places().map(|place| place.step)),
             ColumnSource::Priority => put(out, slots.iter().map(|&slot| lanes.priority_at(slot))),
             ColumnSource::Mask => put(out, plan.main.obs.iter().map(|&slot| slot != NO_SLOT)),
+            ColumnSource::IsInside => put(out, ids.iter().map(|&id| id >= 0)),
+            ColumnSource::NextRow => {
+                let rows = (0..plan.length.unwrap_or(1) as i64).cycle().zip(&plan.reach);
+                put(
+                    out,
+                    rows.map(|(row, &reach)| if reach == 0 { 0 } else { row + i64::from(reach) }),
+                )
+            }
             ColumnSource::IsLast => {
                 put(out, plan.main.obs.iter().zip(ids).map(|(&obs, &id)| obs != NO_SLOT && id < 0))
             }
