@@ -24,6 +24,7 @@ mod write;
 
 pub use batch::{Batch, Column, Record, Value, discounted_returns, gae};
 pub use buffer::{AttachOptions, Buffer, CreateOptions, LaneStats, Stats};
+pub use dataset::FieldSummary;
 pub use error::{Error, Result, Shortage};
 pub use formats::{
     Compression, ExportFormat, FileInfo, LoadOptions, Recorded, Recorder, RecorderOptions,

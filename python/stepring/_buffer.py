@@ -185,13 +185,57 @@ class Buffer:
         Besides the fields it has `id`, `lane` and `priority` and, with episodes, `episode`, `step`
         and `has_next`. `fields` picks keys, which come with `id`.
         """
-        if fields is None:
-            return self._native.read(lane)
-        return self._native.read_fields(lane, [fields] if isinstance(fields, str) else [*fields])
+        keys = _keys(fields)
+        return self._native.read(lane) if keys is None else self._native.read_fields(lane, keys)
 
-    def get(self, ids: Any) -> Batch:
-        """The steps with these ids, of any shape, and zeros for -1. KeyError if one is gone."""
-        return self._native.get(ids)
+    def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
+        """The steps with these ids, of any shape, and zeros for -1. KeyError if one is gone.
+
+        `fields` picks keys, as in `read`.
+        """
+        return self._native.get(ids, _keys(fields))
+
+    def episodes(self) -> Batch:
+        """A row for each episode that has a step held, in `read`'s order. It reads no observation.
+
+        `id` is its first step held, and `length` counts the steps held. `total_reward` is their
+        sum, as float64 in the shape of the reward, if there is one. `whole` says that it is held
+        from its reset to a step that is `terminated` or `truncated`. It also has `lane` and
+        `episode`.
+        """
+        return self._native.episodes()
+
+    def episode(self, id: Any, *, fields: Iterable[str] | None = None) -> Batch:
+        """What `read` gives for the episode that holds this step. KeyError if the step is gone."""
+        return self._native.episode(id, _keys(fields))
+
+    def describe(
+        self, fields: Iterable[str] | None = None, *, episodes: Any = None
+    ) -> dict[str, dict[str, Any]]:
+        """Statistics of each numeric field, by its path, such as "obs/state".
+
+        `mean`, `std`, `min` and `max` are float64 in the field's shape, over the finite values of
+        the enabled steps, and NaN where there are none. `nonfinite` counts the other values. Of a
+        stack the newest frame counts, and of a field that varies in length every entry. `fields`
+        picks keys or groups of keys, and `episodes` the episodes that hold those ids.
+        """
+        return self._native.describe_fields(_keys(fields), episodes)
+
+    def disable(self, ids: Any) -> int:
+        """Keep all samplers, in any process, from the items that contain one of these steps.
+
+        Returns how many of the ids were held. A disabled step keeps its priority, and still counts
+        for `len`, `read` and snapshots, which keep the state. `export` and `describe` leave it out.
+        """
+        return self._native.disable(ids)
+
+    def enable(self, ids: Any) -> int:
+        """Undo `disable`, and return how many of the ids were held."""
+        return self._native.enable(ids)
+
+    def is_enabled(self, ids: Any) -> npt.NDArray[np.bool_]:
+        """For ids of any shape, whether each step is held and not disabled."""
+        return self._native.is_enabled(ids)
 
     def update(self, ids: Any, values: Batch | Mapping[str, Any]) -> npt.NDArray[np.bool_]:
         """Rewrite mutable fields, and return which ids were still held.
@@ -244,7 +288,7 @@ class Buffer:
         _core.append(self._native, os.path.expanduser(path), keys, episode_length)
 
     def export(self, path: Name, format: str, *, without: Iterable[str] = ()) -> None:
-        """Write every step held for another library, and replace `path` atomically.
+        """Write every enabled step for another library, and replace `path` atomically.
 
         `format` is "tianshou", "tianshou-frames", "d4rl", "ding" or "minari" (a folder). What it
         cannot hold is refused, unless `without` names it: extras, fields of varying length, or
@@ -294,6 +338,13 @@ def _forget_samplers() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_samplers)
+
+
+def _keys(fields: Iterable[str] | None) -> list[str] | None:
+    """Keys in any collection, or a lone one."""
+    if fields is None:
+        return None
+    return [fields] if isinstance(fields, str) else [*fields]
 
 
 def _saving(compression: object, max_stall: float | None) -> tuple[str | None, float | None]:

@@ -4,6 +4,7 @@
 //! [`Buffer`] holds the process's view of the lanes and their values, and hands that to each writer
 //! and sampler that it makes. Steps pass through those, and never through the handle.
 
+mod episodes;
 #[cfg(feature = "python")]
 mod moving;
 mod open;
@@ -205,12 +206,19 @@ impl Buffer {
         lane: Option<usize>,
         keys: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<Batch> {
-        let keys: Vec<_> = keys.into_iter().map(Into::into).collect();
         let chosen = match lane {
             Some(lane) => self.lanes.checked_lane(lane)?.index..lane + 1,
             None => 0..self.lanes(),
         };
-        sample::read(self.live_values()?, chosen, &sample::narrowed(&self.read_outputs, &keys)?)
+        sample::read(self.live_values()?, chosen, &self.outputs_under(keys)?)
+    }
+
+    /// The columns of `read` that lie under `keys`, and `id`.
+    pub(crate) fn outputs_under(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Vec<OutputColumn>> {
+        sample::narrowed(&self.read_outputs, &keys.into_iter().map(Into::into).collect::<Vec<_>>())
     }
 
     /// The steps with these ids, as [`read`](Self::read) shows them, and zeros for -1.
@@ -218,6 +226,15 @@ impl Buffer {
     /// Fails with [`Error::Gone`] if one is not held.
     pub fn get(&self, ids: &[i64]) -> Result<Batch> {
         sample::get(self.live_values()?, ids, &self.read_outputs)
+    }
+
+    /// Like [`get`](Self::get), with only `id` and these keys or groups of keys.
+    pub fn get_fields(
+        &self,
+        ids: &[i64],
+        keys: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Batch> {
+        sample::get(self.live_values()?, ids, &self.outputs_under(keys)?)
     }
 
     /// [`get`](Self::get), or without ids [`read`](Self::read), as a cluster's shard answers them.

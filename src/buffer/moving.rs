@@ -30,6 +30,9 @@ impl Buffer {
         options.max_bytes = self.max_bytes();
         let new = options.draft(&location)?;
         self.lanes.iter().try_for_each(|lane| self.copy_lane(lane, &new))?;
+        if self.lanes.disablings() > 0 {
+            new.lanes.expect_disabled()?;
+        }
         new.lanes.set_provenance(&self.lanes.provenance()?)?;
         new.lanes.raise_default_priority(self.lanes.default_priority());
         new.lanes.count_drawn(self.lanes.drawn() as usize);
@@ -108,7 +111,7 @@ impl Buffer {
         for row in start..saved.end {
             let (old, slot) = (&self.lanes, lane.slot(row));
             let (flags, place) = (old.flags_at(slot), old.place_at(slot));
-            new.lanes.describe(target.slot(row), row, flags, place, old.priority_at(slot));
+            new.lanes.describe(target.slot(row), row, flags, place, old.signed_priority_at(slot));
         }
         target.resume_from(&SavedLane { start, ..saved });
         Ok(())

@@ -6,12 +6,15 @@
 //! On the way in, a carrier shows its contents as a `tree` of named arrays. `import` makes a
 //! [`StepSource`] of that, `placement` decides which steps go to which lane, `transfer` writes
 //! them, and `fill` chooses the size of a new buffer. On the way out, `export` reads the lanes a
-//! few MB at a time, and a format lays those steps out in a carrier's `sink`.
+//! few MB at a time, and a format lays those steps out in a carrier's `sink`. `describe` sums
+//! them up instead, and both go through the lanes with `scan`.
 
+mod describe;
 pub(crate) mod export;
 pub(crate) mod fill;
 pub(crate) mod import;
 mod placement;
+mod scan;
 #[cfg_attr(not(feature = "hdf5"), allow(dead_code, reason = "only carriers read `Storage`"))]
 mod sink;
 mod source;
@@ -19,6 +22,7 @@ mod transfer;
 #[cfg_attr(not(feature = "hdf5"), allow(dead_code, reason = "only carriers make some variants"))]
 mod tree;
 
+pub use describe::FieldSummary;
 pub(crate) use sink::*;
 pub(crate) use source::{Bound, Restorable, StepChunk, StepSource, Summary};
 pub(crate) use transfer::Transfer;

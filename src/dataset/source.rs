@@ -89,3 +89,8 @@ pub(crate) trait Restorable {
     /// Has `lanes`, which got only the newest steps, count the earlier ones too.
     fn carry_totals(&self, lanes: &Lanes, kept_lanes: bool);
 }
+
+impl StepChunk {
+    /// The key of a column that says which steps are disabled, if any is. No schema can have it.
+    pub const DISABLED_KEY: &str = "source/disabled";
+}

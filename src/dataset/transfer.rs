@@ -12,7 +12,8 @@ use crate::lane::PRIORITY_EPSILON;
 use crate::schema::{Leaf, Role, top_key};
 use crate::write::{Argument, BaseWriter, ChosenEnvs, RowCount, WantedLanes};
 use crate::{
-    Batch, Buffer, Codec, Column, Error, FOREVER, Field, Location, Result, Schema, Value, host,
+    Batch, Buffer, Codec, Column, Error, FOREVER, Field, Location, Record, Result, Schema, Value,
+    host,
 };
 
 /// Small enough to stay in the processor's cache between reading and writing.
@@ -243,9 +244,16 @@ impl Transfer<'_> {
     }
 
     fn extend(self, writer: &mut BaseWriter, env: usize, steps: &Batch) -> Result<Vec<i64>> {
+        let disabled = steps.column(StepChunk::DISABLED_KEY).ok();
+        if disabled.is_some() {
+            writer.expect_disabled()?;
+        }
         let ids = writer.extend_env(env, |input| {
             input.has_stored_jpegs = self.source.moment().is_some();
-            input.set_argument(Argument::Row, steps.into())
+            let mut own = Record::from(steps);
+            own.0.retain(|(key, _)| *key != StepChunk::DISABLED_KEY);
+            input.set_argument(Argument::Row, own)?;
+            disabled.map_or(Ok(()), |it| it.as_slice().map(|disabled| input.disable(disabled)))
         });
         let path = self.path;
         match ids {

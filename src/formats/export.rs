@@ -44,7 +44,7 @@ impl FromStr for ExportFormat {
 }
 
 impl Buffer {
-    /// Writes every step held to `path` in another library's format, or refuses what the format
+    /// Writes every enabled step to `path` in another library's format, or refuses what the format
     /// cannot hold. `path` is replaced atomically, and a failure leaves it as it was. Collectors
     /// may go on meanwhile.
     pub fn export(&self, path: impl AsRef<Path>, format: ExportFormat) -> Result<()> {

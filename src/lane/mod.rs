@@ -8,6 +8,7 @@
 //! ordering.
 
 mod append;
+mod disabled;
 mod flush;
 mod geometry;
 mod held;

@@ -100,6 +100,24 @@ impl Lanes {
             prefetch(&self.priorities.at(slot)[0]);
             changes.push((slot, stored[at], row));
         });
+        let mut largest = 0.0_f32;
+        let count = self.change_cells(&changes, |cell, row, priority| {
+            let is_held = cell.update(row, priority);
+            largest = if is_held { largest.max(priority) } else { largest };
+            is_held
+        })?;
+        self.raise_default_priority(largest);
+        Ok(count)
+    }
+
+    /// Logs the slot of each change, and gives its cell, row and value to `swap`. Counts the swaps
+    /// that found their row still there.
+    #[inline]
+    pub(super) fn change_cells<'a, T: Copy>(
+        &'a self,
+        changes: &[(u32, T, u64)],
+        mut swap: impl FnMut(PriorityCell<'a>, u64, T) -> bool,
+    ) -> Result<usize> {
         if changes.is_empty() {
             return Ok(0);
         }
@@ -113,31 +131,35 @@ impl Lanes {
             readers.extend((1..logs).map_while(|_| self.claim_reader().ok()));
         }
         let parts = readers.iter().zip(changes.chunks(changes.len().div_ceil(readers.len())));
-        let count = parts.map(|(reader, part)| self.set_priorities(reader, part)).sum();
+        let count = parts.map(|(reader, part)| self.change_in_log(reader, part, &mut swap)).sum();
         readers.into_iter().for_each(|reader| self.keep_reader(reader));
         Ok(count)
     }
 
-    /// Logs and sets the priority of each slot that still has the row given, and counts those.
+    /// [`Self::change_cells`] with one reader's log.
     #[inline]
-    fn set_priorities(&self, reader: &Reader, changes: &[(u32, f32, u64)]) -> usize {
+    fn change_in_log<'a, T: Copy>(
+        &'a self,
+        reader: &Reader,
+        changes: &[(u32, T, u64)],
+        swap: &mut impl FnMut(PriorityCell<'a>, u64, T) -> bool,
+    ) -> usize {
         let (logging, bit) = (&self.control().logging[reader.slot / 64], 1 << (reader.slot % 64));
         if logging.load(Relaxed) & bit == 0 {
             logging.fetch_or(bit, Relaxed);
         }
         let log = self.log(reader.slot);
-        let (mut count, mut largest) = (0, 0.0_f32);
+        let mut count = 0;
         for chunk in changes.chunks(log.chunk()) {
             log.record(chunk.iter().map(|&(slot, ..)| slot), || {
-                for &(slot, priority, row) in chunk {
-                    if PriorityCell(&self.priorities.at(slot)[0]).update(row, priority) {
-                        (count, largest) = (count + 1, largest.max(priority));
+                for &(slot, value, row) in chunk {
+                    if swap(PriorityCell(&self.priorities.at(slot)[0]), row, value) {
+                        count += 1;
                         kill_point("priority.swapping");
                     }
                 }
             });
         }
-        self.raise_default_priority(largest);
         count
     }
 }

@@ -128,6 +128,7 @@ impl Lanes {
     }
 
     /// Sets all of a row's metadata. For its lane's writer, which has put mutable fields in copy 0.
+    /// A negative priority disables the step, after [`Self::expect_disabled`].
     #[inline(always)]
     pub fn describe(&self, slot: u32, row: u64, flags: Flags, place: Place, priority: f32) {
         kill_point("write.values");

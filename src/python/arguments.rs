@@ -100,7 +100,7 @@ fn put_group<'a, 'py>(
     }
 }
 
-fn put_member<'a, 'py>(
+pub(super) fn put_member<'a, 'py>(
     call: &mut CallValues<'_, 'a>,
     loans: &'a Loans<'py>,
     argument: Argument,
@@ -137,7 +137,7 @@ fn named_members<'py>(object: &Object<'py>) -> PyResult<Option<Bound<'py, PyDict
     Ok(members.cast_into().ok())
 }
 
-fn put_priority<'py>(
+pub(super) fn put_priority<'py>(
     call: &mut CallValues<'_, '_>,
     loans: &Loans<'py>,
     priority: Option<&Object<'py>>,

@@ -7,6 +7,7 @@ use super::Object;
 use super::array::Loans;
 use super::batch::{flatten, to_python};
 use super::convert::{self, count, location, optional_count};
+use super::episodes;
 use super::exit::argument;
 use super::options::configure;
 use super::progress::long_work;
@@ -16,7 +17,7 @@ use super::writer::{PyVectorWriter, PyWriter};
 use crate::error::bail;
 use crate::sample::flat_ids;
 use crate::segment::Segment;
-use crate::{AttachOptions, Autoreset, Location, Record, Result, Schema};
+use crate::{AttachOptions, Autoreset, Error, Location, Record, Result, Schema};
 
 #[pyclass(frozen, module = "stepring._core", name = "Buffer")]
 pub(super) struct PyBuffer(pub crate::Buffer);
@@ -143,7 +144,54 @@ impl PyBuffer {
         to_python(py, py.detach(|| self.0.read_fields(lane, keys))?)
     }
 
-    fn get<'py>(&self, ids: &Object<'py>) -> PyResult<Object<'py>> {
+    fn episodes<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        to_python(py, py.detach(|| self.0.episodes())?)
+    }
+
+    fn episode<'py>(
+        &self,
+        id: &Object<'py>,
+        #[pyo3(from_py_with = argument)] keys: Option<Vec<String>>,
+    ) -> PyResult<Object<'py>> {
+        let (py, ids) = (id.py(), episodes::owned_ids(id, "id")?);
+        let &[id] = &ids[..] else {
+            let count = ids.len();
+            return Err(Error::Schema(format!("{count} ids were given; give one step's")).into());
+        };
+        let read = || keys.map_or_else(|| self.0.episode(id), |it| self.0.episode_fields(id, it));
+        to_python(py, py.detach(read)?)
+    }
+
+    fn describe_fields<'py>(
+        &self,
+        #[pyo3(from_py_with = argument)] keys: Option<Vec<String>>,
+        episodes: &Object<'py>,
+    ) -> PyResult<Object<'py>> {
+        episodes::describe(&self.0, keys, episodes).map(Bound::into_any)
+    }
+
+    fn disable(&self, ids: &Object<'_>) -> Result<usize> {
+        self.0.disable(Loans::new().value(ids, "ids")?)
+    }
+
+    fn enable(&self, ids: &Object<'_>) -> Result<usize> {
+        self.0.enable(Loans::new().value(ids, "ids")?)
+    }
+
+    fn is_enabled<'py>(&self, ids: &Object<'py>) -> PyResult<Object<'py>> {
+        let (py, loans) = (ids.py(), Loans::new());
+        let ids = loans.value(ids, "ids")?;
+        let shape = ids.shape.to_vec();
+        Ok(PyArray1::from_vec(py, self.0.is_enabled(ids)?).reshape(shape)?.into_any())
+    }
+
+    fn get<'py>(
+        &self,
+        ids: &Object<'py>,
+        #[pyo3(from_py_with = argument)] keys: Option<Vec<String>>,
+    ) -> PyResult<Object<'py>> {
+        let get =
+            |ids: &[i64]| keys.map_or_else(|| self.0.get(ids), |it| self.0.get_fields(ids, it));
         let (py, loans) = (ids.py(), Loans::new());
         let ids = loans.value(ids, "ids")?;
         let flat = flat_ids(&ids)?;
@@ -152,9 +200,9 @@ impl PyBuffer {
             // Another Python thread could change the caller's array.
             true => {
                 let own = flat.to_vec();
-                py.detach(|| self.0.get(&own))?
+                py.detach(|| get(&own))?
             }
-            false => self.0.get(&flat)?,
+            false => get(&flat)?,
         };
         if ids.shape.len() != 1 {
             let columns = batch.columns.into_iter().map(|(key, column)| {

@@ -16,6 +16,7 @@ mod batches;
 mod buffer;
 mod callbacks;
 mod convert;
+mod episodes;
 mod exit;
 mod forks;
 mod formats;

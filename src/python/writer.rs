@@ -14,6 +14,7 @@ use super::arguments::{
 };
 use super::array::Loans;
 use super::convert::count;
+use super::episodes::put_episode;
 use super::threads::Shared;
 use crate::error::ensure;
 use crate::sample::flat_ids;
@@ -125,6 +126,25 @@ impl PyWriter {
             .lock_within(py, self.timeout)?
             .base
             .extend_env(0, |call| put_rows(call, &loans, &rows, priority))?;
+        Ok(PyArray1::from_vec(py, ids))
+    }
+
+    /// Write one episode from a dict of arrays with time first, and return the ids of its T steps.
+    ///
+    /// `obs` has T + 1 rows, or T if the last successor is unknown. `terminated` and `truncated` are
+    /// arrays, or one bool for the last step; with neither set, it is truncated. What
+    /// `Buffer.episode` gives is taken too. An episode that was left open is cut.
+    #[pyo3(signature = (steps, *, priority=None))]
+    fn add_episode<'py>(
+        &self,
+        steps: &Object<'py>,
+        priority: Option<&Object<'py>>,
+    ) -> Result<IdArray<'py>> {
+        let (py, loans) = (steps.py(), Loans::new());
+        let ids = self
+            .writer
+            .lock_within(py, self.timeout)?
+            .add_episode_with(|episode| put_episode(episode, &loans, steps, priority))?;
         Ok(PyArray1::from_vec(py, ids))
     }
 

@@ -16,13 +16,14 @@
 //! `prefetch` and `mix_draw` hold drawn batches back until they are delivered. `state` saves and
 //! loads a sampler in the forms of `stored`, and `feedback` takes priorities back to the buffer.
 //! `shards` merges the draws of a cluster's nodes, with `join`, which also interleaves a mix.
-//! `groups` draws rows that share a label, for DI-engine.
+//! `episodes` lists and reads whole episodes. `groups` draws rows that share a label, for DI-engine.
 
 mod choose;
 mod commit;
 mod derive;
 mod draw;
 mod eligible;
+mod episodes;
 mod feedback;
 mod gather;
 #[cfg(feature = "python")]
@@ -50,6 +51,7 @@ mod validate;
 mod waiting;
 
 pub use draw::Batches;
+pub(crate) use episodes::{EpisodeSet, list_episodes, read_episode};
 pub(crate) use feedback::{PriorityUpdater, flat_ids};
 pub use hindsight::{Goals, Hindsight};
 pub use lease::Lease;

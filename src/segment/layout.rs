@@ -158,7 +158,9 @@ pub(crate) struct Control {
     _pad_pinning: [AtomicU64; 14],
     /// Reader slots that have ever logged a priority.
     pub logging: [AtomicU64; READERS / 64],
-    _pad_logging: [AtomicU64; 14],
+    /// 0 until a step is first disabled. It then rises with every call that disables or enables.
+    pub disablings: AtomicU64,
+    _pad_logging: [AtomicU64; 13],
     /// The bits of the samples owed under the rate limit, an `f64`.
     pub rate_balance: AtomicU64,
     _pad_balance: [AtomicU64; 15],
@@ -254,7 +256,7 @@ mod tests {
             lane_heap_bytes fixed_bytes max_bytes checksum);
         documented!("Control", Control: max_priority rate_ratio rate_tolerance rate_thread boot
             updates_flushed wrapped trailer created_at kept update_period synced_period ended
-            pinning logging rate_balance drawn);
+            pinning logging disablings rate_balance drawn);
         documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed heap_bytes
             writer_pid
             earlier_steps earlier_episodes owner);

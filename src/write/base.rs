@@ -83,6 +83,11 @@ impl BaseWriter {
         StepRows { envs, writers: &self.claim.writers }
     }
 
+    /// Must come before it writes a step that is [disabled](CallValues::disable).
+    pub fn expect_disabled(&self) -> Result<()> {
+        self.claim.lanes.expect_disabled()
+    }
+
     pub fn close(mut self) -> Result<()> {
         self.claim.release()
     }

@@ -25,7 +25,7 @@ pub(super) enum GivenValue<'a> {
 
 impl GivenValue<'_> {
     #[inline(always)]
-    fn row(&self, row: usize) -> &[u8] {
+    pub fn row(&self, row: usize) -> &[u8] {
         match self {
             Self::Rows { bytes, stride } => &bytes[row * stride..][..*stride],
             Self::Items(items) => &items[row],
@@ -47,15 +47,15 @@ pub(crate) enum RowCount {
 pub(crate) struct CallValues<'p, 'a> {
     pub fields: &'p InputFields,
     pub(super) rows: RowCount,
-    given: SmallVec<[Option<GivenValue<'a>>; 8]>,
+    pub(super) given: SmallVec<[Option<GivenValue<'a>>; 8]>,
     /// No priority, one for all rows, or one for each row.
     priorities: SmallVec<[f32; 2]>,
     has_priorities: bool,
     /// Whether JPEG fields get their frames as a snapshot stores them.
     pub has_stored_jpegs: bool,
-    label_columns: Option<Box<LabelColumns<'a>>>,
+    pub(super) label_columns: Option<Box<LabelColumns<'a>>>,
     /// The files that the values at these positions were decoded from.
-    jpegs: Vec<(usize, JpegFiles<'a>)>,
+    pub(super) jpegs: Vec<(usize, JpegFiles<'a>)>,
 }
 
 impl<'p, 'a> CallValues<'p, 'a> {
@@ -316,6 +316,12 @@ impl<'p, 'a> CallValues<'p, 'a> {
         }
         self.has_priorities = true;
         Ok(())
+    }
+
+    /// Disables the chosen rows, each of which has been given a priority.
+    pub fn disable(&mut self, chosen: &[bool]) {
+        let priorities = self.priorities.iter_mut().zip(chosen);
+        priorities.filter(|it| *it.1).for_each(|(priority, _)| *priority = -*priority);
     }
 
     /// Checks that all of `obs` was given.

@@ -9,7 +9,11 @@ use crate::{Codec, DType, Error, Field, Pad, Result, Value};
 
 /// A file for each frame that a call gave for one field. They are items that vary in length, or
 /// are padded with zeros to one length, as NumPy pads a list of `bytes`.
-pub(super) struct JpegFiles<'a>(Value<'a>);
+pub(super) struct JpegFiles<'a> {
+    files: Value<'a>,
+    /// How many files come before that of frame 0.
+    skipped: usize,
+}
 
 impl<'a> JpegFiles<'a> {
     /// The files in `value`, or else `value` itself. `row_axes` is 1 if it has an axis of rows.
@@ -30,17 +34,25 @@ impl<'a> JpegFiles<'a> {
             }
             _ => return Err(value),
         }
-        Ok(Self(value))
+        Ok(Self { files: value, skipped: 0 })
+    }
+
+    /// The same files, for the frames from the second row on.
+    pub fn without_first_row(&self) -> Self {
+        Self { files: self.files.clone(), skipped: self.shape().iter().skip(1).product() }
     }
 
     /// The axes that count files.
     pub fn shape(&self) -> &[usize] {
-        &self.0.shape
+        &self.files.shape
     }
 
-    /// A frame's file.
+    /// A frame's file, which is empty past the last.
     pub fn get(&self, frame: usize) -> &[u8] {
-        let Value { dtype, bytes, offsets, .. } = &self.0;
+        let (Value { dtype, bytes, offsets, .. }, frame) = (&self.files, frame + self.skipped);
+        if frame >= self.shape().iter().product() {
+            return &[];
+        }
         if let Some(offsets) = offsets {
             return &bytes[offsets.bytes(frame..frame + 1)];
         }

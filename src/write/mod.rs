@@ -12,12 +12,14 @@
 //! 4. **Commit.** The lane's counter moves, and readers see the step.
 //!
 //! `base`, `step` and `add` run these stages for a reset, a step and a whole transition. `single`
-//! and `vector` are the public writers on top of them, and `claim` gets them their lanes.
+//! and `vector` are the public writers on top of them, and `claim` gets them their lanes. `episode`
+//! turns a whole episode into transitions.
 
 mod add;
 mod base;
 mod check;
 mod claim;
+mod episode;
 mod fields;
 mod jpegs;
 mod labels;
@@ -32,6 +34,8 @@ pub(crate) use base::{BaseWriter, ChosenEnvs};
 pub(crate) use check::CallValues;
 pub(crate) use check::RowCount;
 pub(crate) use claim::WantedLanes;
+#[cfg(feature = "python")]
+pub(crate) use episode::EpisodeValues;
 pub(crate) use fields::Argument;
 #[cfg(feature = "python")]
 pub(crate) use lane_writer::reward_sum;

@@ -1,15 +1,11 @@
 //! A buffer's steps in runs of a few MB, with what the formats need to know of episodes.
 
-use std::time::Duration;
-
+use crate::dataset::scan::{ScannedLane, scan};
 use crate::dataset::transfer::{StepProgress, steps_at_once};
 use crate::error::ensure;
-use crate::lane::{Flags, HeldRows, Lane, Pins};
+use crate::lane::Flags;
 use crate::schema::{Leaf, Role, is_under};
 use crate::{Batch, Buffer, Column, Result, Schema, host, sample};
-
-/// How long a hung disk may stop a collector.
-const MAX_STALL: Duration = Duration::from_secs(10);
 
 /// Which episodes have their last observation: the `next_obs` of their last step.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,9 +65,9 @@ impl<'b> StepReader<'b> {
     fn survey(&self) -> Result<LastObservations> {
         let (mut known, mut unknown) = (false, false);
         for lane in self.buffer.lanes.iter() {
-            let look = |held: &HeldRows, rows: &[u64]| {
-                for &row in rows.iter().filter(|&&row| is_end(lane, held, row)) {
-                    let is_unknown = flags(lane, held, row).intersects(Flags::NO_NEXT);
+            let look = |scanned: &ScannedLane<'_>, rows: &[u64]| {
+                for &row in rows.iter().filter(|&&row| scanned.is_end(row)) {
+                    let is_unknown = scanned.flags(row).intersects(Flags::NO_NEXT);
                     (known, unknown) = (known | !is_unknown, unknown | is_unknown);
                 }
                 Ok(())
@@ -128,7 +124,7 @@ impl<'b> StepReader<'b> {
         self.without.contains(&"next_obs")
     }
 
-    /// Visits the steps that `lane` holds now, oldest first.
+    /// Visits the enabled steps that `lane` holds now, oldest first. A disabled one cuts its episode.
     pub fn each(
         &mut self,
         lane: usize,
@@ -138,18 +134,19 @@ impl<'b> StepReader<'b> {
         let (lane, outputs) = (lanes.lane(lane), sample::of_read(self.schema()));
         // The row after the last step of the episode that is being read.
         let mut episode_end = 0;
-        let copy = |held: &HeldRows, rows: &[u64]| {
+        let copy = |scanned: &ScannedLane<'_>, rows: &[u64]| {
             let following = rows.iter().map(|&row| {
                 if row >= episode_end {
-                    let last = (row..held.end).find(|&row| is_end(lane, held, row));
+                    let last = (row..scanned.held.end).find(|&row| scanned.is_end(row));
                     episode_end = last.unwrap_or(row) + 1;
                 }
                 (episode_end - row - 1) as usize
             });
             let following = following.collect();
-            let is_step = |row| flags(lane, held, row).intersects(Flags::STEP);
-            let is_newest = !(rows[rows.len() - 1] + 1..held.end).any(is_step);
-            let steps = sample::read_rows(&self.buffer.values, lane.index, *held, rows, &outputs)?;
+            let is_newest =
+                !(rows[rows.len() - 1] + 1..scanned.held.end).any(|row| scanned.has_step(row));
+            let steps =
+                sample::read_rows(&self.buffer.values, lane.index, scanned.held, rows, &outputs)?;
             Ok(ReadSteps { steps, following, is_newest })
         };
         let (values, own) = (&self.buffer.values, lane.index..lane.index + 1);
@@ -164,45 +161,6 @@ impl<'b> StepReader<'b> {
             self.progress.advance(count)
         })
     }
-}
-
-/// Has `copy` read the rows of the steps that `lane` holds now, `at_once` at a time, while its
-/// writer keeps off those that are yet to come. Each result goes to `take` if it is whole.
-fn scan<T>(
-    buffer: &Buffer,
-    lane: Lane<'_>,
-    at_once: usize,
-    mut copy: impl FnMut(&HeldRows, &[u64]) -> Result<T>,
-    mut take: impl FnMut(T) -> Result<()>,
-) -> Result<()> {
-    let mut pins = Pins::revocable(&buffer.lanes, MAX_STALL)?;
-    let held = lane.held();
-    pins.need(lane.index, held.start);
-    pins.narrow();
-    for start in (held.first..held.end).step_by(at_once) {
-        let end = held.end.min(start + at_once as u64);
-        let is_step = |&row: &u64| flags(lane, &held, row).intersects(Flags::STEP);
-        let rows: Vec<_> = (start..end).filter(is_step).collect();
-        let copied = (!rows.is_empty()).then(|| copy(&held, &rows)).transpose();
-        ensure!(
-            pins.were_kept(),
-            Timeout,
-            "the export kept a collector waiting for {MAX_STALL:?}, and was given up; \
-             write to a faster disk, or pause the collectors"
-        );
-        pins.raise(lane.index, Some(end.saturating_sub(buffer.lanes.depth()).max(held.start)));
-        copied?.map_or(Ok(()), &mut take)?;
-    }
-    Ok(())
-}
-
-fn flags(lane: Lane<'_>, held: &HeldRows, row: u64) -> Flags {
-    lane.lanes.flags_at(held.slot(row))
-}
-
-/// Whether no step of its episode follows the one in `row`, so far.
-fn is_end(lane: Lane<'_>, held: &HeldRows, row: u64) -> bool {
-    row + 1 == held.end || lane.is_final(held, row, flags(lane, held, row))
 }
 
 impl ReadSteps {

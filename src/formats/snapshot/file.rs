@@ -148,7 +148,18 @@ impl SnapshotFile {
 
     pub fn flags(&self, lane: usize, rows: Range<usize>) -> Result<Vec<Flags>> {
         let bytes = self.rows(self.priorities() + 1, lane, rows)?;
-        Ok(bytes.bytes().iter().map(|&byte| Flags::from_bits_retain(byte)).collect())
+        Ok(bytes
+            .bytes()
+            .iter()
+            .map(|&byte| Flags::from_bits_retain(byte & !layout::DISABLED))
+            .collect())
+    }
+
+    /// For each of these rows, whether it has a step that is disabled.
+    pub fn disabled(&self, lane: usize, rows: Range<usize>) -> Result<Vec<bool>> {
+        let bytes = self.rows(self.priorities() + 1, lane, rows)?;
+        let both = layout::DISABLED | Flags::STEP.bits();
+        Ok(bytes.bytes().iter().map(|&byte| byte & both == both).collect())
     }
 
     /// Reads every byte, and fails unless all is as it was written.

@@ -7,6 +7,9 @@ use crate::{Codec, DType, Schema};
 /// How much is moved at once.
 pub(crate) const PIECE_BYTES: usize = 4 << 20;
 
+/// The bit that a file adds to the ring's flags for a step that is disabled.
+pub(crate) const DISABLED: u8 = 128;
+
 /// Where a dataset's values come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Content {

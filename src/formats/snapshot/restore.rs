@@ -65,10 +65,15 @@ impl Restorable for SnapshotFile {
                 let (from, own) = shifted(self.priorities());
                 let priorities = self.rows(self.priorities(), lane.index, own)?;
                 let priorities = priorities.as_slice::<f32>()?;
+                let disabled = self.disabled(lane.index, rows.clone())?;
+                if disabled.contains(&true) {
+                    lanes.expect_disabled()?;
+                }
                 for (at, flags) in rows.clone().zip(self.flags(lane.index, rows.clone())?) {
                     place = if at == 0 { place } else { place.next(flags) };
                     let row = saved.start + at as u64;
                     let priority = at.checked_sub(from).map_or(0.0, |at| priorities[at]);
+                    let priority = if disabled[at - rows.start] { -priority } else { priority };
                     lanes.describe(lane.slot(row), row, flags, place, priority);
                 }
                 done += (rows.len() * row_bytes) as u64;

@@ -13,7 +13,7 @@ use super::transitions::transitions;
 use crate::dataset::{Bound, Group, Restorable, StepChunk, StepSource, Summary, ranges};
 use crate::error::ensure;
 use crate::lane::{Flags, Moment};
-use crate::{Result, Schema};
+use crate::{Column, Result, Schema};
 
 /// Files of a recording that stay open while it is read.
 const OPEN_PARTS: usize = 32;
@@ -213,7 +213,13 @@ impl StepSource for SnapshotSource {
         }
         let bookmark = (steps.start + rows.len(), rows[rows.len() - 1] + 1);
         self.bookmarks.borrow_mut().insert(lane, bookmark);
-        Ok(StepChunk { steps: transitions(part, lane, &rows, target)?, cut })
+        let mut steps = transitions(part, lane, &rows, target)?;
+        let disabled = part.disabled(lane, rows[0]..bookmark.1)?;
+        let disabled: Vec<_> = rows.iter().map(|row| disabled[row - rows[0]]).collect();
+        if disabled.contains(&true) {
+            steps.insert(StepChunk::DISABLED_KEY, Column::new(&disabled)?)?;
+        }
+        Ok(StepChunk { steps, cut })
     }
 
     fn by_file(&self, lane: usize, steps: Range<usize>) -> Vec<(usize, Range<usize>)> {

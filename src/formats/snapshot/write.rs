@@ -142,6 +142,10 @@ impl<'a> PinnedRows<'a> {
         match spec.content {
             Content::Field(_) | Content::Items { .. } | Content::PartOfItems => {}
             Content::Priority => fill(out, |at| lanes.priority_at(slots[at])),
+            Content::Flags if lanes.disablings() > 0 => fill(out, |at| {
+                let is_disabled = lanes.signed_priority_at(slots[at]).is_sign_negative();
+                flags[at].bits() | if is_disabled { layout::DISABLED } else { 0 }
+            }),
             Content::Flags => fill(out, |at| flags[at].bits()),
             Content::Lane => fill(out, |_| self.lane.index as u16),
             Content::Episode => fill(out, |at| place(at).episode),

@@ -23,11 +23,14 @@ impl Owner<'_> {
     }
 }
 
-/// A row's priority, tagged with the low bits of the row's number.
+/// A row's priority, tagged with the low bits of the row's number. Its sign bit is set while the
+/// step is disabled.
 #[derive(Clone, Copy)]
 pub(crate) struct PriorityCell<'a>(pub &'a AtomicU64);
 
 impl PriorityCell<'_> {
+    const DISABLED: u32 = 1 << 31;
+
     /// For the lane's writer, before it commits. A row that is no step has 0.
     #[inline]
     pub fn init(self, row: u64, priority: f32) {
@@ -36,14 +39,45 @@ impl PriorityCell<'_> {
 
     #[inline]
     pub fn get(self) -> f32 {
+        self.signed().abs()
+    }
+
+    #[inline]
+    pub fn signed(self) -> f32 {
         f32::from_bits(self.0.load(Relaxed) as u32)
+    }
+
+    /// The priority's bits in `word`, if that belongs to a step in `row`.
+    #[inline]
+    fn bits_of(word: u64, row: u64) -> Option<u32> {
+        Some(word as u32).filter(|&bits| (word >> 32) as u32 == row as u32 && bits != 0)
+    }
+
+    #[inline]
+    pub fn is_disabled(self, row: u64) -> bool {
+        Self::bits_of(self.0.load(Relaxed), row).is_some_and(|bits| bits >= Self::DISABLED)
+    }
+
+    pub fn is_enabled(self, row: u64) -> bool {
+        Self::bits_of(self.0.load(Relaxed), row).is_some_and(|bits| bits < Self::DISABLED)
     }
 
     /// Sets the priority if the cell still belongs to the step in `row`.
     #[inline]
     pub fn update(self, row: u64, priority: f32) -> bool {
-        let new = row << 32 | u64::from(priority.to_bits());
-        let swap = |old: u64| (old >> 32 == new >> 32 && old as u32 != 0).then_some(new);
+        self.change(row, |bits| bits & Self::DISABLED | priority.to_bits())
+    }
+
+    /// Disables or enables the step in `row`, if the cell still belongs to it.
+    pub fn set_disabled(self, row: u64, is_disabled: bool) -> bool {
+        self.change(row, |bits| {
+            bits & !Self::DISABLED | if is_disabled { Self::DISABLED } else { 0 }
+        })
+    }
+
+    #[inline]
+    fn change(self, row: u64, change: impl Fn(u32) -> u32) -> bool {
+        let swap = |old| Self::bits_of(old, row).map(|bits| row << 32 | u64::from(change(bits)));
         self.0.fetch_update(Relaxed, Relaxed, swap).is_ok()
     }
 }
