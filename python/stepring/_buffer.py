@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,8 +18,10 @@ from ._errors import Closed, SchemaError
 from ._options import Hindsight, Order, RateLimit, Transitions, Uniform, Unit
 from ._sampler import Sampler
 from ._schema import Schema, _codecs
+from ._sources import source_of
 
 Name = str | os.PathLike[str]
+Source = Name | Mapping[str, Any] | Batch | Sequence[Mapping[str, Any] | Batch]
 
 _STEPS, _ALIKE = Transitions(), Uniform()
 
@@ -275,7 +277,7 @@ class Buffer:
 
     def load(
         self,
-        path: Name,
+        path: Source,
         *,
         keys: Mapping[str, str | None] | None = None,
         episode_length: int | None = None,
@@ -285,7 +287,7 @@ class Buffer:
         It overwrites no step, and changes nothing if it fails or is interrupted. Only an empty
         buffer takes a file of more steps than its capacity, and keeps the newest.
         """
-        _core.append(self._native, os.path.expanduser(path), keys, episode_length)
+        _core.append(self._native, source_of(path), keys, episode_length)
 
     def export(self, path: Name, format: str, *, without: Iterable[str] = ()) -> None:
         """Write every enabled step for another library, and replace `path` atomically.
@@ -397,7 +399,7 @@ def attach(name: Name, *, timeout: float | None = 0, any_owner: bool = False) ->
 
 
 def load(
-    path: Name,
+    path: Source,
     name: Name | None = None,
     *,
     capacity: int | None = None,
@@ -408,7 +410,10 @@ def load(
     max_bytes: int | None = None,
     exist_ok: bool = False,
 ) -> Buffer:
-    """Make a buffer from a snapshot, a folder of them, a recording or another library's file.
+    """Make a buffer from a snapshot, a folder of them, a recording or a data set.
+
+    `path` may also be a nested mapping of arrays, or a list with one for each episode. An array is
+    anything with `shape`, `dtype` and slices, and is read a few MB at a time.
 
     By default it has the file's lanes and room for every step. `capacity` counts steps: if the file
     has more, the newest are kept. `keys` maps our keys to the file's, as in `{"obs": "joints"}`;
@@ -420,7 +425,7 @@ def load(
     `max_bytes` bounds `nbytes`, and the newest steps that fit are kept. By default a snapshot or a
     recording has the bound of the buffer that wrote it, raised if the steps need more.
     """
-    source, codecs = os.path.expanduser(path), _codecs(compression)
+    source, codecs = source_of(path), _codecs(compression)
     return Buffer(
         _core.load(
             source, name, capacity, lanes, keys, episode_length, bool(exist_ok), codecs, max_bytes

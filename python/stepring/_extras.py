@@ -16,6 +16,7 @@ OLDEST = {
     "tianshou": "2",
     "torch": "2.3",
     "torchrl": "0.15",
+    "zarr": "2.16",
 }
 
 

@@ -166,7 +166,7 @@ impl Column {
 
     /// The rows of all `parts`, which are like this column. A part without one has so many rows of
     /// zeros, or of empty items.
-    pub(super) fn joined(&self, parts: &[(Option<&Self>, usize)]) -> Result<Self> {
+    pub(crate) fn joined(&self, parts: &[(Option<&Self>, usize)]) -> Result<Self> {
         let shape = [&[parts.iter().map(|part| part.1).sum()], self.row_shape()].concat();
         if let Some(offsets) = &self.offsets {
             let each: usize = offsets.split(&self.shape).0.iter().skip(1).product();

@@ -58,6 +58,9 @@ pub(crate) trait StepSource {
         vec![(0, steps)]
     }
 
+    /// Names the format that its arrays were taken from, and what was left out on the way.
+    fn relabel(&mut self, _format: &'static str, _left_out: Vec<String>) {}
+
     /// Where the buffer stood when it wrote this source, if one of ours did.
     fn moment(&self) -> Option<Moment> {
         None

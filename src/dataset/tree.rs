@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use crate::batch::byte_count;
 use crate::schema::limits;
-use crate::{Column, DType, Error, Result, host};
+use crate::{Column, DType, Error, Result, Value, host};
 
 /// Members that one listing visits. Links can make a small file an endless tree.
 const MOST_MEMBERS: usize = 16 * limits::FIELDS;
@@ -32,7 +32,7 @@ pub(crate) enum Member {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ArrayKind {
     Fixed(DType),
-    /// Strings of any length.
+    /// Strings of bytes of any length, as HDF5 has them. Text is `Fixed(DType::Str)`.
     Text,
     /// Byte arrays of any length.
     Blobs,
@@ -71,6 +71,24 @@ attr_from! {
 }
 
 impl Attr {
+    /// The value of an array that has one element.
+    pub fn of_column(column: &Column) -> Option<Self> {
+        if column.shape().iter().any(|&axis| axis != 1) {
+            return None;
+        }
+        let number = || Value::from(column).floats().next();
+        match column.dtype() {
+            DType::Str | DType::Bytes(_) => {
+                Some(Self::Text(String::from_utf8_lossy(column.bytes()).into()))
+            }
+            DType::Bool => Some(Self::Bool(number()? != 0.0)),
+            dtype if dtype.is_float() => number().map(Self::Float),
+            _ => Some(Self::Int(
+                *column.clone().cast(DType::I64, "").ok()?.as_slice().ok()?.first()?,
+            )),
+        }
+    }
+
     /// Its value, unless it is text.
     pub fn number(&self) -> Option<f64> {
         match *self {
@@ -104,6 +122,11 @@ pub(crate) trait GroupSource {
     fn attr(&self, _name: &str) -> Result<Option<Attr>> {
         Ok(None)
     }
+
+    /// The attribute `name` in any shape, if it is there and holds numbers or one string.
+    fn attr_values(&self, _name: &str) -> Result<Option<Column>> {
+        Ok(None)
+    }
 }
 
 /// An array that is read by ranges of its first axis.
@@ -115,6 +138,11 @@ pub(crate) trait ArraySource {
 
     /// The shape that it claims. Ask whether it is `readable` before sizing anything by that.
     fn shape(&self) -> &[usize];
+
+    /// If it holds text or a [`Column`]'s items of varying length, the longest that is known.
+    fn longest(&self) -> Option<usize> {
+        None
+    }
 
     /// Rows of a [`ArrayKind::Fixed`] array, in native byte order. A scalar is its own row 0.
     fn read(&self, rows: Range<usize>) -> Result<Column>;
@@ -291,6 +319,11 @@ impl ArraySource for Column {
 
     fn shape(&self) -> &[usize] {
         self.shape()
+    }
+
+    fn longest(&self) -> Option<usize> {
+        let lengths = self.offsets()?.windows(2).map(|ends| (ends[1] - ends[0]) as usize);
+        Some(lengths.max().unwrap_or(0))
     }
 
     fn read(&self, rows: Range<usize>) -> Result<Column> {

@@ -1,5 +1,7 @@
 //! Chooses the container that carries a file's arrays. So far that is always HDF5.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use crate::Result;
@@ -11,6 +13,19 @@ pub(super) fn open(path: &Path) -> Result<Group> {
     return super::hdf5::open(path);
     #[cfg(not(feature = "hdf5"))]
     Err(needs_hdf5(path))
+}
+
+pub(super) fn is_zip(path: &Path) -> bool {
+    first_bytes(path).starts_with(b"PK")
+}
+
+/// Zeros stand for those that cannot be read, and match no kind of file.
+fn first_bytes(path: &Path) -> [u8; 8] {
+    let mut bytes = [0; 8];
+    if path.is_file() {
+        let _ = File::open(path).and_then(|mut file| file.read(&mut bytes));
+    }
+    bytes
 }
 
 /// Has `fill` write a new file at `draft`, which errors call `path`.

@@ -2,73 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use super::resume::{self, check_source, sole_file};
-use super::snapshot::{Prefer, SnapshotSource};
-use super::{carrier, import};
+use super::input::{Input, find};
+use super::resume::{self, check_file, check_source};
+use super::snapshot::Prefer;
 use crate::buffer::{differs, find_or_make};
 use crate::dataset::fill::{self, NewBuffer, Size};
-use crate::dataset::import::{Reading, lanes};
-use crate::dataset::{StepSource, Summary, Transfer};
+use crate::dataset::import::Reading;
+use crate::dataset::{Summary, Transfer};
 use crate::error::{bail, ensure};
 use crate::lane::SourceFile;
 use crate::sample::setters;
 use crate::schema::limits;
 use crate::{Buffer, Codec, CreateOptions, Location, Result, Schema};
-
-/// Kinds of data set that are not read, each with a file that tells it.
-const UNREAD_FOLDERS: [(&str, &str); 4] = [
-    (".zgroup", "a zarr store"),
-    ("zarr.json", "a zarr store"),
-    ("meta/info.json", "a LeRobot data set"),
-    ("data/metadata.json", "a Minari data set in Arrow or Parquet"),
-];
-
-/// Opens a file or folder. None for a folder with nothing to load.
-fn find(path: &Path, reading: &Reading, prefer: Prefer) -> Result<Option<Box<dyn StepSource>>> {
-    let archive = match sole_file(path) {
-        None => SnapshotSource::from_folder(path, prefer)?,
-        Some(file) => {
-            let root = carrier::open(&file)?;
-            match SnapshotSource::from_file(&root, &file)? {
-                // The file of a Minari dataset has nothing in it before the first episode.
-                None if file != path && root.names()?.is_empty() => {
-                    return Ok(Some(lanes::empty("minari", 1, Vec::new())));
-                }
-                None => return import::open(&root, reading).map(Some),
-                ours => ours,
-            }
-        }
-    };
-    let Some(archive) = archive else { return Ok(None) };
-    ensure!(
-        reading.keys.is_empty() && reading.episode_length.is_none(),
-        Schema,
-        "keys= (--key) and episode_length (--episode-length) are for other libraries' files, not \
-         {} ones; leave them out",
-        archive.summary().format
-    );
-    Ok(Some(Box::new(archive)))
-}
-
-fn open(path: &Path, reading: &Reading) -> Result<Box<dyn StepSource>> {
-    match find(path, reading, Prefer::Recording)? {
-        Some(source) => Ok(source),
-        None if path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) => {
-            bail!(NotFound, "the folder {path:?} is empty; save a snapshot there first")
-        }
-        None => match UNREAD_FOLDERS.iter().find(|(file, _)| path.join(file).is_file()) {
-            Some((_, kind)) => bail!(
-                Format,
-                "the folder {path:?} is {kind}, which is not read; save its arrays in a file with h5py"
-            ),
-            None => bail!(
-                Format,
-                "the folder {path:?} holds no snapshot, no recording and no Minari dataset in HDF5; \
-                 give the path of a file in it"
-            ),
-        },
-    }
-}
 
 impl CreateOptions {
     /// Fills a buffer that has to be made from a file or a folder, before anyone can attach.
@@ -96,7 +41,7 @@ fn restore(options: &CreateOptions, path: &Path, location: Location) -> Result<B
         let transfer = Transfer { source: &*source, path, schema: &options.schema };
         // A snapshot must be taken whole: later ones replace it, so a column left out is lost.
         transfer.check_fields(source.moment().is_some())?;
-        let (file, size) = (resume::identify(path, reading)?, Size::Fixed(options));
+        let (file, size) = (resume::identify(Input::Path(path), reading)?, Size::Fixed(options));
         NewBuffer { transfer, file, location: &location, size }.make()
     })
 }
@@ -192,14 +137,17 @@ impl LoadOptions {
     /// Describes a file without reading its observations.
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
         let Summary { format, schema, steps, episodes, left_out } =
-            open(path.as_ref(), &self.reading)?.summary().clone();
+            Input::Path(path.as_ref()).open(&self.reading)?.summary().clone();
         let schema = self.compressed(&schema)?;
         Ok(FileInfo { format, schema, steps, episodes: episodes.iter().sum(), left_out })
     }
 
     /// Makes a buffer from a file. Nobody can attach before it is full, and a failure leaves none.
     pub fn load(&self, path: impl AsRef<Path>, location: impl Into<Location>) -> Result<Buffer> {
-        let (path, location) = (path.as_ref(), location.into());
+        self.load_input(Input::Path(path.as_ref()), location.into())
+    }
+
+    pub(crate) fn load_input(&self, input: Input<'_>, location: Location) -> Result<Buffer> {
         let Self { capacity, lanes, max_bytes, ref reading, .. } = *self;
         let most = limits::LANES;
         ensure!(capacity != Some(0), Schema, "capacity is 0; a buffer needs room for a step");
@@ -207,14 +155,25 @@ impl LoadOptions {
             bail!(Schema, "lanes is {lanes}; use 1 to {most}");
         }
         let accept = |existing: &Buffer| {
-            check_source(existing, path, reading, Prefer::Recording)?;
+            match input {
+                Input::Path(path) => check_source(existing, path, reading, Prefer::Recording)?,
+                Input::Arrays(_) => check_file(existing, input, reading)?,
+            }
             match existing.schema().difference(&self.compressed(existing.schema())?) {
                 Some(difference) => Err(differs(existing, difference)),
                 None => self.check_size(existing),
             }
         };
         find_or_make(&location, self.exist_ok, accept, || {
-            let (file, source) = (resume::identify(path, reading)?, open(path, reading)?);
+            // A file is known as it was before it was read. The others take long to go through.
+            let identify = || resume::identify(input, reading);
+            let file = input.path().is_file().then(identify).transpose()?;
+            let (source, path) = (input.open(reading)?, input.path());
+            let file = match (file, input) {
+                (Some(file), _) => file,
+                (None, Input::Arrays(_)) if !self.exist_ok => resume::unknown(input, reading),
+                (None, _) => identify()?,
+            };
             let schema = &self.compressed(&source.summary().schema)?;
             let transfer = Transfer { source: &*source, path, schema };
             transfer.check_fields(false)?;
@@ -253,9 +212,12 @@ impl LoadOptions {
     /// It overwrites no step, and changes nothing if it fails or is interrupted. Only an empty
     /// buffer takes a file of more steps than its capacity, and keeps the newest.
     pub fn append(&self, path: impl AsRef<Path>, buffer: &Buffer) -> Result<()> {
+        self.append_input(Input::Path(path.as_ref()), buffer)
+    }
+
+    pub(crate) fn append_input(&self, input: Input<'_>, buffer: &Buffer) -> Result<()> {
         buffer.lanes.segment().ensure_live()?;
-        let path = path.as_ref();
-        let source = open(path, &self.reading)?;
+        let (source, path) = (input.open(&self.reading)?, input.path());
         let transfer = Transfer { source: &*source, path, schema: buffer.schema() };
         transfer.check_fields(false)?;
         fill::append(transfer, buffer)

@@ -17,6 +17,7 @@ mod export;
 #[cfg(feature = "hdf5")]
 mod hdf5;
 mod import;
+mod input;
 mod load;
 mod minari;
 mod pickle;
@@ -31,6 +32,8 @@ pub(crate) mod tianshou;
 #[cfg(feature = "cli")]
 pub(crate) use background::Routine;
 pub use export::ExportFormat;
+#[cfg(feature = "python")]
+pub(crate) use input::{Input, Offered, offer_reader};
 pub use load::{FileInfo, LoadOptions, load};
 pub use recording::{Recorded, Recorder, RecorderOptions};
 pub use snapshot::{Compression, SaveOptions, Snapshotter, SnapshotterOptions};

@@ -26,6 +26,7 @@ pub(super) struct Callbacks {
     pub columns: Py<PyAny>,
     pub final_obs: Py<PyAny>,
     pub without_gaps: Py<PyAny>,
+    pub read_path: Py<PyAny>,
 }
 
 static CALLBACKS: OnceLock<Callbacks> = OnceLock::new();

@@ -9,14 +9,32 @@ use super::buffer::PyBuffer;
 use super::convert::{location, optional_count};
 use super::exit::argument;
 use super::progress::long_work;
+use super::tree;
 use crate::error::bail;
+use crate::formats::Input;
 use crate::formats::tianshou::settings;
 use crate::{LoadOptions, Result};
+
+/// What `source_of` in `_sources.py` gives.
+#[derive(FromPyObject)]
+pub(super) enum Source {
+    Path(PathBuf),
+    Tree(Py<PyAny>),
+}
+
+impl Source {
+    fn with<T>(&self, work: impl FnOnce(Input<'_>) -> Result<T>) -> Result<T> {
+        match self {
+            Self::Path(path) => work(Input::Path(path)),
+            Self::Tree(tree) => work(Input::Arrays(&tree::of_mapping(tree)?)),
+        }
+    }
+}
 
 #[pyfunction]
 #[expect(clippy::too_many_arguments, reason = "they are those of `stepring.load`")]
 pub(super) fn load(
-    #[pyo3(from_py_with = argument)] path: PathBuf,
+    source: Source,
     name: &Object<'_>,
     capacity: &Object<'_>,
     lanes: &Object<'_>,
@@ -34,18 +52,18 @@ pub(super) fn load(
         options.codecs.push((key, name.as_deref().map(str::parse).transpose()?));
     }
     let location = location(name)?;
-    long_work(name.py(), || options.load(path, location)).map(PyBuffer)
+    long_work(name.py(), || source.with(|input| options.load_input(input, location))).map(PyBuffer)
 }
 
 #[pyfunction]
 pub(super) fn append(
     buffer: &PyBuffer,
-    #[pyo3(from_py_with = argument)] path: PathBuf,
+    source: Source,
     keys: &Object<'_>,
     episode_length: &Object<'_>,
 ) -> Result<()> {
     let options = reading(keys, episode_length)?;
-    long_work(keys.py(), || options.append(path, &buffer.0))
+    long_work(keys.py(), || source.with(|input| options.append_input(input, &buffer.0)))
 }
 
 #[pyfunction]

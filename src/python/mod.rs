@@ -29,6 +29,7 @@ mod sampler;
 mod store;
 mod targets;
 mod threads;
+mod tree;
 mod varying;
 mod writer;
 
@@ -74,6 +75,7 @@ fn list_buffers() -> Result<Vec<String>> {
 #[pymodule(gil_used = true)]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::host::set_default(Arc::new(threads::Interpreter::default()));
+    crate::formats::offer_reader(tree::read_path);
     forks::initialise_libraries(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<batches::PyBatches>()?;

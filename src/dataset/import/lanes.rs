@@ -144,6 +144,11 @@ impl StepSource for TableSource {
         &self.summary
     }
 
+    fn relabel(&mut self, format: &'static str, left_out: Vec<String>) {
+        self.summary.format = format;
+        self.summary.left_out.extend(left_out);
+    }
+
     fn read(&self, lane: usize, steps: Range<usize>) -> Result<StepChunk> {
         let MarkedLane { runs, marks } = &self.lanes[lane];
         let run = &runs[runs.partition_point(|run| run.first_step <= steps.start) - 1];

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::spelling::{self, StepPart};
 use super::table::Table;
+use super::values::row_of;
 use crate::{Result, Value, host};
 
 /// What holds for one row, as a set of the bits below.
@@ -85,7 +86,8 @@ pub(crate) fn cut_at_markers(
         set(marks, CUT, table.test(input, rows, |value| value == 1.0)?);
     }
     // `terminated` and `truncated` together mark every end, and a `step` may count anything.
-    if let Some(input) = table.numbering(spelling::STEP).filter(|_| !has_both_flags(table)) {
+    let steps = table.numbering(spelling::STEP).filter(|it| it.field.dtype.is_number());
+    if let Some(input) = steps.filter(|_| !has_both_flags(table)) {
         let (mut before, mut highest, mut counts) = (f64::NAN, 0.0, true);
         let restarts = table.test(input, rows, |step| {
             let restarts = step <= before;
@@ -114,9 +116,10 @@ pub(crate) fn cut_at_changes(
     let Some(input) = table.numbering(spellings) else { return Ok(false) };
     let (mut changes, mut before) = (Vec::new(), None::<Vec<u8>>);
     table.search(input, &[rows], |column| {
-        changes.extend(before.take().map(|before| before != column.row(0)));
-        changes.extend((1..column.rows()).map(|row| column.row(row - 1) != column.row(row)));
-        before = Some(column.row(column.rows() - 1).into());
+        changes.extend(before.take().map(|before| before != row_of(&column, 0)));
+        changes
+            .extend((1..column.rows()).map(|row| row_of(&column, row - 1) != row_of(&column, row)));
+        before = Some(row_of(&column, column.rows() - 1).into());
         Ok(())
     })?;
     set(marks, CUT, changes);
@@ -163,7 +166,7 @@ pub(crate) fn cut_at_seams(table: &Table, rows: Range<usize>, marks: &mut [Mark]
         for input in table.inputs.iter().filter(|it| it.part == StepPart::NextObs) {
             let (next, obs) =
                 (steps.column(&input.key)?, steps.column(&input.key["next_".len()..])?);
-            let differs = (0..block.len()).map(|row| next.row(row) != obs.row(row + 1));
+            let differs = (0..block.len()).map(|row| row_of(next, row) != row_of(obs, row + 1));
             set(&mut marks[block.start - rows.start..], CUT, differs);
         }
     }

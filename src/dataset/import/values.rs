@@ -71,13 +71,19 @@ impl ColumnData {
             return Ok(Err(reason));
         }
         let dtype = match array.kind() {
+            ArrayKind::Fixed(DType::Str) if long_axes(&array.shape()[1..]).is_empty() => {
+                return Ok(Ok(Field::text(array.longest().unwrap_or(0).max(TEXT_BYTES))));
+            }
+            ArrayKind::Fixed(DType::Str) => Err("it has several texts in a row"),
             ArrayKind::Fixed(dtype) => Ok(dtype),
             ArrayKind::Text => text_type(array)?.ok_or("a string is longer than 64 KiB"),
             ArrayKind::Blobs => Err("its rows differ in length"),
             ArrayKind::Records => Err(RECORDS),
             ArrayKind::Unsupported => Err("neither plain numbers nor strings"),
         };
-        Ok(dtype.map(|dtype| Field::new(&array.shape()[1..], dtype)).map_err(Into::into))
+        let max_length = array.longest().map(|longest| longest.max(1));
+        let field = |dtype| Field { max_length, ..Field::new(&array.shape()[1..], dtype) };
+        Ok(dtype.map(field).map_err(Into::into))
     }
 
     /// The given rows, as `field`. Its shape may differ from theirs in axes of length 1.
@@ -121,13 +127,20 @@ fn text_type(array: &Array) -> Result<Option<DType>> {
 /// A field that holds the values of both, if there is one.
 pub(crate) fn common_field(a: &Field, b: &Field) -> Option<Field> {
     let dtype = match (a.dtype, b.dtype) {
+        _ if a.varies() != b.varies() => return None,
         (a, b) if a == b => a,
         (DType::Bytes(a), DType::Bytes(b)) => DType::Bytes(a.max(b)),
-        (DType::Bytes(_), _) | (_, DType::Bytes(_)) => return None,
+        (a, b) if !a.is_number() || !b.is_number() => return None,
         (a, b) if a.is_float() || b.is_float() => DType::F64,
         _ => DType::I64,
     };
-    (long_axes(&a.shape) == long_axes(&b.shape)).then(|| Field { dtype, ..a.clone() })
+    let max_length = a.max_length.max(b.max_length);
+    (long_axes(&a.shape) == long_axes(&b.shape)).then(|| Field { dtype, max_length, ..a.clone() })
+}
+
+/// The bytes of a row, in a column that may have one item of varying length in each.
+pub(crate) fn row_of(column: &Column, row: usize) -> &[u8] {
+    column.row_items(row).next().unwrap_or_else(|| column.row(row))
 }
 
 fn long_axes(shape: &[usize]) -> Shape {

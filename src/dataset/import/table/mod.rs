@@ -2,6 +2,7 @@
 
 mod read;
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 
 use super::assign::Assigned;
@@ -10,7 +11,7 @@ use super::spelling::{self, StepPart};
 use super::values::{ColumnData, NOT_FOR_EACH_STEP, common_field};
 use crate::dataset::Group;
 use crate::schema::{BATCH_KEYS, IMPLIED_KEYS, limits, top_key};
-use crate::{DType, Error, Field, Result};
+use crate::{Column, DType, Error, Field, Result};
 
 /// A column that was accepted.
 pub(crate) struct TableColumn {
@@ -22,6 +23,8 @@ pub(crate) struct TableColumn {
     values: ColumnData,
     /// Rows before the first step's: 1 for what a reset also produces.
     skip: usize,
+    /// A row that was read ahead as a successor, with its number. A video cannot go back for it.
+    ahead: Cell<Option<(usize, Column)>>,
 }
 
 impl TableColumn {
@@ -77,7 +80,7 @@ impl Table {
             }
         }
         // Empty rows take no room in a file, so it could claim any number of them.
-        if table.inputs.iter().all(|input| input.field.width() == 0) {
+        if table.inputs.iter().all(|input| input.field.entry_bytes() == 0) {
             return Err(origin.error("has only columns whose rows are empty"));
         }
         if rows > limits::CAPACITY {
@@ -134,7 +137,8 @@ impl Table {
             _ => format!("{}/{below}", part.key()),
         };
         let (skip, Assigned { name, values, .. }) = (surplus.flatten().unwrap_or(0), found);
-        self.inputs.push(TableColumn { part, key, name, field, is_chosen, values, skip });
+        let ahead = Cell::default();
+        self.inputs.push(TableColumn { part, key, name, field, is_chosen, values, skip, ahead });
         Ok(())
     }
 
@@ -227,7 +231,11 @@ impl Table {
 
     /// A marker that numbers something. Gymnasium's mask `_episode`, say, does not.
     pub fn numbering(&self, spellings: &str) -> Option<&TableColumn> {
-        self.markers().find(|it| it.is_spelled(spellings) && it.field.dtype != DType::Bool)
+        let texts = self.inputs.iter().filter(|it| {
+            it.part == StepPart::Extra && it.field.dtype == DType::Str && it.skip == 0
+        });
+        let mut all = self.markers().chain(texts);
+        all.find(|it| it.is_spelled(spellings) && it.field.dtype != DType::Bool)
     }
 }
 

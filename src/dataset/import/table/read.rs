@@ -40,7 +40,7 @@ impl Table {
         let observations: HashMap<_, _> = observations.map(|it| (&*it.key, it)).collect();
         for input in self.inputs.iter().filter(|it| it.part == StepPart::NextObs) {
             let mut next = self.column(input, rows.clone())?;
-            let stored = input.values.dtype().filter(|it| it.is_float());
+            let stored = input.values.dtype().filter(|it| it.is_float() && !input.field.varies());
             if let Some(narrow) = stored.filter(|it| it.size() < input.field.dtype.size()) {
                 let obs = observations[&input.key["next_".len()..]];
                 let exact = self.shifted(obs, steps.column(&obs.key)?, following)?;
@@ -104,6 +104,13 @@ impl Table {
     }
 
     fn column(&self, input: &TableColumn, rows: Range<usize>) -> Result<Column> {
+        if let Some((_, first)) = input.ahead.take().filter(|it| it.0 == rows.start) {
+            if rows.len() == 1 {
+                return Ok(first);
+            }
+            let rest = self.column(input, rows.start + 1..rows.end)?;
+            return first.joined(&[(Some(&first), 1), (Some(&rest), rest.rows())]);
+        }
         let rows = rows.start + input.skip..rows.end + input.skip;
         let column = input.values.read(rows, &input.field)?.cast(input.field.dtype, &input.name);
         let column =
@@ -121,14 +128,22 @@ impl Table {
         column: &Column,
         following: Option<usize>,
     ) -> Result<Column> {
-        let mut next = Column::unfilled(column.dtype(), column.shape())?;
-        let later = &column.bytes()[column.row_bytes()..];
-        let (most, last) = next.bytes_mut().split_at_mut(later.len());
-        most.copy_from_slice(later);
-        match following {
-            Some(row) => last.copy_from_slice(self.column(input, row..row + 1)?.bytes()),
-            None => last.fill(0),
-        }
+        let last = following.map(|row| self.column(input, row..row + 1)).transpose()?;
+        let next = if column.offsets().is_some() {
+            let later = column.take(&Vec::from_iter(1..column.rows()))?;
+            column.joined(&[(Some(&later), later.rows()), (last.as_ref(), 1)])?
+        } else {
+            let mut next = Column::unfilled(column.dtype(), column.shape())?;
+            let later = &column.bytes()[column.row_bytes()..];
+            let (most, end) = next.bytes_mut().split_at_mut(later.len());
+            most.copy_from_slice(later);
+            match &last {
+                Some(last) => end.copy_from_slice(last.bytes()),
+                None => end.fill(0),
+            }
+            next
+        };
+        input.ahead.set(following.zip(last));
         Ok(next)
     }
 }
