@@ -417,7 +417,7 @@ def load(
 
     By default it has the file's lanes and room for every step. `capacity` counts steps: if the file
     has more, the newest are kept. `keys` maps our keys to the file's, as in `{"obs": "joints"}`;
-    `{"reward": None}` says that it has none, and `{"": "train"}` chooses the group with the steps.
+    `{"reward": None}` makes all rewards 0, and `{"": "train"}` chooses the group with the steps.
     `episode_length` truncates an episode after so many steps. `exist_ok` attaches to a buffer of
     that name that was loaded from this very file, and loads nothing.
 

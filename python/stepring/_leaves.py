@@ -47,7 +47,8 @@ def as_array(value: Any) -> Any:
         value = value.tolist()
     if is_array(value):
         return value
-    items, shape = [value], []
+    items = [value]
+    shape: list[int] = []
     while items and all(isinstance(item, list | tuple) for item in items):
         if len(shape) > 32 or len(lengths := {len(item) for item in items}) > 1:
             raise Unreadable("its rows differ in shape; if they vary in length, give a Ragged")

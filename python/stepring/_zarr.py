@@ -40,7 +40,8 @@ def _root(path: Path) -> str | None:
     with zipfile.ZipFile(path) as archive:
         names = [PurePosixPath(it) for it in archive.namelist() if it.endswith(_GROUP_FILES)]
     groups = [name.parts[:-1] for name in names if name.name in _GROUP_FILES]
-    return "/".join(min(groups, key=len)) if groups else None
+    outermost = min(groups, key=len, default=None)
+    return None if outermost is None else "/".join(outermost)
 
 
 class _Group(Mapping[str, Any]):

@@ -21,6 +21,7 @@ mod source;
 mod transfer;
 #[cfg_attr(not(feature = "hdf5"), allow(dead_code, reason = "only carriers make some variants"))]
 mod tree;
+pub(crate) mod views;
 
 pub use describe::FieldSummary;
 pub(crate) use sink::*;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
+use super::import::key_option;
 use super::placement::{EpisodeSpan, Piece, Placement, Start, Survey};
 use super::source::{StepChunk, StepSource, Summary};
 use crate::batch::{memory, same_when_squeezed};
@@ -104,6 +105,15 @@ impl Transfer<'_> {
                 Schema,
                 "{path:?} has {key:?}, which the schema lacks; add that field, or leave it out \
                  knowingly with `buffer.load`"
+            );
+        }
+        if self.schema.has_reward() && !summary.schema.has_reward() && self.steps() > 0 {
+            bail!(
+                Schema,
+                "{path:?} has no rewards, and the buffer needs them; name their column with {}, or \
+                 make them all 0 with {}",
+                key_option("reward", "NAME"),
+                key_option("reward", "")
             );
         }
         let mut mutable = self.schema.leaves().iter().filter(|leaf| leaf.field.mutable);

@@ -117,8 +117,9 @@ def test_a_part_of_the_observation_is_left_out_only_when_asked(path):
 
 def test_rewards_are_never_invented(path):
     write(path, {"gain" if key == "reward" else key: values for key, values in STEPS.items()})
-    with pytest.raises(sr.FormatError, match=r"gain.*--key reward=NAME"):
-        sr.load(path)
+    assert "reward" not in sr.load(path).read()
+    with pytest.raises(sr.SchemaError, match=r"no rewards.*--key reward=NAME"):
+        sr.load(path, keys={"reward": "gain"}, capacity=100).load(path)
     assert_holds(sr.load(path, keys={"reward": "gain"}), STEPS)
     assert_holds(sr.load(path, keys={"reward": None}), {"reward": 0, "gain": STEPS["reward"]})
 

@@ -136,7 +136,7 @@ pub(crate) fn schema<K: AsRef<str>>(
     origin: &Group,
     fields: impl IntoIterator<Item = (K, Field)>,
 ) -> Result<Schema> {
-    Schema::new(fields).map_err(|error| origin.error(format_args!("cannot be loaded: {error}")))
+    Schema::exactly(fields).map_err(|error| origin.error(format_args!("cannot be loaded: {error}")))
 }
 
 impl StepSource for TableSource {

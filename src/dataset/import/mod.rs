@@ -19,4 +19,4 @@ pub(crate) mod spelling;
 pub(crate) mod table;
 pub(crate) mod values;
 
-pub(crate) use reading::Reading;
+pub(crate) use reading::{Reading, key_option};

@@ -6,10 +6,11 @@ use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 
 use super::assign::Assigned;
-use super::reading::{Reading, key_option, listing};
+use super::reading::{Reading, key_option};
 use super::spelling::{self, StepPart};
 use super::values::{ColumnData, NOT_FOR_EACH_STEP, common_field};
 use crate::dataset::Group;
+use crate::dataset::views::Repeated;
 use crate::schema::{BATCH_KEYS, IMPLIED_KEYS, limits, top_key};
 use crate::{Column, DType, Error, Field, Result};
 
@@ -90,8 +91,11 @@ impl Table {
             );
         }
         table.pair_observations()?;
-        if table.find(StepPart::Reward).is_none() && !reading.denies(StepPart::Reward) && rows > 0 {
-            return Err(table.lacks_rewards());
+        if table.find(StepPart::Reward).is_none() && reading.denies(StepPart::Reward) {
+            let zeros = Repeated::new(Column::new(0.0_f32)?, rows)?;
+            let (part, values) = (StepPart::Reward, ColumnData::Stored(Box::new(zeros)));
+            let (below, name) = (String::new(), part.key().into());
+            table.accept(Assigned { part, below, name, values, is_chosen: true }, "", &taken)?;
         }
         Ok(table)
     }
@@ -188,19 +192,6 @@ impl Table {
             String::new()
         };
         self.origin.error(format_args!("has {name:?}, which cannot be {key:?}: {reason}{remedy}"))
-    }
-
-    fn lacks_rewards(&self) -> Error {
-        let extras = self.inputs.iter().filter(|it| it.part == StepPart::Extra);
-        let names: Vec<_> = extras.map(|it| &it.name).collect();
-        let (named, denied) = (key_option("reward", "NAME"), key_option("reward", ""));
-        let choice = match &names[..] {
-            [] => String::new(),
-            names => format!("if they are among {}, name them with {named}; ", listing(names)),
-        };
-        self.origin.error(format_args!(
-            "has nothing that looks like rewards; {choice}if it has none, {denied} sets them all to 0"
-        ))
     }
 
     /// The columns that were rejected, each as a quoted name and a reason.

@@ -48,9 +48,6 @@ impl Table {
             }
             steps.insert(&input.key, next)?;
         }
-        if self.find(StepPart::Reward).is_none() {
-            steps.insert("reward", Column::zeros(DType::F32, &[rows.len()])?)?;
-        }
         Ok(steps)
     }
 
