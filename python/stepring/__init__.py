@@ -1,6 +1,6 @@
 """A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
 
-from . import _arrays, _core, _errors, _infos, _ragged, _rows, _sources
+from . import _arrays, _core, _errors, _infos, _pytree, _ragged, _rows, _sources
 from ._batch import Batch, _wrap
 from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__
@@ -56,6 +56,7 @@ _core.set_callbacks(
         "read_path": _sources.read_path,
     }
 )
+_pytree.register_pytrees()
 
 __all__ = [
     "AlreadyExists",

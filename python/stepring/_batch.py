@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from . import _arrays, _ragged
 from ._errors import SchemaError
-from ._pytree import when_jax_loads
 from ._ragged import Ragged
 
 # Deeper than any schema, and well short of Python's recursion limit.
@@ -26,8 +24,8 @@ class Batch:
     iteration go by rows, `in` by keys. Both keys and rows can be assigned to.
 
     A single item, such as `batch[0]`, is a Batch too. Its arrays share no axis, so it has no
-    length. The arrays may be NumPy's or torch's, and JAX takes a Batch as a pytree. A field
-    that varies in length is a Ragged, and text is an object array of `str`.
+    length. The arrays may be NumPy's or torch's, and to JAX and torch a Batch is a pytree. A
+    field that varies in length is a Ragged, and text is an object array of `str`.
     """
 
     __slots__ = ("_data",)
@@ -130,17 +128,29 @@ class Batch:
             for key, value in self._data.items()
         }
 
+    def map_arrays(self, function: Callable[[Any], Any]) -> Batch:
+        """A Batch of what `function` gives for each array, under the same keys.
+
+        Of a Ragged it gets the `values`, whose number it must keep. The offsets stay, and become a
+        tensor beside them if they become one.
+        """
+        return self._map(
+            lambda it: (
+                it._with_values(function(it.values)) if isinstance(it, Ragged) else function(it)
+            )
+        )
+
     def to_torch(self, device: Any = None, dtype: Any = None) -> Batch:
         """A Batch of tensors on `device`; `dtype` applies to floats only.
 
         Tensors share memory with writable arrays that need no conversion. Text and byte strings,
         which torch cannot hold, stay NumPy arrays.
         """
-        return self._map_arrays(lambda array: _arrays.to_tensor(array, device, dtype))
+        return self._map_parts(lambda array: _arrays.to_tensor(array, device, dtype))
 
     def pin_memory(self) -> Batch:
         """The same with its tensors in pinned memory, as a DataLoader's `pin_memory` asks."""
-        return self._map_arrays(
+        return self._map_parts(
             lambda array: array.pin_memory() if _arrays.is_tensor(array) else array
         )
 
@@ -182,7 +192,7 @@ class Batch:
             }
         )
 
-    def _map_arrays(self, function: Callable[[Any], Any]) -> Batch:
+    def _map_parts(self, function: Callable[[Any], Any]) -> Batch:
         """Like `_map`, but of a Ragged it takes the values and the offsets."""
         return self._map(lambda it: it._map(function) if isinstance(it, Ragged) else function(it))
 
@@ -380,19 +390,3 @@ _COMMON_KEYS = (
 )
 for _key in _COMMON_KEYS:
     setattr(Batch, _key, _shortcut(_key))
-
-
-def _register_pytree(tree_util: ModuleType) -> None:
-    # Sorted like a dict's keys, so that the order of assignment never causes a new trace.
-    def flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
-        keys = tuple(sorted(batch._data))
-        return [(tree_util.DictKey(key), batch._data[key]) for key in keys], keys
-
-    def unflatten(keys: tuple[str, ...], values: Iterable[Any]) -> Batch:
-        return _wrap(dict(zip(keys, values, strict=True)))
-
-    tree_util.register_pytree_with_keys(Batch, flatten, unflatten)
-    _ragged.register_pytree(tree_util)
-
-
-when_jax_loads(_register_pytree)

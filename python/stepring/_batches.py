@@ -8,7 +8,7 @@ import functools
 import operator
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ _Item = TypeVar("_Item")
 _JOIN_SECONDS = 5
 
 _Draw = Callable[[], Batch | None]
+Transform = Callable[[Batch], Any]
 
 
 def iterate(
@@ -30,6 +31,7 @@ def iterate(
     prefetch: int,
     device: Any,
     begin_prefetch: Callable[[], _core.Prefetch] | None = None,
+    transform: Transform | None = None,
 ) -> Iterator[Batch]:
     """What `draw` gives until it gives None: up to `prefetch` batches ahead, on `device`.
 
@@ -37,10 +39,12 @@ def iterate(
     """
     if not hasattr(prefetch, "__index__") or operator.index(prefetch) < 0:
         raise SchemaError(f"prefetch is a number of batches, 0 or more, not {prefetch!r}")
+    change = checked_transform(transform, device)
 
     def items(
-        finish: Callable[[Batch], _Item], set_up: Callable[[], None] = lambda: None
+        move: Callable[[Batch], _Item], set_up: Callable[[], None] = lambda: None
     ) -> Generator[_Item, None, None]:
+        finish = move if change is None else lambda batch: move(change(batch))
         if prefetch and begin_prefetch:
             return _delivered(draw, begin_prefetch, finish, prefetch, set_up)
         return _drawn(_then(draw, finish), prefetch, set_up)
@@ -56,6 +60,27 @@ def iterate(
     if device.type == "cuda":
         return _on_cuda(items, torch.cuda, device)
     return items(lambda batch: batch.to_torch(device))
+
+
+def checked_transform(transform: Transform | None, device: Any) -> Transform | None:
+    """`transform`, made to raise unless the loop and the device can take what it gives."""
+    if transform is None:
+        return None
+    if not callable(transform):
+        raise SchemaError(f"transform is a function of a Batch, not {transform!r}")
+
+    def checked(batch: Batch) -> Any:
+        changed = transform(batch)
+        if changed is None:
+            raise SchemaError("transform gave None: return the batch, also after changing it")
+        if device is None or isinstance(changed, Batch):
+            return changed
+        if not isinstance(changed, Mapping):
+            kind = type(changed).__name__
+            raise SchemaError(f"transform gave a {kind}: for a device, return a Batch or a dict")
+        return Batch(changed)
+
+    return checked
 
 
 def _then(draw: _Draw, finish: Callable[[Batch], _Item]) -> Callable[[], _Item | None]:
@@ -74,7 +99,7 @@ def _on_cuda(
         # The GPU reads a pinned copy, never the batch. Torch's host allocator hands that copy's
         # memory out again only when the transfer is done.
         with cuda.device(device), cuda.stream(side_stream):
-            return batch.to_torch().pin_memory()._map_arrays(upload), side_stream.record_event()
+            return batch.to_torch().pin_memory()._map_parts(upload), side_stream.record_event()
 
     # A new thread begins on GPU 0, and would make a context there.
     with contextlib.closing(items(send, lambda: cuda.set_device(device))) as transfers:
@@ -82,7 +107,7 @@ def _on_cuda(
             stream = cuda.current_stream(device)
             stream.wait_event(arrived)
             # Otherwise the side stream could reuse a freed tensor that a kernel has yet to read.
-            batch._map_arrays(functools.partial(_record_stream, stream))
+            batch._map_parts(functools.partial(_record_stream, stream))
             yield batch
 
 

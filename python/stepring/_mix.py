@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from . import _core
 from ._batch import Batch
-from ._batches import iterate
+from ._batches import Transform, iterate
 from ._errors import SchemaError
 from ._sampler import Sampler
 
@@ -59,11 +59,17 @@ class Mix:
         return cast(Batch, self._native.batches(n, timeout).draw())
 
     def batches(
-        self, n: int, *, prefetch: int = 0, device: Any = None, timeout: float | None = None
+        self,
+        n: int,
+        *,
+        prefetch: int = 0,
+        device: Any = None,
+        timeout: float | None = None,
+        transform: Transform | None = None,
     ) -> Iterator[Batch]:
         """Batches of `n` without end, with the options of `Sampler.batches`."""
         batches = self._native.batches(n, timeout)
-        return iterate(batches.draw, prefetch, device, batches.prefetch)
+        return iterate(batches.draw, prefetch, device, batches.prefetch, transform)
 
     def update_priorities(self, ids: Any, values: Any, source: Any) -> int:
         """Give each item's priority to the sampler that `source` names, or none if one is bad."""

@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -106,6 +105,19 @@ class Ragged:
 
     def _map(self, function: Callable[[Any], Any]) -> Ragged:
         return Ragged._of(function(self.values), function(self.offsets), self.shape)
+
+    def _with_values(self, values: Any) -> Any:
+        """The same items, made of other values. A summary such as a mean stays as it is."""
+        if not getattr(values, "shape", ()):
+            return values
+        if values.shape[0] != len(self.values):
+            raise SchemaError(
+                f"the function made {values.shape[0]} values of the {len(self.values)} in {self}: "
+                "keep their number, and pick rows with batch[...]"
+            )
+        if _arrays.is_tensor(values):
+            return Ragged._of(values, _arrays.to_tensor(self.offsets, values.device), self.shape)
+        return Ragged._of(values, _on_host(self.offsets), self.shape)
 
     def _numbers(self, first: int = 0) -> npt.NDArray[np.int64]:
         """The position of each item among the offsets, in the batch's shape."""
@@ -228,17 +240,3 @@ def parts(column: Any) -> tuple[Any, Any, tuple[int, ...]] | None:
     if isinstance(column, np.ndarray) and is_text(column):
         return column.ravel().tolist(), None, column.shape
     return None
-
-
-def register_pytree(tree_util: ModuleType) -> None:
-    """Tell JAX that a Ragged is its values and its offsets."""
-
-    def flatten(ragged: Ragged) -> tuple[list[tuple[Any, Any]], tuple[int, ...]]:
-        names = ("values", "offsets")
-        return [(tree_util.GetAttrKey(name), getattr(ragged, name)) for name in names], ragged.shape
-
-    def unflatten(shape: tuple[int, ...], arrays: Iterable[Any]) -> Ragged:
-        values, offsets = arrays
-        return Ragged._of(values, offsets, shape)
-
-    tree_util.register_pytree_with_keys(Ragged, flatten, unflatten)

@@ -29,6 +29,8 @@ def gae(
     `batch` has sequences, episodes or a whole `read`. `values` and `next_values` are those of
     `obs` and `next_obs`. They and the results have the shape of `reward`. The results are float32
     unless an input is float64, and tensors without gradients if `values` or `reward` is a tensor.
+    With one reward for each step, the values may have further axes, as of the agents in a team:
+    each of them gets that reward, and the results have their shape.
 
     Nothing flows back over an episode's end, a cut or the seam between two lanes, and only a
     terminated step does not bootstrap. Padding gets zeros.

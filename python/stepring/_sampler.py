@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _core
 from ._batch import Batch
-from ._batches import iterate
+from ._batches import Transform, iterate
 from ._errors import SchemaError
 from ._options import Order, Unit
 
@@ -35,15 +35,22 @@ class Sampler:
         return self._native.sample(n, out, timeout)
 
     def batches(
-        self, n: int, *, prefetch: int = 0, device: Any = None, timeout: float | None = None
+        self,
+        n: int,
+        *,
+        prefetch: int = 0,
+        device: Any = None,
+        timeout: float | None = None,
+        transform: Transform | None = None,
     ) -> Iterator[Batch]:
         """Batches of `n` without end or, with Epochs, until a pass ends.
 
         A thread draws up to `prefetch` ahead, but a batch counts as drawn only when the loop gets
-        it. With `device`, the arrays are torch tensors there.
+        it. That thread also calls `transform` on each Batch, and the loop gets what it returns.
+        With `device`, the arrays then become torch tensors there.
         """
         batches = self._native.batches(n, timeout)
-        return iterate(batches.draw, prefetch, device, batches.prefetch)
+        return iterate(batches.draw, prefetch, device, batches.prefetch, transform)
 
     def lease(self, n: int, timeout: float | None = 0) -> _core.Lease:
         """Draw `n` items without copying them, for the length of a `with` block."""

@@ -34,6 +34,7 @@ pub fn discounted_returns<'a>(
 ) -> Result<Column> {
     check_factor("gamma", gamma)?;
     let mut steps = Steps::new(&steps.into())?;
+    next_values.iter().try_for_each(|values| steps.share_rewards(values))?;
     let next_values = next_values.map(|it| steps.estimates("next_values", &it)).transpose()?;
     let returns = steps.accumulate(gamma, |at, link| match (link, &next_values) {
         (Link::Stops, Some(next_values)) => steps.rewards[at] + gamma * next_values[at],
@@ -47,7 +48,8 @@ pub fn discounted_returns<'a>(
 /// `steps` is a batch of sequences or episodes, a whole [`read`](crate::Buffer::read), or any
 /// `reward`, `terminated` and `truncated` with time along the flags' last axis. `values` and
 /// `next_values` are those of `obs` and `next_obs`. They and the results have the shape of
-/// `reward`; results are `f32` unless an input is `f64`.
+/// `reward`; results are `f32` unless an input is `f64`. With one reward for each step, the values
+/// may have further axes, as of the agents in a team, and each of them gets that reward.
 ///
 /// Nothing flows back over an episode's end, a cut or the seam between two lanes, and only a
 /// terminated step does not bootstrap. Padding gets zeros. A step without a successor
@@ -74,7 +76,9 @@ pub fn gae<'a>(
     check_factor("gamma", gamma)?;
     check_factor("lambda", lambda)?;
     let mut steps = Steps::new(&steps.into())?;
-    let values = steps.estimates("values", &values.into())?;
+    let values = values.into();
+    steps.share_rewards(&values)?;
+    let values = steps.estimates("values", &values)?;
     let next_values = steps.estimates("next_values", &next_values.into())?;
     let advantages = steps.accumulate(gamma * lambda, |at, link| match link {
         Link::Terminates => steps.rewards[at] - values[at],
@@ -108,6 +112,8 @@ struct Steps {
     /// The same number for each position.
     rewards: Vec<f64>,
     shape: Shape,
+    /// How many axes of `shape` the flags have.
+    step_axes: usize,
     dtype: DType,
 }
 
@@ -180,8 +186,21 @@ impl Steps {
             links: memory::collect((0..shape.iter().product()).map(link))?,
             rewards: memory::collect(reward.floats())?,
             shape: reward.shape.clone(),
+            step_axes: shape.len(),
             dtype: if reward.dtype == DType::F64 { DType::F64 } else { DType::F32 },
         })
+    }
+
+    /// Repeats each step's one reward for all of its `values`, if it has several.
+    fn share_rewards(&mut self, values: &Value<'_>) -> Result<()> {
+        let agents = values.shape.strip_prefix(&self.shape[..self.step_axes]).unwrap_or_default();
+        let agents: usize = agents.iter().product();
+        if agents > 1 && self.shape[self.step_axes..].iter().all(|&axis| axis == 1) {
+            let mut shared = memory::with_capacity(self.rewards.len() * agents)?;
+            shared.extend(self.rewards.iter().flat_map(|&it| std::iter::repeat_n(it, agents)));
+            (self.rewards, self.shape) = (shared, values.shape.clone());
+        }
+        Ok(())
     }
 
     /// One number for each reward. A network's trailing axis of 1 does no harm.

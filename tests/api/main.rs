@@ -6,5 +6,6 @@ mod jpeg;
 mod model;
 mod varying;
 mod views;
+mod windows;
 
 const NOW: std::time::Duration = std::time::Duration::ZERO;

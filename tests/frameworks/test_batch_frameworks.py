@@ -70,3 +70,39 @@ def test_writers_take_tensors_and_batches_yield_them(dtype):
     assert isinstance(batch.x, torch.Tensor) and batch.x.tolist() == [[1, 2], [1, 2], [3, 4]]
     assert buffer.update_priorities(batch.id[1:], x[1]) == 2
     assert buffer.read().priority.tolist() == pytest.approx([2, 3, 4])
+
+
+TORCH_CHECK = """
+from torch.utils import _pytree as pytree
+tensors = pytree.tree_map(torch.as_tensor, batch)
+assert isinstance(tensors.obs, sr.Batch) and isinstance(tensors.obs.x, torch.Tensor)
+assert torch.vmap(lambda row: row.obs.x + row.reward)(tensors).tolist() == [4, 6]
+assert torch.func.grad(lambda it: (it.obs.x * it.reward).sum())(tensors).reward.tolist() == [1, 2]
+batch.tokens = sr.Ragged([[1, 2], [3]])
+paths = [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(batch)]
+assert paths == ["['obs']['x']", "['reward']", "['tokens'].values", "['tokens'].offsets"]
+leaves, spec = pytree.tree_flatten(batch)
+assert pytree.treespec_loads(pytree.treespec_dumps(spec)) == spec
+assert pytree.tree_unflatten(leaves, spec).tokens[1].tolist() == [3]
+"""
+
+
+@pytest.mark.parametrize("steps", [("import torch", MAKE_BATCH), (MAKE_BATCH, "import torch")])
+def test_torch_takes_a_batch_whichever_was_imported_first(steps):
+    subprocess.run([sys.executable, "-c", "\n".join([*steps, TORCH_CHECK])], check=True)
+
+
+def test_map_arrays_keeps_a_raggeds_offsets_beside_its_values():
+    tensors = sr.Batch({"tokens": sr.Ragged([[1, 2], [3]])}).map_arrays(torch.from_numpy)
+    assert isinstance(tensors.tokens.offsets, torch.Tensor)
+    assert tensors.map_arrays(torch.Tensor.numpy).tokens.offsets.dtype == np.int64
+
+
+def test_transform_comes_before_the_device():
+    buffer = sr.create(None, sr.Schema.table({"x": sr.Field((), "int64")}), 8)
+    buffer.writer().add({"x": 3})
+    sampler = buffer.sampler()
+    batches = sampler.batches(2, device="cpu", transform=lambda it: {"y": it.x.astype("f4")})
+    assert torch.equal(next(batches).y, torch.tensor([3.0, 3.0]))
+    with pytest.raises(sr.SchemaError, match="tuple"):
+        next(sampler.batches(2, device="cpu", transform=lambda it: (it.x, it.id)))

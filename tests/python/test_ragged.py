@@ -94,3 +94,13 @@ def test_a_batch_is_pickled_and_copied(batch):
     for other in (pickle.loads(pickle.dumps(batch)), copy.deepcopy(batch)):
         assert (lists(other.x), lists(other.s)) == (ITEMS, TEXTS)
         assert not np.shares_memory(other.x.values, batch.x.values)
+
+
+def test_map_arrays_changes_a_raggeds_values_and_keeps_its_items():
+    batch = sr.Batch({"obs": {"x": [1, 2]}, "tokens": sr.Ragged([[1, 2, 3], [4]])})
+    doubled = batch.map_arrays(lambda array: 2.0 * array)
+    assert doubled.obs.x.tolist() == [2, 4] and batch.obs.x.tolist() == [1, 2]
+    assert [item.tolist() for item in doubled.tokens] == [[2, 4, 6], [8]]
+    assert batch.map_arrays(np.sum).to_dict() == {"obs": {"x": 3}, "tokens": 10}
+    with pytest.raises(sr.SchemaError, match="keep their number"):
+        batch.map_arrays(lambda array: array[:1])

@@ -95,6 +95,24 @@ def test_vector_rewards_and_a_trailing_axis():
     np.testing.assert_allclose(both, np.outer(single, [1, -2]), rtol=1e-6)
 
 
+@pytest.mark.parametrize("reward_axes", [(), (1,)])
+def test_a_teams_reward_goes_to_each_agents_value(reward_axes):
+    steps = every(filled("0 1 2X", "5 6T")[0], sr.Episodes())
+    values, next_values = np.random.default_rng(0).random((2, *steps.id.shape, 3))
+    each = [
+        sr.gae(steps, values[..., a], next_values[..., a], gamma=0.9, lam=0.8) for a in range(3)
+    ]
+    steps.reward = steps.reward.reshape(*steps.id.shape, *reward_axes)
+    team = sr.gae(steps, values, next_values, gamma=0.9, lam=0.8)
+    np.testing.assert_array_equal(team, np.stack(each, axis=-1))
+    returns = sr.discounted_returns(steps, gamma=0.9, next_values=next_values)
+    last = sr.discounted_returns(steps, gamma=0.9, next_values=next_values[..., -1])
+    np.testing.assert_array_equal(returns[..., -1], last.reshape(steps.id.shape))
+    for one, other in (values, next_values[..., 0]), (values[..., 0], next_values):
+        with pytest.raises(sr.SchemaError, match="next_values"):
+            sr.gae(steps, one, other, gamma=0.9, lam=0.8)
+
+
 def test_what_would_give_wrong_returns_is_refused():
     buffer, _ = filled("0 1 2T")
     steps = buffer.read()

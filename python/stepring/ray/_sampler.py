@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import Batch, NotEnoughData, NotFound, Ragged, SchemaError, _core
-from .._batch import _leaves
-from .._batches import iterate
+from .._batch import _leaves, _wrap
+from .._batches import Transform, checked_transform, iterate
 from .._options import Episodes, Order, Prioritized, Sequences, Uniform, Unit
 from . import _calls, _ids
 from ._client import Client
@@ -89,17 +89,24 @@ class Sampler:
         return batch if out is None else _copied(batch, out)
 
     def batches(
-        self, n: int, *, prefetch: int = 64, device: Any = None, timeout: float | None = None
+        self,
+        n: int,
+        *,
+        prefetch: int = 64,
+        device: Any = None,
+        timeout: float | None = None,
+        transform: Transform | None = None,
     ) -> Iterator[Batch]:
         """Batches of `n` without end. With `device`, the arrays are torch tensors there.
 
         Threads draw up to `prefetch` batches ahead, many in each call, which is what makes
         remote rows cheap. Meanwhile `update_priorities` does not wait, and its values travel with
-        the next call. With `prefetch=0`, each batch is a `sample`.
+        the next call. With `prefetch=0`, each batch is a `sample`. The same threads call
+        `transform` on each Batch, before it goes to the device.
         """
         n, prefetch = _count("n", n), _count("prefetch", prefetch)
         _calls.Wait(timeout)
-        closed = threading.Event()
+        closed, change = threading.Event(), checked_transform(transform, device)
         # Batches that exclude repeats, or differ in shape, cannot be cut from one draw.
         is_divisible = n > 0 and self._order.replace and not self._calls.is_ragged
         most = max(prefetch // (_THREADS + 1), 1) if is_divisible else 1
@@ -108,7 +115,12 @@ class Sampler:
             count = 1
             while (block := self._draw(stream, n, count, timeout, closed)) is not None:
                 size = sum(map(_nbytes, _arrays_of(block))) / count
-                yield block
+                # What was transformed may no longer join, so each batch gets a key of its own.
+                yield (
+                    block
+                    if change is None
+                    else _wrap({str(at): change(it) for at, it in enumerate(_parts(block, n))})
+                )
                 # The count starts low, so that few batches come from a buffer that is nearly empty.
                 count = max(min(2 * count, most, int(_BLOCK_BYTES / max(size, 1))), 1)
 
@@ -117,17 +129,17 @@ class Sampler:
             iterate(functools.partial(next, blocks(stream), None), min(prefetch, 1), device)
             for stream in streams
         ]
-        return self._cut(iterators, n, closed, queues_updates=prefetch > 0)
+        cut = functools.partial(_parts, n=n) if change is None else lambda it: it._data.values()
+        return self._cut(iterators, cut, closed, queues_updates=prefetch > 0)
 
     def _cut(
-        self, iterators: list[Any], n: int, closed: threading.Event, *, queues_updates: bool
+        self, iterators: list[Any], cut: Transform, closed: threading.Event, *, queues_updates: bool
     ) -> Iterator[Batch]:
         if queues_updates:
             self._prefetching.add(closed)
         try:
             for block in map(next, itertools.cycle(iterators)):
-                for start in range(0, len(block), n) if n else [0]:
-                    yield block._map(operator.itemgetter(slice(start, start + n)))
+                yield from cut(block)
         finally:
             closed.set()
             self._prefetching.discard(closed)
@@ -232,6 +244,11 @@ def _count(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or not 0 <= operator.index(value) <= _LARGEST_BATCH:
         raise SchemaError(f"{name} is {value!r}: give a whole number from 0 to {_LARGEST_BATCH}")
     return operator.index(value)
+
+
+def _parts(block: Batch, n: int) -> Iterator[Batch]:
+    for start in range(0, len(block), n) if n else [0]:
+        yield block._map(operator.itemgetter(slice(start, start + n)))
 
 
 def _arrays_of(batch: Batch) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 
 import numpy as np
 import ray
@@ -42,6 +43,25 @@ def check(batch):
     return len(batch)
 
 
+def check_neighbouring_steps(buffer):
+    keys = ["obs", "next_obs", "action", "reward"]
+    windows = buffer.sampler(sr.Windows(dict.fromkeys(keys, (-1, 0, 2))), sr.Prioritized())
+    batch = windows.sample(16)
+    assert all(check(sr.Batch({key: item[key] for key in keys})) == 3 for item in batch)
+    assert (batch.mask.reward[:, 0] == (batch.reward[:, 1] % 100 > 1)).all()
+    assert windows.update_priorities(batch.id, np.ones(16)) == 16
+    batch = buffer.sampler(sr.Sequences(1, previous=keys)).sample(16)
+    assert check(batch.previous[~batch.is_first[:, 0], 0]) > 0
+    closed = buffer.sampler(sr.Episodes(closing_rows="rlds")).sample(2)
+    assert closed.is_last.argmax(1).tolist() == [20, 20]
+
+    def transform(batch):
+        return check(batch), threading.current_thread().name
+
+    batches = buffer.sampler().batches(4, transform=transform)
+    assert set(itertools.islice(batches, 12)) == {(4, "stepring-prefetch")}
+
+
 def test_values_cross_the_network_and_a_snapshot(tmp_path):
     with started("a") as nodes:
         with stepring.ray.create("values", SCHEMA, 100, max_bytes=MAX_BYTES) as buffer:
@@ -57,6 +77,7 @@ def test_values_cross_the_network_and_a_snapshot(tmp_path):
             assert check(chosen[1]) == 2 and not chosen.obs.pixels[0, 1].any()
             episodes = buffer.sampler(sr.Episodes(), seed=0).sample(2)
             assert check(episodes[0]) == 20
+            check_neighbouring_steps(buffer)
             buffer.save(tmp_path)
         with stepring.ray.create("values", SCHEMA, 100, restore=tmp_path) as buffer:
             assert check(buffer.read()) == 40
