@@ -1,5 +1,7 @@
 //! The one error type.
 
+use std::any::Any;
+use std::sync::Arc;
 use std::{fmt, io};
 
 /// What went wrong. Each message gives the cause and, where there is one, the remedy.
@@ -74,6 +76,8 @@ pub struct Shortage {
     pub wanted: usize,
     /// The items that it could have given. 0 if a rate limit held them back.
     pub available: u64,
+    /// The lanes whose writers can end it, if it knows them, so that a wait can listen for those.
+    pub(crate) awaited: Option<Arc<dyn Any + Send + Sync>>,
     wording: Box<dyn Fn() -> String + Send + Sync>,
 }
 
@@ -93,7 +97,20 @@ impl Error {
         available: u64,
         wording: impl Fn() -> String + Send + Sync + 'static,
     ) -> Self {
-        Self::NotEnoughData(Shortage { wanted, available, wording: Box::new(wording) })
+        Self::NotEnoughData(Shortage {
+            wanted,
+            available,
+            awaited: None,
+            wording: Box::new(wording),
+        })
+    }
+
+    /// Says what a shortage is waiting for.
+    pub(crate) fn awaiting(mut self, awaited: Option<Arc<dyn Any + Send + Sync>>) -> Self {
+        if let Self::NotEnoughData(shortage) = &mut self {
+            shortage.awaited = awaited;
+        }
+        self
     }
 
     /// Sorts a system error into the variant that callers act on. `context` reads "cannot ...".

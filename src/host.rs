@@ -34,7 +34,12 @@ pub trait Host: Send + Sync {
 
     /// Sleeps for one short slice of a wait.
     fn sleep(&self, slice: Duration) {
-        std::thread::sleep(slice);
+        self.block(&|| std::thread::sleep(slice));
+    }
+
+    /// Runs `sleep`, which blocks for one short slice of a wait, or until another process wakes it.
+    fn block(&self, sleep: &(dyn Fn() + Sync)) {
+        sleep();
     }
 }
 
@@ -64,6 +69,11 @@ pub fn with_host<T>(host: Arc<dyn Host>, work: impl FnOnce() -> T) -> T {
     }
     let _restore = RestoreHost(THREAD.replace(Some(host)));
     work()
+}
+
+/// Runs `work`, which nothing may interrupt.
+pub(crate) fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
+    with_host(Arc::new(DefaultHost), work)
 }
 
 /// This thread's host.

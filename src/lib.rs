@@ -23,7 +23,7 @@ mod values;
 mod write;
 
 pub use batch::{Batch, Column, Record, Value, discounted_returns, gae};
-pub use buffer::{AttachOptions, Buffer, CreateOptions, LaneStats, Stats};
+pub use buffer::{AttachOptions, Buffer, CreateOptions, LaneStats, QueueStats, Stats};
 pub use dataset::FieldSummary;
 pub use error::{Error, Result, Shortage};
 pub use formats::{

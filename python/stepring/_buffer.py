@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy.typing as npt
 from . import _core
 from ._batch import Batch
 from ._errors import Closed, SchemaError
-from ._options import Hindsight, Order, RateLimit, Transitions, Uniform, Unit
+from ._options import Episodes, Hindsight, Order, RateLimit, Sequences, Transitions, Uniform, Unit
 from ._sampler import Sampler
 from ._schema import Schema, _codecs
 from ._sources import source_of
@@ -24,6 +24,9 @@ Name = str | os.PathLike[str]
 Source = Name | Mapping[str, Any] | Batch | Sequence[Mapping[str, Any] | Batch]
 
 _STEPS, _ALIKE = Transitions(), Uniform()
+_QUEUE_UNITS: dict[Any, Callable[..., Transitions | Sequences | Episodes]] = {
+    unit._kind: unit for unit in (Transitions, Sequences, Episodes)
+}
 
 
 class Buffer:
@@ -78,6 +81,14 @@ class Buffer:
         if (native := self._followed()._open) is not None:
             self._nbytes = native.nbytes()
         return self._nbytes
+
+    @property
+    def queue(self) -> Transitions | Sequences | Episodes | None:
+        """The unit of its items if it is a queue, and otherwise None."""
+        if (text := self._native.queue()) is None:
+            return None
+        options = {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(text).items()}
+        return _QUEUE_UNITS[options.pop("kind")](**options)
 
     @property
     def steps_written(self) -> int:
@@ -368,6 +379,7 @@ def create(
     restore: Name | None = None,
     mode: int = 0o600,
     max_bytes: int | None = None,
+    queue: bool | Transitions | Sequences | Episodes | None = None,
 ) -> Buffer:
     """Make a buffer of `capacity` rows, split evenly among `lanes`: one for each environment.
 
@@ -379,13 +391,18 @@ def create(
 
     Compressed and varying values take memory as they come. `max_bytes` bounds `nbytes` and reserves
     that much now; a lane that has used its share drops its oldest steps.
+
+    With `queue=True` (single steps or rows), `Sequences(...)` or `Episodes(...)`, it is a queue of
+    such items. Each goes to exactly one of all the Fifo samplers, in any process, and other orders
+    look without taking. A writer waits, up to its `timeout`, rather than drop a step that an
+    untaken item needs; a call that times out has written nothing, and may be repeated.
     """
     if not isinstance(schema, Schema):
         raise SchemaError(f"the schema must be a stepring.Schema, not {type(schema).__name__}")
     saved = None if restore is None else os.path.expanduser(restore)
     return Buffer(
         _core.Buffer.create(
-            name, schema._json, capacity, lanes, bool(exist_ok), mode, saved, max_bytes
+            name, schema._json, capacity, lanes, bool(exist_ok), mode, saved, max_bytes, queue
         )
     )
 

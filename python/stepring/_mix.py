@@ -69,6 +69,8 @@ class Mix:
     ) -> Iterator[Batch]:
         """Batches of `n` without end, with the options of `Sampler.batches`."""
         batches = self._native.batches(n, timeout)
+        if prefetch:
+            batches.check_may_prefetch()
         return iterate(batches.draw, prefetch, device, batches.prefetch, transform)
 
     def update_priorities(self, ids: Any, values: Any, source: Any) -> int:

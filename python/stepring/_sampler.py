@@ -50,6 +50,8 @@ class Sampler:
         With `device`, the arrays then become torch tensors there.
         """
         batches = self._native.batches(n, timeout)
+        if prefetch:
+            batches.check_may_prefetch()
         return iterate(batches.draw, prefetch, device, batches.prefetch, transform)
 
     def lease(self, n: int, timeout: float | None = 0) -> _core.Lease:
@@ -77,6 +79,15 @@ class Sampler:
     def missed(self) -> int:
         """The steps that were overwritten before a Fifo read them."""
         return self._native.missed()
+
+    @property
+    def passed_over(self) -> int:
+        """The steps that a Fifo has moved past although they were held, as no item could have them.
+
+        They were stale or disabled, or their episode was cut short. A queue's `stats()` has the
+        sum over all of its consumers.
+        """
+        return self._native.passed_over()
 
     @property
     def epoch(self) -> int:

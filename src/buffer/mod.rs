@@ -19,7 +19,7 @@ use std::time::Duration;
 
 pub use open::{AttachOptions, CreateOptions};
 pub(crate) use open::{differs, find_or_make};
-pub use stats::{LaneStats, Stats};
+pub use stats::{LaneStats, QueueStats, Stats};
 
 use crate::lane::Lanes;
 use crate::sample::{self, OutputColumn};
@@ -27,7 +27,7 @@ use crate::segment::{FOREVER, Segment, Wait};
 use crate::values::Values;
 use crate::write::{BaseWriter, WantedLanes};
 use crate::{
-    Autoreset, Batch, Error, Location, Result, SamplerOptions, Schema, VectorWriter, Writer,
+    Autoreset, Batch, Error, Location, Result, SamplerOptions, Schema, Unit, VectorWriter, Writer,
 };
 
 /// A handle of a replay buffer. Clones, writers, samplers and leases all keep it open.
@@ -124,6 +124,11 @@ impl Buffer {
         Some(self.lanes.segment().header.max_bytes).filter(|&bytes| bytes != 0)
     }
 
+    /// The unit of its items, if it is a [queue](CreateOptions::queue).
+    pub fn queue(&self) -> Option<Unit> {
+        self.lanes.queue().map(|queue| queue.unit.into())
+    }
+
     /// The steps held: those whose row, and every frame of whose `obs`, is still there.
     pub fn len(&self) -> usize {
         self.lanes.iter().map(|lane| lane.census().steps_held as usize).sum()
@@ -148,7 +153,7 @@ impl Buffer {
             if written >= steps {
                 return Ok(());
             }
-            wait.pause(|| Error::Timeout(format!(
+            wait.listen(buffer.lanes.data_bell(), || Error::Timeout(format!(
                 "{written} of {steps} steps have been written to {location}; see that its collectors run"
             )))?;
         }

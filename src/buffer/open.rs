@@ -7,9 +7,10 @@ use std::time::Duration;
 use super::Buffer;
 use crate::error::ensure;
 use crate::lane::Geometry;
-use crate::sample::setters;
+use crate::sample::{check_queue, setters};
+use crate::schema::QUEUE_FEATURE;
 use crate::segment::{Blueprint, FOREVER, Job, Locks, Segment, Token, Wait};
-use crate::{Error, Location, Result, Schema, values};
+use crate::{Error, Location, Result, Schema, Unit, values};
 
 /// Creates a buffer with the steps of a file.
 type Restorer = fn(&CreateOptions, &Path, Location) -> Result<Buffer>;
@@ -23,6 +24,7 @@ pub struct CreateOptions {
     pub(crate) exist_ok: bool,
     pub(crate) mode: u32,
     pub(crate) max_bytes: Option<u64>,
+    pub(crate) queue: Option<Unit>,
     pub(crate) restore: Option<(PathBuf, Restorer)>,
 }
 
@@ -35,6 +37,7 @@ impl CreateOptions {
             exist_ok: false,
             mode: 0o600,
             max_bytes: None,
+            queue: None,
             restore: None,
         }
     }
@@ -49,6 +52,13 @@ impl CreateOptions {
         /// Bounds [`Buffer::nbytes`], and reserves that much now. A lane whose compressed and varying
         /// values have used its share drops its oldest steps.
         max_bytes(bytes: u64) = Some(bytes);
+        /// Makes it a queue of single [`Transitions`](crate::Transitions), of
+        /// [`Sequences`](crate::Sequences) or of [`Episodes`](crate::Episodes).
+        ///
+        /// Each item then goes to exactly one of all the [`Fifo`](crate::Fifo) samplers, in any
+        /// process, and other orders look without taking. A writer waits rather than drop a step that
+        /// an untaken item needs. A call that times out has written nothing, and may be repeated.
+        queue(unit: impl Into<Unit>) = Some(unit.into());
     }
 
     /// Makes the buffer. Nobody can attach before it is whole, and all its memory is reserved,
@@ -66,6 +76,7 @@ impl CreateOptions {
     pub(crate) fn draft(&self, location: &Location) -> Result<Buffer> {
         let (blueprint, _) = self.blueprint()?;
         let buffer = Buffer::new(Segment::create(location.clone(), blueprint, self.mode)?)?;
+        check_queue(buffer.sampler())?;
         buffer.lanes.begin().map(|()| buffer)
     }
 
@@ -78,8 +89,13 @@ impl CreateOptions {
         let geometry = Geometry::plan(&self.schema, self.capacity, self.lanes)?;
         ensure!(self.mode <= 0o777, Schema, "the mode {:#o} is no set of permissions", self.mode);
         let schema = &self.schema;
+        let queue = self.queue.as_ref().map(Unit::to_queue_unit).transpose()?;
+        let (geometry, mut features) =
+            (geometry.with_queue(queue.is_some()), schema.required_features());
+        features.extend(queue.as_ref().map(|_| QUEUE_FEATURE));
+        let queue = queue.map(|unit| unit.to_json());
         let mut blueprint =
-            Blueprint::new(schema.to_json(), &schema.required_features(), schema.leaves().len());
+            Blueprint::new(schema.to_json(), &features, queue, schema.leaves().len());
         geometry.lay_out(schema.has_mutable(), &mut blueprint);
         let least = values::lay_out(schema, &geometry, self.max_bytes, &mut blueprint)?;
         Ok((blueprint, least))
@@ -100,7 +116,16 @@ impl CreateOptions {
                 show(self.max_bytes)
             )
         });
-        match existing.schema().difference(&self.schema).or(other_size).or(other_bound) {
+        let wanted = self.queue.as_ref().map(Unit::to_queue_unit).transpose()?;
+        let units = [existing.lanes.queue().map(|queue| queue.unit), wanted.as_ref()];
+        let other_queue =
+            (units[0].map(|it| it.items()) != units[1].map(|it| it.items())).then(|| {
+                let [found, wanted] =
+                    units.map(|it| it.map_or("not set".into(), ToString::to_string));
+                format!("its queue is {found}, and here {wanted}")
+            });
+        let other_options = other_size.or(other_bound).or(other_queue);
+        match existing.schema().difference(&self.schema).or(other_options) {
             Some(difference) => Err(differs(existing, difference)),
             None => Ok(()),
         }

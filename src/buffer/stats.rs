@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::Buffer;
-use crate::lane::{Finished, Lane, Owners};
+use crate::lane::{Finished, Lane, Owners, Queue};
 use crate::schema::Leaf;
 use crate::{Result, Schema};
 
@@ -34,8 +34,28 @@ pub struct Stats {
     pub mean_length: Option<f64>,
     /// Items that samplers have drawn.
     pub samples: u64,
+    /// None unless it is a queue.
+    pub queue: Option<QueueStats>,
     /// The same for each lane.
     pub lanes: Vec<LaneStats>,
+}
+
+/// How full a queue is, and which side waits.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct QueueStats {
+    /// Its items, as in `Sequences(20, stride=20)`.
+    pub unit: String,
+    /// Steps that are held, and that no consumer has been given yet.
+    pub depth: u64,
+    /// The same for each lane.
+    pub lane_depths: Vec<u64>,
+    /// Steps that consumers have passed over, since they could never be in an item.
+    pub passed_over: u64,
+    /// The lanes whose live writer has found no room, and still has none.
+    pub waiting_lanes: Vec<usize>,
+    /// Whether a sampler is waiting for items.
+    pub sampler_waits: bool,
 }
 
 /// One lane's totals.
@@ -56,6 +76,24 @@ pub struct LaneStats {
     pub writer_pid: Option<u32>,
     /// The process whose lease or snapshot leaves the writer no room.
     pub blocked_by_pid: Option<u32>,
+}
+
+fn of_queue(queue: Queue<'_>, owners: &mut Owners) -> Result<QueueStats> {
+    let (mut cursors, mut waiting_lanes) = (Vec::new(), Vec::new());
+    let passed_over = queue.read(&mut cursors).passed_over;
+    let lanes = || queue.lanes.iter().zip(cursors.iter().copied());
+    for (lane, _) in lanes().filter(|&(lane, cursor)| queue.is_full(lane, cursor)) {
+        waiting_lanes.extend(owners.has_writer(lane)?.then_some(lane.index));
+    }
+    let lane_depths: Vec<_> = lanes().map(|(lane, cursor)| queue.depth(lane, cursor)).collect();
+    Ok(QueueStats {
+        unit: queue.unit.to_string(),
+        depth: lane_depths.iter().sum(),
+        lane_depths,
+        passed_over,
+        waiting_lanes,
+        sampler_waits: queue.has_waiting_sampler()?,
+    })
 }
 
 fn mean(episodes: &[Finished], of: impl Fn(&Finished) -> f64) -> Option<f64> {
@@ -111,6 +149,7 @@ impl Buffer {
             mean_return: mean_return(self.schema(), &recent),
             mean_length: mean(&recent, |episode| episode.length as f64),
             samples: self.lanes.drawn(),
+            queue: self.lanes.queue().map(|queue| of_queue(queue, &mut owners)).transpose()?,
             lanes,
         })
     }

@@ -74,9 +74,11 @@ pub(super) fn stat(target: &BufferArgs, console: &Console) -> Result<()> {
     });
     let header =
         ["LANE", "STEPS", "WRITTEN", "EPISODES", "RETURN", "LENGTH", "WRITER", "HELD UP BY"];
+    let queue = stats.queue.as_ref();
+    let queue = queue.map(|it| format!("a queue of {}: {}\n", safe(&it.unit), text::queue(it)));
     console.report(&stats, || {
         format!(
-            "{}: {} in {}, {}\n{} held, {} written, {} drawn\n\
+            "{}: {} in {}, {}\n{} held, {} written, {} drawn\n{}\
              {} finished; recent ones have a return of {} and a length of {}\n\n{}\n\n{}",
             safe(&text::name(buffer.location())),
             counted(stats.capacity as u64, "row"),
@@ -85,6 +87,7 @@ pub(super) fn stat(target: &BufferArgs, console: &Console) -> Result<()> {
             counted(stats.steps, "step"),
             count(stats.steps_written),
             counted(stats.samples, "item"),
+            queue.unwrap_or_default(),
             counted(stats.episodes, "episode"),
             figure(stats.mean_return),
             figure(stats.mean_length),

@@ -7,7 +7,7 @@ use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{DecimalBytes, HumanCount};
 
 use crate::schema::describe;
-use crate::{Location, Schema};
+use crate::{Location, QueueStats, Schema};
 
 /// Text from a user or a file, with nothing in it that a terminal would obey.
 pub(super) fn safe(text: &str) -> String {
@@ -82,6 +82,22 @@ pub(super) fn memory(nbytes: usize, bound: Option<u64>, ratios: &BTreeMap<String
     let bound = bound.map(|_| " reserved".to_owned());
     let ratios = ratios.iter().map(|(key, ratio)| format!(", {} {ratio:.1}x smaller", safe(key)));
     [bytes(nbytes)].into_iter().chain(bound).chain(ratios).collect()
+}
+
+/// How much waits in a queue, and which side waits for the other.
+pub(super) fn queue(stats: &QueueStats) -> String {
+    let writers = counted(stats.waiting_lanes.len() as u64, "lane");
+    let waiting = match (stats.waiting_lanes.is_empty(), stats.sampler_waits) {
+        (true, false) => "nobody waits".into(),
+        (true, true) => "a sampler waits for items".into(),
+        (false, false) => format!("writers wait for room in {writers}"),
+        (false, true) => format!("writers wait for room in {writers}, and a sampler for items"),
+    };
+    format!(
+        "{} queued, {} passed over; {waiting}",
+        counted(stats.depth, "step"),
+        count(stats.passed_over)
+    )
 }
 
 pub(super) fn fields(schema: &Schema) -> String {

@@ -2,6 +2,7 @@
 //! is written.
 
 use super::placement::{Placement, Survey};
+use super::queue::restore_position;
 use super::source::Bound;
 use super::transfer::Transfer;
 use crate::error::bail;
@@ -70,7 +71,11 @@ impl NewBuffer<'_> {
         let keeps_lanes = lanes.is_none_or(|lanes| lanes == own_lanes);
         let is_lopsided = |lane_rows: usize| {
             let allowed = (MOST_WASTE * capacity.map_or(steps, |it| it.min(steps))).max(least);
-            lanes.is_none() && lane_rows > SHORT_LANE && lane_rows * own_lanes > allowed
+            // A queue's position is kept for each lane.
+            source.queue().is_none()
+                && lanes.is_none()
+                && lane_rows > SHORT_LANE
+                && lane_rows * own_lanes > allowed
         };
         let fits = |lane_rows| match self.size {
             Size::Fixed(_) => lane_rows <= least.div_ceil(own_lanes),
@@ -92,7 +97,11 @@ impl NewBuffer<'_> {
             match snapshot.restore(&buffer.values) {
                 Err(Error::NoSpace(_)) if buffer.max_bytes().is_some() && may_drop => {}
                 Err(Error::NoSpace(_)) if buffer.max_bytes().is_some() => return Ok(None),
-                rows => return Ok(Some((buffer, Inheritance::SameIds(rows?)))),
+                rows => {
+                    let inheritance = Inheritance::SameIds(rows?);
+                    restore_position(transfer, &buffer, true)?;
+                    return Ok(Some((buffer, inheritance)));
+                }
             }
         }
         // Surveying reads every step once more, so a likely size is tried first.
@@ -101,7 +110,7 @@ impl NewBuffer<'_> {
             let buffer = draft(own_lanes, likely)?;
             transfer.write(&transfer.whole_lanes(), &buffer)?;
             if buffer.len() == steps {
-                return Ok(Some(self.with_totals(buffer, true)));
+                return self.with_totals(buffer, true).map(Some);
             }
         }
         let survey = transfer.survey()?;
@@ -131,7 +140,7 @@ impl NewBuffer<'_> {
                 transfer.path
             ))?;
         }
-        Ok(Some(self.with_totals(buffer, placement.keeps_lanes)))
+        self.with_totals(buffer, placement.keeps_lanes).map(Some)
     }
 
     fn draft(
@@ -147,8 +156,12 @@ impl NewBuffer<'_> {
         };
         let schema = self.transfer.schema;
         let least_lane = if schema.has_episodes() { schema.stack() + 1 } else { 1 };
+        let queue = self.transfer.source.queue().map(|queue| queue.unit);
+        let least_lane =
+            (queue.as_ref()).map_or(least_lane, |it| it.least_rows(least_lane as u64 - 1) as usize);
         let rows = lane_rows.max(least_lane).saturating_mul(lanes).max(least_rows);
         let mut options = Buffer::options(schema, rows).lanes(lanes);
+        options.queue = queue.as_ref().map(Into::into);
         options.max_bytes = match (max_bytes, self.transfer.source.bound()) {
             (None, Some(bound)) => Some(carried(bound, options.least_max_bytes()?, failures)),
             _ => max_bytes,
@@ -157,14 +170,15 @@ impl NewBuffer<'_> {
     }
 
     /// Adds to the buffer's totals the steps that a snapshot counted and no longer holds.
-    fn with_totals(&self, buffer: Buffer, kept_lanes: bool) -> (Buffer, Inheritance) {
+    fn with_totals(&self, buffer: Buffer, kept_lanes: bool) -> Result<(Buffer, Inheritance)> {
         let snapshot = self.transfer.source.snapshot();
         snapshot.inspect(|snapshot| snapshot.carry_totals(&buffer.lanes, kept_lanes));
         let inheritance = match snapshot.is_some() && kept_lanes {
             true => Inheritance::SameLanes,
             false => Inheritance::Moved(buffer.lanes.steps_by_lane()),
         };
-        (buffer, inheritance)
+        restore_position(self.transfer, &buffer, kept_lanes)?;
+        Ok((buffer, inheritance))
     }
 }
 

@@ -14,6 +14,7 @@ pub(crate) mod export;
 pub(crate) mod fill;
 pub(crate) mod import;
 mod placement;
+mod queue;
 mod scan;
 #[cfg_attr(not(feature = "hdf5"), allow(dead_code, reason = "only carriers read `Storage`"))]
 mod sink;
@@ -24,6 +25,7 @@ mod tree;
 pub(crate) mod views;
 
 pub use describe::FieldSummary;
+pub(crate) use queue::SavedQueue;
 pub(crate) use sink::*;
 pub(crate) use source::{Bound, Restorable, StepChunk, StepSource, Summary};
 pub(crate) use transfer::Transfer;

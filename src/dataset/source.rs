@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::SavedQueue;
 use crate::lane::{Lanes, Moment};
 use crate::values::Values;
 use crate::{Batch, Result, Schema};
@@ -67,6 +68,11 @@ pub(crate) trait StepSource {
     }
 
     fn bound(&self) -> Option<Bound> {
+        None
+    }
+
+    /// The queue that wrote this source, if one did.
+    fn queue(&self) -> Option<SavedQueue> {
         None
     }
 

@@ -16,7 +16,7 @@ use super::snapshot::SaveOptions;
 use super::snapshot::file::SnapshotFile;
 use super::snapshot::folder::{self, PARTS};
 use super::snapshot::layout;
-use super::snapshot::manifest::{Manifest, StoredRecording};
+use super::snapshot::manifest::{Manifest, StoredQueue, StoredRecording};
 use super::snapshot::write::write;
 use crate::error::{bail, ensure};
 use crate::formats::{atomic, carrier};
@@ -75,6 +75,7 @@ impl RecorderOptions {
             number: 0,
             totals: Recorded { steps: 0, missed: 0 },
             cursors: vec![RecordedLane::default(); lanes.count()],
+            queue: None,
             pins: None,
             written: Instant::now(),
             lanes,
@@ -161,6 +162,8 @@ pub(crate) struct Recording {
     number: u64,
     totals: Recorded,
     cursors: Vec<RecordedLane>,
+    /// A queue's position, as the newest file has it.
+    queue: Option<StoredQueue>,
     /// None only if they were revoked, and could not be taken again.
     pins: Option<Pins>,
     written: Instant,
@@ -182,6 +185,7 @@ impl Recording {
             let (moment, is_newest) = (part.moment(), number == self.number);
             if is_newest {
                 self.totals = self.totals_by(&part)?;
+                self.queue = part.manifest.queue.clone();
             } else if moment.lineage.origin != self.lineage.origin {
                 break;
             }
@@ -348,7 +352,8 @@ impl Recording {
             lanes().map(|(lane, cursor)| Self::unrecorded(lane, cursor)).collect();
         let steps: u64 = saved_lanes.iter().map(|saved| saved.steps).sum();
         let totals = Recorded { steps: self.totals.steps + steps, ..self.totals() };
-        if totals == self.totals {
+        let queue = self.lanes.queue().map(|queue| StoredQueue::new(queue, &saved_lanes));
+        if totals == self.totals && (queue == self.queue || self.number == 0) {
             return Ok(None);
         }
         let continues = lanes().zip(&saved_lanes).map(|((lane, cursor), saved)| {
@@ -383,6 +388,7 @@ impl Recording {
             };
             pins.raise(lane, Some(cursor.pinned));
         }
+        self.queue = manifest.queue;
         (self.number, self.totals, self.written) = (self.number + 1, totals, Instant::now());
         Ok(Some((path, totals)))
     }

@@ -21,6 +21,8 @@ pub(crate) struct Appender {
     /// Rows below this one can be filled without a look at the pins. It starts at 0, and grows
     /// only after such a look.
     limit: u64,
+    /// In a queue, the lane may end at any row up to this one without a look at the position.
+    queue_limit: u64,
     /// Kept across calls, so that a writer with a short timeout revokes pins too.
     stalled_since: Option<Instant>,
     /// While nothing is published, the newest episodes that the withheld rows have finished.
@@ -36,12 +38,15 @@ impl Appender {
         let end = lane.held().end;
         lane.forget_finished_after(end);
         lane.head.writer_pid.store(std::process::id().into(), Relaxed);
+        lane.head.wanted_cursor.store(0, Relaxed);
+        lane.head.thread.store(0, Relaxed);
         let mut appender = Self {
             lane: lane.index,
             committed: end,
             next: end,
             next_slot: 0,
             limit: 0,
+            queue_limit: 0,
             stalled_since: None,
             withheld: None,
             is_loading: false,
@@ -69,6 +74,62 @@ impl Appender {
         if end <= self.limit { Ok(None) } else { self.reclaim(lanes, locks, end, wait).map(Some) }
     }
 
+    /// In a queue, waits until `rows` more can be committed and no untaken item loses a row. With
+    /// `begins`, they start an episode, and take the place of the rows not yet committed.
+    #[inline]
+    pub fn wait_for_consumers(
+        &mut self,
+        lanes: &Lanes,
+        rows: u64,
+        begins: bool,
+        wait: &mut Wait,
+    ) -> Result<()> {
+        let end = rows + if begins { self.committed } else { self.next };
+        let Some(queue) = lanes.queue().filter(|_| end > self.queue_limit) else { return Ok(()) };
+        let (lane, oldest) = (lanes.lane(self.lane), end.saturating_sub(lanes.lane_capacity()));
+        let wanted = queue.least_cursor_past(lane, oldest, begins || self.next > self.committed);
+        self.wait_for_cursor(lane, wanted, wait)?;
+        self.queue_limit = end.max(queue.unneeded_below(lane) + lanes.lane_capacity());
+        Ok(())
+    }
+
+    /// In a queue, waits until [`Self::drop_rows_below`] loses no item.
+    pub fn wait_to_drop(&mut self, lanes: &Lanes, row: u64, wait: &mut Wait) -> Result<()> {
+        match lanes.queue().filter(|_| !self.is_loading && self.may_drop(lanes, row)) {
+            Some(queue) => {
+                self.wait_for_cursor(lanes.lane(self.lane), queue.cursor_past(row), wait)
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn wait_for_cursor(&mut self, lane: Lane<'_>, wanted: u64, wait: &mut Wait) -> Result<()> {
+        let waited = lane.lanes.queue().map_or(Ok(()), |it| it.wait_for_cursor(lane, wanted, wait));
+        // The next call then comes back here, and takes down the mark that says that this one waits.
+        waited.inspect_err(|_| self.queue_limit = 0)
+    }
+
+    /// Like [`Self::reserve`] for up to a whole lane of rows, after [`Self::wait_for_consumers`].
+    /// Where they are more than the spare rows, the steps that they will push out are dropped now.
+    pub fn reserve_many(
+        &mut self,
+        lanes: &Lanes,
+        locks: &Locks,
+        rows: u64,
+        begins: bool,
+        wait: &mut Wait,
+    ) -> Result<Option<Range<u64>>> {
+        let (end, ring) =
+            (rows + if begins { self.committed } else { self.next }, lanes.geometry.ring);
+        let oldest = end.saturating_sub(ring.slots);
+        if end <= self.limit || oldest <= self.committed.saturating_sub(ring.capacity) {
+            return self.reserve(lanes, locks, end.saturating_sub(self.next), wait);
+        }
+        lanes.lane(self.lane).counters().raise_floor(oldest + lanes.depth());
+        self.limit = self.give_up(lanes, locks, oldest, Some(wait))? + ring.slots;
+        Ok(Some(self.next.max(ring.slots)..self.limit))
+    }
+
     /// Takes the next reserved row, and gives its number and slot.
     #[inline]
     pub fn advance(&mut self, lanes: &Lanes) -> (u64, u32) {
@@ -88,6 +149,7 @@ impl Appender {
         self.committed = self.next;
         if self.withheld.is_none() {
             lanes.lane(self.lane).counters().commit(self.next);
+            lanes.data_bell().ring();
         }
     }
 
@@ -118,6 +180,7 @@ impl Appender {
         let lane = lanes.lane(self.lane);
         self.withheld.take().into_iter().flatten().for_each(|it| lane.record_finished(it));
         lane.counters().commit(self.committed);
+        lanes.data_bell().ring();
     }
 
     /// Ends the lane's episode where it stands, and forgets the rows not yet committed.
@@ -126,6 +189,7 @@ impl Appender {
         self.next_slot = lane.slot(self.next);
         if self.withheld.is_none() {
             lane.head.cut_at.store(self.committed, Relaxed);
+            lane.lanes.data_bell().ring();
         }
     }
 
@@ -135,14 +199,20 @@ impl Appender {
     }
 
     /// Stops holding the steps that need a row below `row`, as if the lane were smaller. False, and
-    /// nothing changes, if the newest step needs such a row, or if rows are being withheld.
+    /// nothing changes, if the newest step or a queue's untaken item needs such a row, or if rows
+    /// are being withheld.
     pub fn drop_rows_below(&self, lanes: &Lanes, row: u64) -> bool {
-        let may =
-            self.withheld.is_none() && row.saturating_add(lanes.depth() + 1) <= self.committed;
+        let queue = lanes.queue().filter(|_| !self.is_loading);
+        let may = self.may_drop(lanes, row)
+            && queue.is_none_or(|queue| row <= queue.unneeded_below(lanes.lane(self.lane)));
         if may {
             lanes.lane(self.lane).counters().raise_floor(row + lanes.depth());
         }
         may
+    }
+
+    fn may_drop(&self, lanes: &Lanes, row: u64) -> bool {
+        self.withheld.is_none() && row.saturating_add(lanes.depth() + 1) <= self.committed
     }
 
     /// Gives up the rows below `row`, which no held step needs, ahead of their slots' turn. Gives the
@@ -195,7 +265,7 @@ impl Appender {
         self.stalled_since = None;
         // Stopping at the end of the first lap brings us back here to look at the other lanes.
         self.limit = if end <= ring.capacity { ring.capacity } else { free_below };
-        if end > ring.capacity && !self.is_loading {
+        if end > ring.capacity && !self.is_loading && lanes.queue().is_none() {
             warn_of_unused_lanes(lanes, self.lane)?;
         }
         Ok(self.next.max(ring.slots)..self.limit)
@@ -229,7 +299,7 @@ impl Appender {
                 "lane {lane} is full up to rows that this thread has leased; end the lease first"
             );
         }
-        wait.pause(|| Error::Timeout(format!(
+        wait.listen(lanes.room_bell(), || Error::Timeout(format!(
             "lane {lane} of {} is full up to rows that process {} holds in a lease, a snapshot or \
              a recording; let it finish, or end it",
             lanes.location(),

@@ -31,6 +31,7 @@ impl Lanes {
         Counters::mark_flushed(
             self.iter().map(Lane::counters).zip(censuses.iter().map(|it| it.held.end)),
         );
+        self.queue().inspect(|queue| queue.mark_flushed());
         self.segment.sync()?;
         self.control().updates_flushed.store(1, Relaxed);
         self.end_update_period()
@@ -39,8 +40,11 @@ impl Lanes {
     /// Flushes a buffer that has a name on a disk, unless nothing is new. Whoever closes calls it.
     pub fn flush_if_kept(&self, timeout: Duration) -> Result<()> {
         let is_new = |lane: Lane<'_>| lane.head.flushed.load(Relaxed) != lane.held().end;
-        let has_news =
-            || self.control().updates_flushed.load(Relaxed) == 0 || self.iter().any(is_new);
+        let has_news = || {
+            self.control().updates_flushed.load(Relaxed) == 0
+                || self.iter().any(is_new)
+                || self.queue().is_some_and(|queue| queue.has_moved_since_flush())
+        };
         if self.segment.is_durable() && self.segment.is_published() && has_news() {
             self.flush(timeout)
         } else {

@@ -1,6 +1,7 @@
 //! How many rows the lanes have, and how a row, its slot and its id follow from one another.
 
 use super::protocol::Ring;
+use super::queue::vector_words;
 use super::rows::PLACE_BYTES;
 use crate::error::ensure;
 use crate::schema::limits;
@@ -22,6 +23,8 @@ pub(crate) struct Geometry {
     pub(super) ids: Ids,
     pub(super) ledger_entries: usize,
     pub(super) log_entries: usize,
+    /// Of each of a reader slot's two vectors of cursors. 0 unless the buffer is a queue.
+    pub(super) vector_words: usize,
 }
 
 impl Geometry {
@@ -70,7 +73,11 @@ impl Geometry {
     ) -> Self {
         let ids = Ids { lanes: lanes as u32, lane_bits: lanes.next_power_of_two().ilog2() };
         let ring = Ring { capacity, slots, row_limit: 1 << (62 - ids.lane_bits) };
-        Self { lanes, ring, ids, ledger_entries, log_entries }
+        Self { lanes, ring, ids, ledger_entries, log_entries, vector_words: 0 }
+    }
+
+    pub fn with_queue(self, is_queue: bool) -> Self {
+        Self { vector_words: if is_queue { vector_words(self.lanes) } else { 0 }, ..self }
     }
 
     /// The most rows that one step can take: a whole first stack, and its own.
@@ -136,7 +143,10 @@ impl Geometry {
     }
 
     pub(super) fn reader_bytes(&self) -> usize {
-        size_of::<ReaderHead>() + self.pin_bytes() + self.log_entries * 4
+        size_of::<ReaderHead>()
+            + self.pin_bytes()
+            + self.log_entries * 4
+            + 2 * self.vector_words * 8
     }
 }
 

@@ -233,6 +233,7 @@ impl<'a> Lane<'a> {
         self.head.cleared_steps.fetch_max(steps_written, Relaxed);
         kill_point("clear.counted");
         self.counters().raise_floor(held.end);
+        self.lanes.room_bell().ring();
     }
 
     /// For its writer: no step that is held or yet to come needs a row below this one. The newest

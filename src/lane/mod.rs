@@ -18,6 +18,7 @@ mod owners;
 mod pins;
 mod priority;
 mod protocol;
+mod queue;
 mod rate_limit;
 mod recover;
 #[cfg(feature = "python")]
@@ -41,6 +42,9 @@ pub(crate) use pins::Pins;
 pub(crate) use priority::PRIORITY_EPSILON;
 pub(crate) use priority::{Follower, stored_priority};
 pub(crate) use protocol::{Copied, Version};
+pub(crate) use queue::{
+    Cursor, PositionTotals, Queue, QueueUnit, SavedCursor, StoredEpisodes, StoredSequences,
+};
 pub use rate_limit::RateLimit;
 pub(crate) use rate_limit::RateLimiter;
 pub(crate) use rows::{AllFlags, Flags, Place};
@@ -48,7 +52,7 @@ pub(crate) use saved::SavedLane;
 
 use crate::error::ensure;
 use crate::segment::layout::{Control, Head, LedgerEntry, READERS};
-use crate::segment::{Region, Segment};
+use crate::segment::{Bell, Region, Segment};
 use crate::{Location, Result, Schema};
 
 /// What `protocol` is built on. The model checker has a module of its own in this place.
@@ -63,6 +67,8 @@ pub(crate) struct Lanes {
     pub schema: Schema,
     segment: Segment,
     geometry: Geometry,
+    /// None unless the buffer is a queue.
+    queue_unit: Option<QueueUnit>,
     heads: Region<Head>,
     ledgers: Region<LedgerEntry>,
     flags: Region<AtomicU8>,
@@ -82,7 +88,11 @@ impl Lanes {
     /// Checks the header's sizes and offsets. The caller then has to `begin` or `join`.
     pub fn new(segment: Segment, schema: Schema) -> Result<Arc<Self>> {
         let header = &segment.header;
+        let queue = Some(segment.queue_json()).filter(|json| !json.is_empty());
+        let queue_unit =
+            queue.map(serde_json::from_slice).transpose().map_err(|_| segment.damaged())?;
         let geometry = Geometry::read(&schema, header).ok_or_else(|| segment.damaged())?;
+        let geometry = geometry.with_queue(queue_unit.is_some());
         let (lanes, slots) = (geometry.lanes, geometry.slots());
         segment.region::<AtomicU64>(header.readers, READERS * geometry.reader_bytes() / 8)?;
         Ok(Arc::new(Self {
@@ -101,6 +111,7 @@ impl Lanes {
             schema,
             segment,
             geometry,
+            queue_unit,
             idle_readers: Mutex::default(),
             last_reader: 0.into(),
             flushes_when_dropped: false.into(),
@@ -118,6 +129,18 @@ impl Lanes {
     #[inline(always)]
     fn control(&self) -> &Control {
         self.segment.control()
+    }
+
+    /// Rung when steps are committed, an episode is cut, or a queue's writer begins to wait.
+    #[inline]
+    pub fn data_bell(&self) -> Bell<'_> {
+        Bell { word: &self.control().data_bell, is_reliable: self.queue_unit.is_some() }
+    }
+
+    /// Rung when a queue's items are taken, pins are let go, or a rate limit's balance is spent.
+    #[inline]
+    pub fn room_bell(&self) -> Bell<'_> {
+        Bell { word: &self.control().room_bell, is_reliable: self.queue_unit.is_some() }
     }
 
     /// How many lanes there are.

@@ -72,6 +72,13 @@ impl Lanes {
         (&segment.slice(head, 1)[0], segment.slice(pins, geometry.lanes), log)
     }
 
+    /// One of a queue's vectors of cursors. Each reader slot ends with two.
+    pub(super) fn queue_vector(&self, number: usize) -> &[AtomicU64] {
+        let (geometry, words) = (&self.geometry, self.geometry.vector_words);
+        let end = self.segment.header.readers as usize + (number / 2 + 1) * geometry.reader_bytes();
+        self.segment.slice(end - (2 - number % 2) * words * 8, words)
+    }
+
     #[inline]
     pub(super) fn pin_words(&self, slot: usize) -> PinWords<'_> {
         let (head, lanes, _) = self.reader(slot);
@@ -90,6 +97,12 @@ impl Lanes {
     /// The reader slots that may hold pins.
     pub(super) fn pinning_slots(&self) -> impl Iterator<Item = usize> {
         set_bits(self.control().pinning.iter().map(PinWords::pinning))
+    }
+
+    /// Whether some reader seems to pin a row of `lane` below `row`. It may be dead, or done by now.
+    pub fn seems_pinned(&self, lane: usize, row: u64) -> bool {
+        self.pinning_slots()
+            .any(|slot| self.pin_words(slot).find(lane).is_some_and(|it| it.row < row))
     }
 
     /// For each lane, a live process whose pins leave its writer no room for a step.
@@ -186,11 +199,13 @@ impl Pins {
     pub fn narrow(&mut self) {
         self.is_narrowed = true;
         self.lanes.pin_words(self.slot).narrow();
+        self.lanes.room_bell().ring();
     }
 
     /// Lets go of the rows of `lane` below `row`, or of all of them.
     pub fn raise(&mut self, lane: usize, row: Option<u64>) {
         self.lanes.pin_words(self.slot).set(lane, row);
+        self.lanes.room_bell().ring();
     }
 
     /// Whether everything copied so far was whole: false once revocable pins were broken.
@@ -220,6 +235,7 @@ impl Drop for Pins {
             words.release();
             self.needed.iter().for_each(|&lane| words.set(lane as usize, None));
             self.lanes.keep_reader(reader);
+            self.lanes.room_bell().ring();
         }
     }
 }

@@ -88,7 +88,7 @@ impl Lanes {
             if self.control().rate_thread.load(Relaxed) == thread_mark() {
                 return Err(ahead(", and this thread is the one that samples; sample first"));
             }
-            wait.pause(|| ahead("; let the learner sample, or end it"))?;
+            wait.listen(self.room_bell(), || ahead("; let the learner sample, or end it"))?;
         }
     }
 }
@@ -131,6 +131,9 @@ impl RateLimiter {
         });
         self.paid = if paid { items as f64 } else { 0.0 };
         kill_point("rate.spent");
+        if paid {
+            lanes.room_bell().ring();
+        }
         let outcome = self.check_paid(lanes, items, paid);
         self.refused = outcome.is_err().then_some(items);
         outcome

@@ -120,6 +120,7 @@ impl Lanes {
             self.flush(FOREVER)?;
         } else if self.is_from_another_boot() {
             lost = self.iter().map(Lane::roll_back).sum();
+            self.queue().map_or(Ok(()), |queue| queue.recover())?;
             let synced = control.synced_period.load(Relaxed);
             self.versions.iter().for_each(|word| Version(word).undo_from(synced as u32));
             control.update_period.store(synced, Relaxed);

@@ -81,6 +81,11 @@ impl PyBatches {
         self.finish(py, drawn, &self.pass)
     }
 
+    /// Fails if its batches cannot be drawn ahead.
+    fn check_may_prefetch(&self, py: Python<'_>) -> Result<()> {
+        self.with_source(py, Deadline::NEVER, 0, |source| source.check_may_prefetch())
+    }
+
     /// Begins to draw ahead, after the last batch that was delivered.
     fn prefetch(this: Py<Self>, py: Python<'_>) -> Result<Prefetch> {
         let (batches, ticket) = (this.get(), Ticket::default());

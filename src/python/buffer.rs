@@ -9,7 +9,7 @@ use super::batch::{flatten, to_python};
 use super::convert::{self, count, location, optional_count};
 use super::episodes;
 use super::exit::argument;
-use super::options::configure;
+use super::options::{configure, queue_unit};
 use super::progress::long_work;
 use super::sampler::DETACH_BYTES;
 use super::sampler::PySampler;
@@ -35,6 +35,7 @@ impl PyBuffer {
         mode: u32,
         #[pyo3(from_py_with = argument)] restore: Option<std::path::PathBuf>,
         max_bytes: Option<&Object<'_>>,
+        queue: &Object<'_>,
     ) -> Result<Self> {
         let options = crate::Buffer::options(
             &Schema::from_json(schema.as_bytes())?,
@@ -42,6 +43,7 @@ impl PyBuffer {
         );
         let mut options = options.lanes(count(lanes, "lanes")?).exist_ok(exist_ok).mode(mode);
         options.max_bytes = max_bytes.map(|it| count::<u64>(it, "max_bytes")).transpose()?;
+        options.queue = queue_unit(queue)?;
         let location = location(name)?;
         match restore {
             Some(path) => long_work(name.py(), || options.restore(path).create(location)),
@@ -81,6 +83,11 @@ impl PyBuffer {
             Location::File(path) => Some(path.into()),
         };
         (name, self.0.schema().to_json(), self.0.capacity(), self.0.lanes(), self.0.nbytes())
+    }
+
+    /// A queue's unit, as JSON.
+    fn queue(&self) -> Option<String> {
+        self.0.lanes.queue().map(|queue| queue.unit.to_json())
     }
 
     fn nbytes(&self) -> usize {

@@ -179,6 +179,20 @@ fn offsets(key: &str, given: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
     })
 }
 
+/// The unit that `create` was given as `queue`: None or False for no queue, and True for single steps.
+pub(super) fn queue_unit(queue: &Bound<'_, PyAny>) -> Result<Option<Unit>> {
+    match queue.extract::<Option<bool>>() {
+        Ok(is_queue) => Ok((is_queue == Some(true)).then(|| Transitions::new().into())),
+        Err(_)
+            if Options(queue).kind().is_empty()
+                || queue.is_instance_of::<pyo3::types::PyType>() =>
+        {
+            bail!(Schema, "queue must be True, Sequences(...) or Episodes(...)")
+        }
+        Err(_) => Options(queue).unit().map(Some),
+    }
+}
+
 /// Sets every option of `builder` from the arguments of `Buffer.sampler`.
 pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAny>) -> Result<()> {
     super::exit::protect_thread();

@@ -147,6 +147,10 @@ impl PySampler {
         Ok(self.sampler.lock(py)?.missed())
     }
 
+    fn passed_over(&self, py: Python<'_>) -> Result<u64> {
+        Ok(self.sampler.lock(py)?.passed_over())
+    }
+
     fn epoch(&self, py: Python<'_>) -> Result<u64> {
         Ok(self.sampler.lock(py)?.epoch())
     }

@@ -40,8 +40,7 @@ impl Host for Interpreter {
         matches!(Python::try_attach(ask), Some(Ok(true)))
     }
 
-    fn sleep(&self, slice: Duration) {
-        let sleep = || std::thread::sleep(slice);
+    fn block(&self, sleep: &(dyn Fn() + Sync)) {
         Python::try_attach(|py| py.detach(sleep)).unwrap_or_else(sleep);
     }
 }

@@ -120,7 +120,8 @@ impl Sampler {
 }
 
 /// Commits the oldest undelivered batch of each sampler, or of none if a rate limit refuses one.
-pub(super) fn deliver_oldest(samplers: &mut [&mut Sampler]) -> Result<()> {
+/// False, and none is committed, if another consumer of a queue has taken items first.
+pub(super) fn deliver_oldest(samplers: &mut [&mut Sampler]) -> Result<bool> {
     let items = |sampler: &Sampler| sampler.undelivered.front().map_or(0, |it| it.items);
     for at in 0..samplers.len() {
         // A buffer's balance decides once for the whole batch. Otherwise a batch larger than
@@ -135,9 +136,17 @@ pub(super) fn deliver_oldest(samplers: &mut [&mut Sampler]) -> Result<()> {
             return Err(error);
         }
     }
+    // Only one of them can take from a queue, and that cannot be undone, so it comes last.
+    let taker = samplers.iter_mut().find(|it| it.options.takes() && items(it) > 0);
+    if let taken @ (Ok(false) | Err(_)) =
+        taker.map_or(Ok(true), |it| it.chooser.take(&it.pool.lanes))
+    {
+        samplers.iter_mut().for_each(|sampler| sampler.refund());
+        return taken;
+    }
     for sampler in samplers {
         sampler.settle(items(sampler));
         sampler.undelivered.pop_front();
     }
-    Ok(())
+    Ok(true)
 }

@@ -60,6 +60,10 @@ impl Sampler {
         pass: Option<u64>,
     ) -> Result<Option<u64>> {
         self.check_wait(n, timeout)?;
+        if self.options.takes() {
+            let outputs = self.outputs.clone();
+            return self.commit(n, |it| it.take(n, &outputs, destination, false).map(|_| Some(0)));
+        }
         self.commit(n, |sampler| sampler.fill(n, destination, pass, Payment::Now))
     }
 
@@ -70,10 +74,8 @@ impl Sampler {
         let copies = outputs.iter().filter(|output| output.in_place(&values).is_none());
         let copies: Vec<_> = copies.cloned().collect();
         self.commit(n, |sampler| {
-            let (mut pins, mut copied) = (Pins::new(&values.lanes)?, Batch::new());
-            sampler.choose(n, None)?;
-            sampler.plan_rows(Some(&mut pins), Payment::Now)?;
-            sampler.gather_and_derive(&copies, &mut copied, true)?;
+            let mut copied = Batch::new();
+            let pins = sampler.take(n, &copies, &mut copied, true)?.expect("a lease has pins");
             // The lease keeps the plan, but the commit still needs the picks.
             let mut plan = std::mem::take(&mut sampler.plan);
             sampler.plan.picks = std::mem::take(&mut plan.picks);
@@ -132,7 +134,7 @@ impl Sampler {
     }
 
     /// Chooses the items, and gives their pass: none if `pass` has ended.
-    fn choose(&mut self, n: usize, pass: Option<u64>) -> Result<Option<u64>> {
+    pub(super) fn choose(&mut self, n: usize, pass: Option<u64>) -> Result<Option<u64>> {
         self.plan.picks.clear();
         self.pool.is_short = false;
         let is_exact = !self.options.allows_short_batches();
@@ -148,7 +150,7 @@ impl Sampler {
     }
 
     /// Plans the rows of the chosen items, and narrows `pins` to them.
-    fn plan_rows(&mut self, pins: Option<&mut Pins>, payment: Payment) -> Result<()> {
+    pub(super) fn plan_rows(&mut self, pins: Option<&mut Pins>, payment: Payment) -> Result<()> {
         let Self { pool, chooser, plan, .. } = self;
         plan.lay_out(pool)?;
         if let Some(relabeller) = &mut self.relabeller {
@@ -162,7 +164,7 @@ impl Sampler {
 
     /// Gathers, validates and derives. False if the rows were not whole.
     #[inline]
-    fn gather_and_derive(
+    pub(super) fn gather_and_derive(
         &mut self,
         outputs: &[OutputColumn],
         destination: &mut dyn Destination,

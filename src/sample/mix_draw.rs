@@ -38,6 +38,12 @@ impl MixShares {
             Schema,
             "a mix cannot keep its shares with a sampler that has max_total; draw from that one alone"
         );
+        ensure!(
+            samplers.iter().filter(|sampler| sampler.options.takes()).count() < 2,
+            Schema,
+            "a mix cannot take from two queues, or twice from one: it could lose one's items when \
+             another consumer is first at the other; mix one queue with samplers that only look"
+        );
         let first = layout(samplers[0]);
         for (source, other) in samplers.iter().map(|sampler| layout(sampler)).enumerate() {
             for (key, ..) in first.iter().chain(&other) {
@@ -177,6 +183,10 @@ impl MixShares {
             };
             items += part.len();
             if items < share && !matches!(sampler.options.order, Order::Epochs(_)) {
+                // A queue's writers are waiting for these very items to be taken.
+                if !self.fills_up && sampler.stalls_all_writers()? {
+                    return Ok(vec![self.conform(part)?]);
+                }
                 return Err(too_few(items));
             }
             memory::reserve(&mut parts, 1)?;
@@ -229,6 +239,15 @@ impl MixDraw<'_> {
         if !timeout.is_zero() {
             self.check_reachable(n)?;
         }
+        loop {
+            if let Some(batch) = self.draw_and_deliver(n)? {
+                return Ok(batch);
+            }
+        }
+    }
+
+    /// None if another consumer of a queue has taken items first.
+    fn draw_and_deliver(&mut self, n: usize) -> Result<Option<Batch>> {
         self.rewind();
         let (shares, owed) = self.shares.split(n)?;
         let mut limited = self.samplers.iter().zip(&shares);
@@ -239,8 +258,7 @@ impl MixDraw<'_> {
                 self.samplers.iter().for_each(|sampler| sampler.release_writers());
             }
         })?;
-        self.deliver_oldest().inspect_err(|_| self.rewind())?;
-        Ok(batch)
+        Ok(self.deliver_oldest().inspect_err(|_| self.rewind())?.then_some(batch))
     }
 
     /// Fails if a sampler could never give its share of `n`, so that a wait would never end.
@@ -310,9 +328,10 @@ impl MixDraw<'_> {
             parts[source] = match self.shares.parts(self.samplers[source], shares[source]) {
                 Err(Error::NotEnoughData(cause)) => {
                     self.shares.scarce = source;
-                    let (wanted, available) = (cause.wanted, cause.available);
+                    let (wanted, available, awaited) =
+                        (cause.wanted, cause.available, cause.awaited.clone());
                     let wording = move || format!("sampler {source} of the mix: {cause}");
-                    return Err(Error::shortage(wanted, available, wording));
+                    return Err(Error::shortage(wanted, available, wording).awaiting(awaited));
                 }
                 parts => parts?,
             };
@@ -320,12 +339,12 @@ impl MixDraw<'_> {
         self.shares.interleave(&parts)
     }
 
-    pub fn deliver_oldest(&mut self) -> Result<()> {
-        deliver_oldest(&mut self.samplers)?;
-        if let Some(owed) = self.shares.undelivered.pop_front() {
+    pub fn deliver_oldest(&mut self) -> Result<bool> {
+        let is_delivered = deliver_oldest(&mut self.samplers)?;
+        if is_delivered && let Some(owed) = self.shares.undelivered.pop_front() {
             self.shares.owed = owed;
         }
-        Ok(())
+        Ok(is_delivered)
     }
 }
 

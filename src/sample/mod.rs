@@ -16,7 +16,8 @@
 //! `prefetch` and `mix_draw` hold drawn batches back until they are delivered. `state` saves and
 //! loads a sampler in the forms of `stored`, and `feedback` takes priorities back to the buffer.
 //! `shards` merges the draws of a cluster's nodes, with `join`, which also interleaves a mix.
-//! `episodes` lists and reads whole episodes. `groups` draws rows that share a label, for DI-engine.
+//! `episodes` lists and reads whole episodes, and `queue` takes items from all other consumers.
+//! `groups` draws rows that share a label, for DI-engine.
 
 mod choose;
 mod commit;
@@ -38,6 +39,7 @@ mod output;
 mod plan;
 #[cfg(feature = "python")]
 mod prefetch;
+mod queue;
 mod read;
 mod sampler;
 #[cfg(feature = "python")]
@@ -58,6 +60,7 @@ pub use lease::Lease;
 pub use mix::Mix;
 pub use options::{Epochs, Fifo, Normalize, Order, Prioritized, SamplerOptions, Uniform};
 pub(crate) use output::{OutputColumn, narrowed, of_read};
+pub(crate) use queue::check_queue;
 pub(crate) use read::{get, read, read_rows};
 pub use sampler::Sampler;
 pub use stored::SamplerState;

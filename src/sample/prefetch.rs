@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::commit::deliver_oldest;
 use super::draw::Drawn;
 use super::mix_draw::MixDraw;
+use crate::error::ensure;
 use crate::{Batch, Result, Sampler};
 
 /// A loop's right to draw ahead. It lapses when it is dropped, or anyone else draws.
@@ -18,6 +19,9 @@ pub(crate) trait Prefetchable: Send {
     /// Draws and delivers a batch for a caller that would wait up to `timeout`. None if `pass` has
     /// ended.
     fn draw_now(&mut self, n: usize, timeout: Duration, pass: Option<u64>) -> Drawn;
+
+    /// Fails if batches that are drawn ahead could not be taken back.
+    fn check_may_prefetch(&self) -> Result<()>;
 
     /// Takes back all that was drawn ahead, and lets the holder of `ticket` draw ahead from there.
     fn admit(&mut self, ticket: &Ticket);
@@ -41,6 +45,17 @@ impl Prefetchable for Sampler {
         Ok(self.try_draw(n, &mut batch, timeout, pass)?.map(|pass| (batch, pass)))
     }
 
+    fn check_may_prefetch(&self) -> Result<()> {
+        ensure!(
+            !self.options.takes(),
+            Schema,
+            "batches that are drawn ahead from the queue {} would be lost when the loop ends; leave \
+             out prefetch",
+            self.pool.lanes.location()
+        );
+        Ok(())
+    }
+
     fn admit(&mut self, ticket: &Ticket) {
         self.rewind();
         self.ticket = Some(Arc::downgrade(&ticket.0));
@@ -59,7 +74,7 @@ impl Prefetchable for Sampler {
     }
 
     fn deliver(&mut self, ticket: &Ticket) -> Result<bool> {
-        if self.honours(ticket) { deliver_oldest(&mut [self]).map(|()| true) } else { Ok(false) }
+        if self.honours(ticket) { deliver_oldest(&mut [self]) } else { Ok(false) }
     }
 }
 
@@ -67,6 +82,10 @@ impl Prefetchable for Sampler {
 impl Prefetchable for MixDraw<'_> {
     fn draw_now(&mut self, n: usize, timeout: Duration, _: Option<u64>) -> Drawn {
         Ok(Some((self.try_draw(n, timeout)?, 0)))
+    }
+
+    fn check_may_prefetch(&self) -> Result<()> {
+        self.samplers.iter().try_for_each(|sampler| sampler.check_may_prefetch())
     }
 
     fn admit(&mut self, ticket: &Ticket) {
@@ -84,6 +103,6 @@ impl Prefetchable for MixDraw<'_> {
 
     fn deliver(&mut self, ticket: &Ticket) -> Result<bool> {
         let is_honoured = self.samplers.iter().all(|sampler| sampler.honours(ticket));
-        if is_honoured { self.deliver_oldest().map(|()| true) } else { Ok(false) }
+        if is_honoured { self.deliver_oldest() } else { Ok(false) }
     }
 }

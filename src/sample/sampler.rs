@@ -56,6 +56,7 @@ impl SamplerOptions {
     /// Makes the sampler. Fails if an option is invalid, or no item could ever fit in a lane.
     pub fn build(&self) -> Result<Sampler> {
         let lanes = &self.source.lanes;
+        self.check_for_queue()?;
         let mut outputs = of_sampler(self)?;
         let hindsight = self.hindsight.as_ref();
         let relabeller =
@@ -68,6 +69,8 @@ impl SamplerOptions {
         let mut chooser = Chooser::new(self.order, generator, &mut pool)?;
         chooser.totals = Totals::new(self)?;
         let repeats = match self.order.replaces() {
+            // A queue gives a short batch where it could never give a whole one.
+            _ if self.takes() => u64::MAX,
             true => self.max_uses.map_or(u64::MAX, u64::from),
             false => 1,
         };
@@ -114,7 +117,7 @@ impl Sampler {
 
     /// Steps that were overwritten before a [`Fifo`](crate::Fifo) read them; 0 in other orders.
     pub fn missed(&mut self) -> u64 {
-        if !matches!(self.options.order, Order::Fifo(_)) {
+        if !matches!(self.options.order, Order::Fifo(_)) || self.options.takes() {
             return 0;
         }
         // What a loop that is gone had drawn ahead was never read.
@@ -124,6 +127,12 @@ impl Sampler {
         self.pool.next_draw();
         self.pool.refresh_views();
         self.chooser.now.position.fifo.count_missed(&self.pool)
+    }
+
+    /// The steps that a [`Fifo`](crate::Fifo) has moved past although they were held, since no item
+    /// could have them: they were stale or disabled, or their episode was cut short.
+    pub fn passed_over(&self) -> u64 {
+        self.chooser.passed_over(&self.delivered().position)
     }
 
     /// The passes that [`Epochs`](crate::Epochs) has done; 0 in other orders.

@@ -96,7 +96,9 @@ impl Sampler {
         let (order, uses) = (self.chooser.stored(&position), self.pool.filter.uses.as_ref());
         let uses = uses.map_or(Vec::new(), |uses| uses.stored(&self.pool.held_rows(), &ahead));
         let names_rows = match &order {
-            StoredOrder::Uniform | StoredOrder::Prioritized { .. } => false,
+            StoredOrder::Uniform | StoredOrder::Prioritized { .. } | StoredOrder::Queue { .. } => {
+                false
+            }
             StoredOrder::Fifo(fifo) => fifo.cursors.iter().any(|cursor| cursor.row > 0),
             StoredOrder::Epochs(pass) => !pass.runs.is_empty(),
         };

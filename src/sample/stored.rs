@@ -35,9 +35,15 @@ pub(super) struct StoredBuffer {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum StoredOrder {
     Uniform,
-    Prioritized { beta: f64 },
+    Prioritized {
+        beta: f64,
+    },
     Fifo(StoredFifo),
     Epochs(StoredPass),
+    /// Fifo on a queue, whose position is in the buffer and its snapshots.
+    Queue {
+        passed_over: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +51,8 @@ pub(crate) struct StoredFifo {
     pub cursors: Vec<StoredCursor>,
     pub turn: usize,
     pub missed: u64,
+    #[serde(default)]
+    pub passed_over: u64,
 }
 
 /// Of one lane, the lowest row not yet drawn, and the steps that were read or counted as missed.

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::lane::Lanes;
 use crate::segment::Wait;
 use crate::{Error, Result, host};
 
@@ -10,6 +11,8 @@ const SLEEP_FOR_EACH_TRY: u32 = 50;
 const LONGEST_REST: Duration = Duration::from_millis(100);
 /// [`Wait::pause`] alone sleeps up to this long.
 const SHORTEST_REST: Duration = Duration::from_millis(5);
+/// A wait for a queue's items shows in its statistics once it is this long.
+const SHOWN_AFTER: Duration = Duration::from_millis(2);
 
 /// Repeats `attempt` while there is too little data, for up to `timeout`.
 #[inline]
@@ -32,8 +35,19 @@ fn keep_trying<T>(
     attempt: &mut dyn FnMut() -> Result<T>,
 ) -> Result<T> {
     let (mut wait, began, mut cheapest) = (Wait::new(timeout), Instant::now(), LONGEST_REST);
+    let mut shown = None;
     loop {
-        wait.pause(|| shortage)?;
+        let awaited =
+            if let Error::NotEnoughData(it) = &shortage { it.awaited.clone() } else { None };
+        match awaited.and_then(|it| it.downcast::<Lanes>().ok()) {
+            Some(lanes) => {
+                if shown.is_none() && began.elapsed() >= SHOWN_AFTER {
+                    shown = Some(lanes.queue().and_then(|queue| queue.show_waiting_sampler()));
+                }
+                wait.listen(lanes.data_bell(), || shortage)?;
+            }
+            None => wait.pause(|| shortage)?,
+        }
         let rest = rest(cheapest, began.elapsed(), timeout);
         if !rest.is_zero() {
             host::current().sleep(rest);

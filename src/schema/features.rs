@@ -8,7 +8,10 @@ use crate::{Error, Result};
 
 type IsUsedBy = fn(&Field) -> bool;
 
-/// The features that this release has.
+/// The feature of a buffer that is a queue, whatever its fields.
+pub(crate) const QUEUE_FEATURE: &str = "queue";
+
+/// The features of fields that this release has.
 const KNOWN: &[(&str, IsUsedBy)] = &[
     ("lossless", |field| field.compression == Some(Codec::Lossless)),
     ("jpeg", |field| matches!(field.compression, Some(Codec::Jpeg { .. }))),
@@ -30,7 +33,8 @@ pub(crate) fn check_features<'a>(
     what: impl std::fmt::Display,
     required: impl IntoIterator<Item = &'a str>,
 ) -> Result<()> {
-    match required.into_iter().find(|feature| KNOWN.iter().all(|(known, _)| known != feature)) {
+    let is_known = |name: &str| name == QUEUE_FEATURE || KNOWN.iter().any(|it| it.0 == name);
+    match required.into_iter().find(|feature| !is_known(feature)) {
         Some(feature) => Err(Error::Newer {
             what: what.to_string(),
             needs: format!("the feature {feature:.60?}"),

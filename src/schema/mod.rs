@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use dtype::{DType, Element};
-pub(crate) use features::check_features;
+pub(crate) use features::{QUEUE_FEATURE, check_features};
 pub use field::{Codec, Field, Pad};
 pub(crate) use picture::Picture;
 

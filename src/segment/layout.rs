@@ -4,7 +4,7 @@
 //! header | control | schema | features | field table | regions that the header or the table names
 //! ```
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -76,6 +76,17 @@ impl Header {
     }
 }
 
+/// The two lines that follow the schema in a `description`: the names of the required features,
+/// and a queue's unit if there is one.
+pub(super) fn features_and_queue<'a>(
+    header: &Header,
+    description: &'a [u8],
+) -> (&'a [u8], &'a [u8]) {
+    let text = &description[header.schema_bytes as usize..][..header.feature_bytes as usize];
+    let mut lines = text.splitn(2, |&byte| byte == b'\n');
+    (lines.next().unwrap_or_default(), lines.next().unwrap_or_default())
+}
+
 /// The layout of a segment that is to be made. Each owner of regions adds its own.
 pub(crate) struct Blueprint {
     pub header: Header,
@@ -86,8 +97,14 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
-    pub fn new(schema_json: String, features: &[&str], fields: usize) -> Self {
-        let (schema_bytes, features) = (schema_json.len() as u64, features.join(" "));
+    pub fn new(
+        schema_json: String,
+        features: &[&str],
+        queue: Option<String>,
+        fields: usize,
+    ) -> Self {
+        let queue = queue.map_or(String::new(), |json| format!("\n{json}"));
+        let (schema_bytes, features) = (schema_json.len() as u64, features.join(" ") + &queue);
         let (feature_bytes, text) = (features.len() as u64, schema_json + &features);
         let file_bytes = (SCHEMA_OFFSET + text.len()) as u64;
         let header = Header {
@@ -166,6 +183,14 @@ pub(crate) struct Control {
     _pad_balance: [AtomicU64; 15],
     /// Items drawn, ever; for display only.
     pub drawn: AtomicU64,
+    _pad_drawn: [AtomicU64; 7],
+    /// A count of swaps, above 8 bits that name the vector with a queue's cursors.
+    pub queue_position: AtomicU64,
+    _pad_position: [AtomicU64; 7],
+    /// Futexes: of those who wait for steps, and of writers that wait for room.
+    pub data_bell: AtomicU32,
+    _pad_data_bell: [AtomicU32; 15],
+    pub room_bell: AtomicU32,
 }
 
 /// One lane's counters. Three lines, an odd number, so that lanes spread over the cache's sets.
@@ -182,7 +207,11 @@ pub(crate) struct Head {
     pub flushed: AtomicU64,
     /// The bytes at the start of the lane's heap that have memory, if that is sparse.
     pub heap_bytes: AtomicU64,
-    _pad_reclaimed: [AtomicU64; 5],
+    /// In a queue, the cursor for which the writer's last call waited in vain; or 0.
+    pub wanted_cursor: AtomicU64,
+    /// In a queue on a disk, the cursor's row at the last flush.
+    pub taken: AtomicU64,
+    _pad_reclaimed: [AtomicU64; 3],
     /// For display only.
     pub writer_pid: AtomicU64,
     /// The steps written and the episodes begun, for as long as the lane has no row to tell them.
@@ -192,7 +221,9 @@ pub(crate) struct Head {
     pub resumed: [AtomicU64; 2],
     /// The id of the writer that claimed the lane, which owns it for as long as it lives; or 0.
     pub owner: AtomicU64,
-    _pad_writer: [AtomicU64; 2],
+    /// In a queue, a mark of the writer's thread, without its lowest bit while that waits for room.
+    pub thread: AtomicU64,
+    _pad_writer: [AtomicU64; 1],
 }
 
 /// A recently finished episode.
@@ -256,10 +287,9 @@ mod tests {
             lane_heap_bytes fixed_bytes max_bytes checksum);
         documented!("Control", Control: max_priority rate_ratio rate_tolerance rate_thread boot
             updates_flushed wrapped trailer created_at kept update_period synced_period ended
-            pinning logging disablings rate_balance drawn);
+            pinning logging disablings rate_balance drawn queue_position data_bell room_bell);
         documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed heap_bytes
-            writer_pid
-            earlier_steps earlier_episodes owner);
+            wanted_cursor taken writer_pid earlier_steps earlier_episodes owner thread);
         documented!("Ledger entry", LedgerEntry: end number length total_reward);
         documented!("Reader slot", ReaderHead: state thread pid begun done);
         documented!("Place", PlaceWords: step episode count);

@@ -23,6 +23,8 @@ pub(crate) enum Token {
     Updating,
     /// Shared by every process that uses the segment, and held alone while it is repaired.
     InUse,
+    /// Shared by the samplers that are waiting for a queue's items, for display.
+    Starved,
     Reader(usize),
     /// Held by the one who does this job under this id.
     Worker(Job, u64),
@@ -53,6 +55,7 @@ impl Token {
             Self::RateLimit => one(1),
             Self::Updating => one(2),
             Self::InUse => one(3),
+            Self::Starved => one(16),
             &Self::Reader(slot) => one(FIRST_READER + slot as u64),
             &Self::Worker(job, id) => one(job as u64 * WORKER_IDS + id % WORKER_IDS),
             Self::Workers(job, ids) => {

@@ -6,6 +6,7 @@
 //! Every `unsafe` block that touches shared memory, but for a lease's view, is in this folder.
 #![allow(unsafe_code)]
 
+mod bell;
 mod column;
 mod copy;
 mod draft;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+pub(crate) use bell::Bell;
 pub(crate) use column::SharedColumn;
 pub(crate) use copy::prefetch;
 pub(crate) use heap::SharedBytes;
@@ -73,6 +75,11 @@ impl Segment {
 
     pub fn schema_json(&self) -> &[u8] {
         &self.description[..self.header.schema_bytes as usize]
+    }
+
+    /// A queue's unit. Empty in any other buffer.
+    pub fn queue_json(&self) -> &[u8] {
+        layout::features_and_queue(&self.header, &self.description).1
     }
 
     /// For each of so many fields, the offset of slot 0's value and the bytes to the next slot's.

@@ -10,7 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
 
-use super::layout::{Blueprint, CONTROL_OFFSET, Header, MAGIC, SCHEMA_OFFSET, VERSION};
+use super::layout::{
+    Blueprint, CONTROL_OFFSET, Header, MAGIC, SCHEMA_OFFSET, VERSION, features_and_queue,
+};
 use super::lock::Token;
 use super::map::{Map, Region};
 use super::{Location, Segment, draft, kill_point, os};
@@ -194,7 +196,7 @@ fn describe(file: &File, location: &Location) -> Result<(Header, Vec<u8>)> {
     if !(header.version == 1 || header.version == VERSION && is_whole) {
         return Err(damaged(location));
     }
-    let features = &description[header.schema_bytes as usize..text_bytes as usize];
+    let features = features_and_queue(&header, &description).0;
     check_features(location, String::from_utf8_lossy(features).split_whitespace())?;
     Ok((header, description))
 }

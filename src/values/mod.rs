@@ -21,7 +21,7 @@ pub(crate) use gather::{Access, Request};
 pub(crate) use heap::HeapRestorer;
 #[cfg(feature = "python")]
 pub(crate) use heap::{CodedFrames, FrameCollector};
-pub(crate) use heap::{Extent, HeapRecord, HeapWriter};
+pub(crate) use heap::{Extent, HeapDemand, HeapRecord, HeapWriter};
 pub(crate) use packing::lay_out;
 pub(crate) use view::InPlace;
 

@@ -23,6 +23,7 @@ impl BaseWriter {
         let mut call = CallValues::new(&self.fields, envs.rows);
         give(&mut call)?;
         check_transitions(&self.claim.lanes, &call, envs.pairs.iter().map(|&(_, row)| row))?;
+        self.claim.wait_to_add(&call, envs.pairs.iter().map(|&(env, row)| (env, row..row + 1)))?;
         add(&mut self.claim, &call, envs.pairs, ids)
     }
 
@@ -53,6 +54,7 @@ impl BaseWriter {
                 leaf.next_key()
             );
         }
+        self.claim.wait_to_add(&call, std::iter::once((env, 0..rows)))?;
         self.claim.writers[env].check_room(&self.claim.values, &call)?;
         let (mut ids, mut checkpoints) = (memory::zeros(rows)?, Checkpoints::new());
         let row_bytes = row_work(&self.claim.lanes);

@@ -38,7 +38,7 @@ pub(super) struct LaneWriter {
     /// The labels of the last row that was added, if it had any.
     labels: Option<Box<RowLabels>>,
     /// None if no field lies in the heap.
-    heap: Option<Box<HeapWriter>>,
+    pub heap: Option<Box<HeapWriter>>,
 }
 
 impl LaneWriter {

@@ -24,6 +24,7 @@ mod fields;
 mod jpegs;
 mod labels;
 mod lane_writer;
+mod queue;
 mod single;
 mod step;
 mod varying;

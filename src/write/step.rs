@@ -44,6 +44,10 @@ impl BaseWriter {
     /// Cuts the episodes of a step that was lost, so that going on cannot pair the wrong steps.
     #[cold]
     pub fn fail(&mut self, envs: &ChosenEnvs<'_>, error: Error) -> Error {
+        // A queue loses nothing, so there the caller gives the same step again.
+        if matches!(error, Error::Timeout(_)) && self.claim.lanes.queue().is_some() {
+            return error;
+        }
         self.cut(envs);
         let remedy = "The step is lost and its episode is cut: reset with the current observation";
         match error {
@@ -67,10 +71,12 @@ impl BaseWriter {
         let (mut call, stepping) = (CallValues::new(&self.fields, envs.rows), self.steps(envs));
         give(&mut call, stepping)?;
         call.require_step(|| stepping.by_row().contains(&true))?;
-        let ClaimedLanes { lanes, values, locks, writers, timeout, .. } = &mut self.claim;
+        let mut wait = Wait::new(self.claim.timeout);
+        self.claim.wait_to_step(envs.pairs, &mut wait)?;
+        let ClaimedLanes { lanes, values, locks, writers, .. } = &mut self.claim;
         let restarts =
             |row| autoreset == Autoreset::SameStep && call.flags(row).intersects(Flags::ENDED);
-        let (mut finals, mut steps, mut wait) = (Vec::new(), 0, Wait::new(*timeout));
+        let (mut finals, mut steps) = (Vec::new(), 0);
         let has_successors = !call.gives_has_next();
         ensure!(
             has_successors || call.flags(0).intersects(Flags::ENDED),

@@ -40,8 +40,19 @@ impl<'a> Actor<'a> {
 
     /// Returns when it has stopped at a kill point, having passed that `visits` times.
     pub fn stopped_at(stage: &'a Stage, role: Role, point: &str, visits: usize) -> Self {
+        Self::stopped_while(stage, role, point, visits, || ())
+    }
+
+    /// Like [`Self::stopped_at`], and calls `help` again and again until then.
+    pub fn stopped_while(
+        stage: &'a Stage,
+        role: Role,
+        point: &str,
+        visits: usize,
+        help: impl Fn(),
+    ) -> Self {
         let mut actor = Self::spawn(stage, role, &format!("{point}:{visits}"));
-        actor.wait_until_stopped();
+        actor.wait_until_stopped(help);
         actor
     }
 
@@ -73,15 +84,18 @@ impl<'a> Actor<'a> {
         self.wait_for_turn(self.stage.get(Score::Turns(self.serial)) + turns + 1);
     }
 
-    fn wait_until_stopped(&mut self) {
+    fn wait_until_stopped(&mut self, help: impl Fn()) {
         let (pid, options) =
             (Pid::from_child(&self.child), WaitIdOptions::STOPPED | WaitIdOptions::NOHANG);
-        self.wait_until("stop", |_| matches!(waitid(WaitId::Pid(pid), options), Ok(Some(_))));
+        self.wait_until("stop", |_| {
+            help();
+            matches!(waitid(WaitId::Pid(pid), options), Ok(Some(_)))
+        });
     }
 
     pub fn stop(&mut self) {
         kill_process(Pid::from_child(&self.child), Signal::STOP).unwrap();
-        self.wait_until_stopped();
+        self.wait_until_stopped(|| ());
     }
 
     pub fn resume(&self) {

@@ -6,6 +6,7 @@ mod actor;
 mod archives;
 #[cfg(feature = "kill-points")]
 mod points;
+mod queue;
 mod roles;
 mod stage;
 mod stamps;

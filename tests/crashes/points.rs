@@ -158,6 +158,8 @@ fn interrupt_everywhere(fatally: bool) {
     let mut points = BTreeSet::new();
     kill_points(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &mut points);
     assert!(points.len() > 30, "{points:?}");
+    // Only a queue comes to these, and `queue.rs` stops it there.
+    points.retain(|point| !["take.filled", "take.swapped", "queue.waiting"].contains(&&**point));
     for point in &points {
         let (roles, visits) = casting(point);
         for (&role, &visits) in

@@ -10,9 +10,9 @@ use stepring::{
     Record, Result, Sequences, Step, Transitions, Uniform, Unit, Value, with_host,
 };
 
-use crate::archives;
 use crate::stage::{LANES, PATIENCE, Score, Stage, microseconds};
 use crate::stamps::{self, check, check_lane, is_last, is_stack, step_of, words};
+use crate::{archives, queue};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
@@ -29,9 +29,12 @@ pub enum Role {
     Creator,
     Snapshotter,
     Recorder,
+    /// Takes batches from a queue.
+    Consumer,
+    LeasingConsumer,
 }
 
-type Again<'a> = &'a mut dyn FnMut() -> bool;
+pub type Again<'a> = &'a mut dyn FnMut() -> bool;
 
 /// Samplers and recorders rightly warn of steps that they missed.
 struct Silence;
@@ -64,6 +67,8 @@ impl Role {
                     Ok(())
                 })
             }
+            Self::Consumer => queue::consume(stage, false, again),
+            Self::LeasingConsumer => queue::consume(stage, true, again),
             Self::Leaser => lease(stage, again),
             Self::Updater => update(stage, again),
             Self::RateLimiter => {
@@ -201,7 +206,7 @@ fn learn(stage: &Stage, again: Again<'_>) -> Result<()> {
     })
 }
 
-fn leased_stamps(lease: &Lease) -> Result<Vec<u64>> {
+pub fn leased_stamps(lease: &Lease) -> Result<Vec<u64>> {
     let stamps = (0..lease.len()).map(|item| {
         let (obs, stamp) =
             (lease.view::<u64>(item, "obs")?, lease.view::<u64>(item, "action")?.sum());

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant, SystemTime};
 
 use memmap2::MmapRaw;
-use stepring::{Buffer, Location};
+use stepring::{Buffer, CreateOptions, Location, Transitions};
 
 use crate::stamps;
 
@@ -29,6 +29,8 @@ pub enum Score {
     Resumed(usize),
     /// The turns that the process with this serial has finished.
     Turns(u64),
+    /// A bit for each of 64 steps of a lane, by their ordinals, that a queue has given out.
+    Given(usize, u64),
 }
 
 /// Where the buffer keeps its frames.
@@ -47,13 +49,29 @@ pub struct Stage {
 }
 
 impl Stage {
-    const WORDS: usize = 4096;
+    /// Those of [`Score::Given`] begin here. The file is sparse, so only those in use take memory.
+    const FIRST_GIVEN: usize = 4096;
+    const WORDS: usize = 1 << 23;
 
     pub fn create(folder: &Path, width: usize, lane_rows: usize, storage: Storage) -> Self {
+        Self::create_with(folder, width, lane_rows, storage, |options| options)
+    }
+
+    pub fn create_queue(folder: &Path, width: usize, lane_rows: usize, storage: Storage) -> Self {
+        Self::create_with(folder, width, lane_rows, storage, |it| it.queue(Transitions::new()))
+    }
+
+    fn create_with(
+        folder: &Path,
+        width: usize,
+        lane_rows: usize,
+        storage: Storage,
+        adjust: fn(CreateOptions) -> CreateOptions,
+    ) -> Self {
         let schema = stamps::schema(width, storage != Storage::Columns);
         let lane_rows =
             if storage == Storage::BoundedHeap { lane_rows.max(200) } else { lane_rows };
-        let mut options = Buffer::options(&schema, lane_rows * LANES).lanes(LANES);
+        let mut options = adjust(Buffer::options(&schema, lane_rows * LANES).lanes(LANES));
         if storage == Storage::BoundedHeap {
             let refusal = options.clone().max_bytes(1).create(Location::Temporary).unwrap_err();
             let least =
@@ -84,6 +102,7 @@ impl Stage {
             Score::Acknowledged(lane) => 8 + 8 * lane,
             Score::Resumed(lane) => 9 + 8 * lane,
             Score::Turns(serial) => 8 * (1 + LANES + serial as usize),
+            Score::Given(lane, word) => Self::FIRST_GIVEN + LANES * word as usize + lane,
         };
         assert!(at < Self::WORDS);
         // SAFETY: the word is aligned, lies in the map, and is only ever used as an atomic.

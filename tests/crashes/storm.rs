@@ -20,11 +20,11 @@ const STORAGES: [Storage; 4] =
     [Storage::Columns, Storage::BoundedHeap, Storage::Heap, Storage::Columns];
 
 #[derive(Default)]
-struct Tally {
-    kills: u64,
-    stops: u64,
-    checked: u64,
-    written: u64,
+pub struct Tally {
+    pub kills: u64,
+    pub stops: u64,
+    pub checked: u64,
+    pub written: u64,
     /// From each SIGKILL of a collector to the first step of the one that was waiting for its lane.
     delays_us: Vec<u64>,
 }
@@ -102,6 +102,8 @@ fn soak() {
         (setting("SOAK_SEED").unwrap_or(0), setting("SOAK_SECONDS").unwrap_or(10));
     let (mut tally, start) = (Tally::default(), Instant::now());
     while start.elapsed().as_secs() < seconds {
+        // Seven has no factor in common with the numbers of shapes, storages and casts.
+        let round = if seed % 7 == 6 { crate::queue::round } else { round };
         round(seed, KILLS_PER_ROUND, &mut tally);
         seed += 1;
     }

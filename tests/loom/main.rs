@@ -3,6 +3,7 @@
 mod models;
 #[path = "../../src/lane/protocol/mod.rs"]
 mod protocol;
+mod queue;
 mod sync;
 
 use std::fs;
@@ -12,10 +13,11 @@ use std::path::Path;
 use models::{MODELS, WRITER_FIRST};
 use sync::{VISITED, WEAKENED};
 
-const SOURCES: [(&str, &str); 3] = [
+const SOURCES: [(&str, &str); 4] = [
     ("cells.rs", include_str!("../../src/lane/protocol/cells.rs")),
     ("counters.rs", include_str!("../../src/lane/protocol/counters.rs")),
     ("pins.rs", include_str!("../../src/lane/protocol/pins.rs")),
+    ("position.rs", include_str!("../../src/lane/protocol/position.rs")),
 ];
 
 fn passes(model: fn()) -> bool {
@@ -55,10 +57,12 @@ fn no_ordering_stands_outside_the_protocol() {
 
 #[test]
 fn the_protocol_holds_and_needs_every_ordering() {
-    let visits = MODELS.map(|(name, model)| {
+    let models: Vec<_> = MODELS.into_iter().chain(queue::MODELS).collect();
+    let visits = models.iter().map(|&(name, model)| {
         assert!(passes(model), "it is not true that {name}");
         VISITED.take()
     });
+    let visits: Vec<_> = visits.collect();
     let sites: std::collections::BTreeSet<_> = visits.iter().flatten().copied().collect();
     let lines: Vec<_> = sites.iter().map(|&(file, line, _)| (file, line)).collect();
     let written = SOURCES
@@ -69,7 +73,7 @@ fn the_protocol_holds_and_needs_every_ordering() {
     let mut needless = Vec::new();
     for site @ (file, line, _) in sites {
         WEAKENED.set(Some(site));
-        let mut reaching = MODELS.iter().zip(&visits).filter(|(_, visits)| visits.contains(&site));
+        let mut reaching = models.iter().zip(&visits).filter(|(_, visits)| visits.contains(&site));
         let source = SOURCES.iter().find(|source| source.0 == file).unwrap().1;
         let code = source.lines().nth(line as usize - 1).unwrap().trim();
         match reaching.find(|((_, model), _)| !passes(*model)) {

@@ -20,6 +20,8 @@ macro_rules! named {
     ($($model:ident),+ $(,)?) => { [$((stringify!($model), $model as fn())),+] };
 }
 
+pub(crate) use named;
+
 pub const MODELS: [(&str, fn()); 22] = named![
     heap_bytes_that_pass_their_check_are_whole,
     the_heap_bytes_of_a_pinned_row_are_left_alone,
@@ -52,7 +54,7 @@ thread_local! {
 }
 
 /// Runs two sides of a model at once, and gives the state that they leave.
-fn race<T: 'static>(shared: T, writer: fn(&T), reader: fn(&T)) -> Rc<T> {
+pub fn race<T: 'static>(shared: T, writer: fn(&T), reader: fn(&T)) -> Rc<T> {
     let (first, second) = if WRITER_FIRST.get() { (writer, reader) } else { (reader, writer) };
     let shared = Rc::new(shared);
     let theirs = shared.clone();

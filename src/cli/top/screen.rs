@@ -107,7 +107,9 @@ impl Screen {
         let widths: [Constraint; 7] =
             [Length(5), Length(8), Length(11), Length(10), Length(9), Length(9), Min(0)];
         let header = Row::new(aligned(LANE_HEADER.map(String::from), 6)).bold();
-        frame.render_widget(Table::new(rows, widths).header(header).block(framed(&title)), area);
+        let queue = view.queue.as_ref().map(|it| format!(" {} ", text::queue(it)).fg(Color::Reset));
+        let block = queue.into_iter().fold(framed(&title), Block::title_bottom);
+        frame.render_widget(Table::new(rows, widths).header(header).block(block), area);
     }
 }
 
@@ -116,7 +118,9 @@ pub(super) fn plain(views: &[BufferSummary]) -> String {
     let lanes = views.iter().map(|view| {
         let rows = view.lanes.iter().enumerate().map(|(at, lane)| lane_cells(view, at, lane));
         let body = view.error.as_deref().map_or_else(|| text::table(LANE_HEADER, &[6], rows), safe);
-        format!("\n\n{}\n{body}", safe(&view.name))
+        let queue =
+            view.queue.as_ref().map_or(String::new(), |it| format!(": {}", text::queue(it)));
+        format!("\n\n{}{queue}\n{body}", safe(&view.name))
     });
     text::table(BUFFER_HEADER, &[0], views.iter().map(buffer_cells)) + &lanes.collect::<String>()
 }
@@ -126,7 +130,7 @@ fn buffer_cells(view: &BufferSummary) -> [String; 7] {
     let mut cells = [
         safe(&view.name),
         format!("{:4.0}%", view.fill * 100.0),
-        count(view.steps),
+        count(view.queue.as_ref().map_or(view.steps, |queue| queue.depth)),
         rate(view.steps_per_second),
         rate(view.samples_per_second),
         format!("{writers}/{}", view.lanes.len()),
@@ -142,6 +146,7 @@ fn lane_cells(view: &BufferSummary, at: usize, lane: &LaneSummary) -> [String; 7
     let still = lane.moved.elapsed().as_secs();
     let state = match lane.state {
         LaneState::HeldUp => format!("held up by {}", optional(lane.stats.blocked_by_pid)),
+        LaneState::Full => "waits for room".into(),
         LaneState::Stalled if view.is_rate_limited => format!("stalled {still} s, rate limit"),
         LaneState::Stalled => format!("stalled {still} s"),
         LaneState::Gone => "gone".into(),
@@ -152,7 +157,7 @@ fn lane_cells(view: &BufferSummary, at: usize, lane: &LaneSummary) -> [String; 7
     [
         at.to_string(),
         optional(lane.stats.writer_pid),
-        count(lane.stats.steps),
+        count(view.queue.as_ref().map_or(lane.stats.steps, |queue| queue.lane_depths[at])),
         rate(lane.steps_per_second),
         count(lane.stats.episodes),
         figure(lane.stats.mean_return),
@@ -166,7 +171,7 @@ fn rate(per_second: f64) -> String {
 
 fn colour(state: LaneState) -> Color {
     match state {
-        LaneState::HeldUp | LaneState::Stalled => Color::Yellow,
+        LaneState::HeldUp | LaneState::Full | LaneState::Stalled => Color::Yellow,
         LaneState::Gone => Color::Red,
         LaneState::Writing => Color::Green,
         LaneState::Idle | LaneState::Free => Color::Reset,

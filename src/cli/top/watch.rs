@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::cli::buffers::observe;
 use crate::cli::text;
-use crate::{Buffer, Error, LaneStats, Location, Result, Stats, list_buffers};
+use crate::{Buffer, Error, LaneStats, Location, QueueStats, Result, Stats, list_buffers};
 
 /// A writer that has written nothing for so long has stalled.
 const STALL: Duration = Duration::from_secs(3);
@@ -19,6 +19,8 @@ const HISTORY: usize = 200;
 pub(super) enum LaneState {
     /// A reader holds the rows that its writer needs.
     HeldUp,
+    /// It is a queue's, and its writer waits for room.
+    Full,
     Stalled,
     /// Its writer ended without closing it.
     Gone,
@@ -53,12 +55,13 @@ pub(super) struct BufferSummary {
     pub steps_written: u64,
     pub episodes: u64,
     pub samples: u64,
-    /// The share of its rows that are in use, from 0 to 1.
+    /// The share of its rows that are in use, from 0 to 1. In a queue, of those not yet taken.
     pub fill: f64,
     pub steps_per_second: f64,
     pub samples_per_second: f64,
     pub mean_return: Option<f64>,
     pub is_rate_limited: bool,
+    pub queue: Option<QueueStats>,
     pub lanes: Vec<LaneSummary>,
     #[serde(skip)]
     pub returns: VecDeque<f64>,
@@ -83,12 +86,14 @@ impl BufferSummary {
             samples,
             mean_return,
             lanes,
+            queue,
             ..
         } = buffer.stats()?;
         let identity = buffer.lanes.segment().header.identity;
         let before = before.filter(|it| it.error.is_none() && it.identity == identity);
         let rate =
             |now: u64, then: Option<u64>| now.saturating_sub(then.unwrap_or(now)) as f64 / seconds;
+        let is_full = |at| queue.iter().any(|it| it.waiting_lanes.binary_search(&at).is_ok());
         let lanes = lanes.into_iter().enumerate().map(|(at, stats)| {
             let then = before.as_ref().and_then(|it| it.lanes.get(at));
             let steps_per_second = rate(stats.steps_written, then.map(|it| it.stats.steps_written));
@@ -99,6 +104,7 @@ impl BufferSummary {
                 None if !buffer.lanes.lane(at).was_left_claimed() => LaneState::Free,
                 None => LaneState::Gone,
                 Some(_) if stats.blocked_by_pid.is_some() => LaneState::HeldUp,
+                Some(_) if is_full(at) => LaneState::Full,
                 Some(_) if steps_per_second > 0.0 => LaneState::Writing,
                 Some(_) if moved.elapsed() >= STALL => LaneState::Stalled,
                 Some(_) => LaneState::Idle,
@@ -106,7 +112,8 @@ impl BufferSummary {
             LaneSummary { stats, state, steps_per_second, moved }
         });
         let mut view = Self {
-            fill: rows_in_use(buffer) as f64 / capacity as f64,
+            fill: queue.as_ref().map_or_else(|| rows_in_use(buffer), |it| it.depth) as f64
+                / capacity as f64,
             steps_per_second: rate(steps_written, before.as_ref().map(|it| it.steps_written)),
             samples_per_second: rate(samples, before.as_ref().map(|it| it.samples)),
             is_rate_limited: buffer.lanes.is_rate_limited(),
@@ -121,6 +128,7 @@ impl BufferSummary {
             samples,
             mean_return,
             identity,
+            queue,
             ..Self::unseen(text::name(buffer.location()), None)
         };
         let is_new = before.as_ref().is_none_or(|it| it.episodes != episodes);

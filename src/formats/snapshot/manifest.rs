@@ -6,9 +6,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::dataset::{ArraySink, Group};
-use crate::lane::{Finished, Lanes, Lineage, Place, SavedLane};
-use crate::schema::{check_features, limits};
+use crate::dataset::{ArraySink, Group, SavedQueue};
+use crate::lane::{Finished, Lanes, Lineage, Place, Queue, QueueUnit, SavedCursor, SavedLane};
+use crate::schema::{QUEUE_FEATURE, check_features, limits};
 use crate::segment::os;
 use crate::{Error, Result, Schema};
 
@@ -37,6 +37,8 @@ pub(crate) struct Manifest {
     /// The first release wrote none.
     pub lineage: Option<Lineage>,
     pub lanes: Vec<StoredLane>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<StoredQueue>,
     /// Only in a part of a recording.
     pub recording: Option<StoredRecording>,
     /// The CRC-32 of each column's bytes, by its name.
@@ -75,6 +77,32 @@ pub(crate) struct StoredEpisode {
     return_bits: u64,
 }
 
+/// A queue's items and its position.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StoredQueue {
+    unit: QueueUnit,
+    /// For each lane, how many of its newest steps lie at or after its cursor.
+    untaken: Vec<u64>,
+    /// How many of those no item has shown.
+    unseen: Vec<u64>,
+    passed_over: u64,
+}
+
+impl StoredQueue {
+    /// The position now, counted back from the ends of `lanes`.
+    pub fn new(queue: Queue<'_>, lanes: &[SavedLane]) -> Self {
+        let (cursors, passed_over) = queue.saved(lanes.iter().map(|lane| lane.steps_written));
+        let (untaken, unseen) = cursors.iter().map(|it| (it.untaken, it.unseen)).unzip();
+        Self { unit: queue.unit.clone(), untaken, unseen, passed_over }
+    }
+
+    pub fn saved(&self) -> SavedQueue {
+        let cursors = self.untaken.iter().zip(&self.unseen);
+        let cursors = cursors.map(|(&untaken, &unseen)| SavedCursor { untaken, unseen }).collect();
+        SavedQueue { unit: self.unit.clone(), cursors, passed_over: self.passed_over }
+    }
+}
+
 /// Where a part stands in its recording.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredRecording {
@@ -90,8 +118,11 @@ pub(crate) struct StoredRecording {
 impl Manifest {
     pub fn new(lanes: &Lanes, lineage: Lineage, saved: Vec<SavedLane>) -> Self {
         let schema = &lanes.schema;
+        let features =
+            schema.required_features().into_iter().chain(lanes.queue().map(|_| QUEUE_FEATURE));
         Self {
-            required_features: schema.required_features().into_iter().map(Into::into).collect(),
+            required_features: features.map(Into::into).collect(),
+            queue: lanes.queue().map(|queue| StoredQueue::new(queue, &saved)),
             schema: RawValue::from_string(schema.to_json()).expect("a schema's JSON is valid"),
             lane_capacity: lanes.lane_capacity(),
             max_bytes: Some(lanes.segment().header.max_bytes).filter(|&bytes| bytes != 0),
@@ -145,6 +176,7 @@ impl Manifest {
         (1..=limits::LANES).contains(&lanes.len())
             && (1..=limits::CAPACITY as u64).contains(lane_capacity)
             && lanes.iter().all(|lane| lane.saved().is_plausible())
+            && self.queue.iter().all(|it| [it.untaken.len(), it.unseen.len()] == [lanes.len(); 2])
             && match recording {
                 Some(it) => it.continues.len() == lanes.len() && it.steps.max(it.missed) < 1 << 62,
                 None => lanes.iter().all(|lane| lane.rows() as u64 <= *lane_capacity),

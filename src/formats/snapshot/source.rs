@@ -8,9 +8,11 @@ use std::path::Path;
 use super::file::SnapshotFile;
 use super::folder::{self, PARTS, Prefer};
 use super::layout;
-use super::manifest::is_ours;
+use super::manifest::{StoredQueue, is_ours};
 use super::transitions::transitions;
-use crate::dataset::{Bound, Group, Restorable, StepChunk, StepSource, Summary, ranges};
+use crate::dataset::{
+    Bound, Group, Restorable, SavedQueue, StepChunk, StepSource, Summary, ranges,
+};
 use crate::error::ensure;
 use crate::lane::{Flags, Moment};
 use crate::{Column, Result, Schema};
@@ -237,6 +239,10 @@ impl StepSource for SnapshotSource {
         let sizes = self.parts.iter().flat_map(|it| leaves.clone().map(|at| it.heap_bytes(at)));
         let heap_bytes = sizes.fold(0, usize::saturating_add) as u64;
         Some(Bound { max_bytes: self.parts.last()?.manifest.max_bytes?, heap_bytes })
+    }
+
+    fn queue(&self) -> Option<SavedQueue> {
+        self.parts.last()?.manifest.queue.as_ref().map(StoredQueue::saved)
     }
 
     fn snapshot(&self) -> Option<&dyn Restorable> {

@@ -6,9 +6,11 @@
 mod cells;
 mod counters;
 mod pins;
+mod position;
 
 pub(crate) use cells::{Log, Owner, PriorityCell, Stamped, Version};
 pub(crate) use counters::{Copied, Counters, OldRows, Ring, Room};
 pub(crate) use pins::{Pin, PinWords};
+pub(crate) use position::Position;
 
 use super::sync;

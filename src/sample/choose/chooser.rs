@@ -3,10 +3,12 @@
 use super::Generator;
 use super::epochs::{EpochsChooser, PassProgress};
 use super::fifo::FifoPosition;
+use super::taker::Taker;
 use super::totals::Totals;
 use super::uniform::uniformly;
 use super::weighted::{WeightedChooser, check_exponent};
 use crate::error::bail;
+use crate::lane::Lanes;
 use crate::sample::eligible::{ItemPool, Pick};
 use crate::sample::plan::Plan;
 use crate::sample::stored::StoredOrder;
@@ -16,6 +18,7 @@ enum OrderKind {
     Uniform { replace: bool },
     Weighted(Box<WeightedChooser>),
     Fifo { partial: bool },
+    Queue(Box<Taker>),
     Epochs(EpochsChooser),
 }
 
@@ -53,6 +56,9 @@ impl Chooser {
             }
             Order::Uniform(Uniform { replace }) => OrderKind::Uniform { replace },
             Order::Prioritized(options) => OrderKind::Weighted(weighted(options)?),
+            Order::Fifo(Fifo { partial }) if pool.lanes.queue().is_some() => {
+                OrderKind::Queue(Box::new(Taker::new(partial)))
+            }
             Order::Fifo(Fifo { partial }) => {
                 position.fifo = FifoPosition::new(pool);
                 OrderKind::Fifo { partial }
@@ -82,6 +88,7 @@ impl Chooser {
             OrderKind::Fifo { partial } => {
                 next.fifo = position.fifo.choose(pool, *partial, n, totals, plan)?
             }
+            OrderKind::Queue(taker) => taker.choose(pool, n, totals, plan)?,
             OrderKind::Epochs(order) => {
                 next.pass = position.pass.clone();
                 let (progress, picks) = (&mut next.pass, &mut plan.picks);
@@ -93,8 +100,23 @@ impl Chooser {
 
     /// Reads what the next position needs of the planned rows, before those are validated.
     pub fn note_plan(&mut self, pool: &ItemPool, plan: &Plan) {
-        if let OrderKind::Fifo { .. } = self.kind {
-            self.next.fifo.move_past(pool, plan);
+        match &mut self.kind {
+            OrderKind::Fifo { .. } => self.next.fifo.move_past(pool, plan),
+            OrderKind::Queue(taker) if plan.items > 0 => taker.move_past(pool, plan),
+            _ => {}
+        }
+    }
+
+    /// In a queue, takes the last choice from all other consumers. False if one of them was first.
+    pub fn take(&mut self, lanes: &Lanes) -> Result<bool> {
+        if let OrderKind::Queue(taker) = &mut self.kind { taker.take(lanes) } else { Ok(true) }
+    }
+
+    /// The steps that a Fifo has passed over on its way to `position`.
+    pub fn passed_over(&self, position: &OrderPosition) -> u64 {
+        match &self.kind {
+            OrderKind::Queue(taker) => taker.passed_over,
+            _ => position.fifo.passed_over,
         }
     }
 
@@ -151,6 +173,7 @@ impl Chooser {
     pub fn stored(&self, position: &OrderPosition) -> StoredOrder {
         match self.kind {
             OrderKind::Fifo { .. } => StoredOrder::Fifo(position.fifo.stored()),
+            OrderKind::Queue(_) => StoredOrder::Queue { passed_over: self.passed_over(position) },
             OrderKind::Epochs(_) => StoredOrder::Epochs(position.pass.stored()),
             _ => self.beta().map_or(StoredOrder::Uniform, |beta| StoredOrder::Prioritized { beta }),
         }
@@ -159,7 +182,7 @@ impl Chooser {
     /// Goes to a stored position, which holds for each view's rows below its entry in `shared`.
     pub fn load(&mut self, pool: &mut ItemPool, order: &StoredOrder, shared: &[u64]) -> Result<()> {
         let (position, is_prioritized) = (&mut self.now.position, self.is_prioritized);
-        match (&self.kind, order) {
+        match (&mut self.kind, order) {
             (_, &StoredOrder::Prioritized { beta }) if is_prioritized => self.set_beta(beta)?,
             (OrderKind::Uniform { .. }, StoredOrder::Uniform) => {}
             // The first release stored `Uniform` with `max_uses` as prioritized, with a beta of 0.
@@ -169,6 +192,9 @@ impl Chooser {
             ) if !is_prioritized => {}
             (OrderKind::Fifo { .. }, StoredOrder::Fifo(fifo)) => {
                 position.fifo = FifoPosition::load(pool, fifo, shared)?;
+            }
+            (OrderKind::Queue(taker), &StoredOrder::Queue { passed_over }) => {
+                taker.passed_over = passed_over;
             }
             (OrderKind::Epochs(_), StoredOrder::Epochs(pass)) => {
                 position.pass = PassProgress::load(pool, pass, shared)?;

@@ -4,34 +4,28 @@ use super::Totals;
 use crate::Result;
 use crate::batch::memory;
 use crate::error::ensure;
-use crate::lane::NO_SLOT;
+use crate::lane::{Cursor, NO_SLOT};
 use crate::sample::eligible::{Exclusion, ItemPool, Pick};
 use crate::sample::plan::{Plan, check_memory};
 use crate::sample::stored::{StoredCursor, StoredFifo};
 
-#[derive(Clone, Copy)]
-struct LaneCursor {
-    /// The lowest anchor not yet drawn.
-    row: u64,
-    /// The lane's steps up to the last one that was read or counted as missed.
-    steps: u64,
-}
-
 #[derive(Clone, Default)]
 pub(crate) struct FifoPosition {
     /// One for each view.
-    cursors: Vec<LaneCursor>,
+    pub(super) cursors: Vec<Cursor>,
     /// The view that is served first. It goes round, so that no lane starves.
-    turn: usize,
+    pub(super) turn: usize,
     missed: u64,
+    /// The steps that were still held when a cursor moved past them, and that no item had.
+    pub passed_over: u64,
 }
 
 impl FifoPosition {
     /// The position before the oldest step that each lane shows now.
     pub fn new(pool: &mut ItemPool) -> Self {
         pool.refresh_views();
-        let cursors = pool.views.iter().map(|view| LaneCursor { row: 0, steps: view.steps_before });
-        Self { cursors: cursors.collect(), turn: 0, missed: 0 }
+        let cursors = pool.views.iter().map(|view| Cursor { row: 0, steps: view.steps_before });
+        Self { cursors: cursors.collect(), ..Self::default() }
     }
 
     /// Counts the steps that have left the refreshed views unread. Cleared ones are not missed.
@@ -94,22 +88,31 @@ impl FifoPosition {
         Ok(Self { turn, ..self.clone() })
     }
 
-    /// Moves each lane's cursor past the last of its planned items.
+    /// Moves each lane's cursor past the last of its planned items, and counts the steps between them.
     pub fn move_past(&mut self, pool: &ItemPool, plan: &Plan) {
-        let mut items = 0;
-        for lane in plan.picks.chunk_by(|a, b| a.view == b.view) {
-            items += lane.len();
+        let (mut items, count) = (0, |slot| pool.lanes.place_at(slot).count);
+        // Single steps are counted for a whole lane at once, which saves reading each one's place.
+        let are_steps = plan.length.is_none();
+        for picks in plan.picks.chunk_by(|a, b| are_steps && a.view == b.view) {
+            items += picks.len();
             let slots = &plan.main.step[plan.positions(items - 1)];
-            let last = slots.iter().copied().rfind(|&slot| slot != NO_SLOT).unwrap_or(NO_SLOT);
-            let cursor = &mut self.cursors[lane[0].view as usize];
-            cursor.row = lane[lane.len() - 1].row + 1;
-            cursor.steps = cursor.steps.max(pool.lanes.place_at(last).count);
+            let mut steps = slots.iter().copied().filter(|&slot| slot != NO_SLOT);
+            let (first, cursor) = (steps.clone().next(), &mut self.cursors[picks[0].view as usize]);
+            let before = first.map_or(0, count).saturating_sub(picks.len() as u64);
+            self.passed_over = self.passed_over.saturating_add(before.saturating_sub(cursor.steps));
+            cursor.row = picks[picks.len() - 1].row + 1;
+            cursor.steps = cursor.steps.max(steps.next_back().map_or(0, count));
         }
     }
 
     pub fn stored(&self) -> StoredFifo {
         let cursors = self.cursors.iter().map(|it| StoredCursor { row: it.row, steps: it.steps });
-        StoredFifo { cursors: cursors.collect(), turn: self.turn, missed: self.missed }
+        StoredFifo {
+            cursors: cursors.collect(),
+            turn: self.turn,
+            missed: self.missed,
+            passed_over: self.passed_over,
+        }
     }
 
     pub fn load(pool: &ItemPool, stored: &StoredFifo, shared: &[u64]) -> Result<Self> {
@@ -125,8 +128,13 @@ impl FifoPosition {
         let cursors = cursors.map(|((cursor, view), &shared)| {
             let lane = view.lane(&pool.lanes);
             let steps = lane.read(|held| lane.steps_before(held, shared.max(held.start)));
-            LaneCursor { row: cursor.row.min(shared), steps: cursor.steps.min(steps) }
+            Cursor { row: cursor.row.min(shared), steps: cursor.steps.min(steps) }
         });
-        Ok(Self { cursors: cursors.collect(), turn, missed: stored.missed })
+        Ok(Self {
+            cursors: cursors.collect(),
+            turn,
+            missed: stored.missed,
+            passed_over: stored.passed_over,
+        })
     }
 }

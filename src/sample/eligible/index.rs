@@ -67,6 +67,11 @@ impl ItemIndex {
         })
     }
 
+    /// Every row below this one is an anchor, or will never be one.
+    pub fn decided(&self) -> u64 {
+        self.decided
+    }
+
     /// Whether `row` is an anchor.
     pub fn holds(&self, row: u64) -> bool {
         self.below(row + 1) > self.below(row)

@@ -147,7 +147,10 @@ impl ItemPool {
     pub fn cut_abandoned(&mut self) -> Result<bool> {
         // It costs a system call for each writer, so draws that succeed do it only now and then.
         self.next_probe = Instant::now() + Duration::from_millis(20 + self.views.len() as u64);
-        let views = if self.rule.gains_from_cuts() { &self.views[..] } else { &[] };
+        // A queue's consumers pass over an unfinished episode only once it is cut.
+        let passes_over = self.scope.counts
+            && self.lanes.queue().is_some_and(|it| it.unit.steps_undecided(1) > 0);
+        let views = if self.rule.gains_from_cuts() || passes_over { &self.views[..] } else { &[] };
         let mut owners = Owners::default();
         views.iter().try_fold(false, |any, view| {
             Ok(owners.cut_if_abandoned(view.lane(&self.lanes))? || any)
@@ -238,5 +241,6 @@ impl ItemPool {
                 lanes.location()
             )
         })
+        .awaiting(Some(self.lanes.clone()))
     }
 }

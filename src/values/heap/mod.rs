@@ -9,6 +9,7 @@
 #[cfg(feature = "python")]
 mod coded;
 mod decode;
+mod demand;
 mod record;
 mod restore;
 mod space;
@@ -18,6 +19,7 @@ use std::ops::Range;
 
 #[cfg(feature = "python")]
 pub(crate) use coded::{CodedFrames, FrameCollector};
+pub(crate) use demand::HeapDemand;
 pub(crate) use record::{Extent, HeapRecord};
 pub(crate) use restore::HeapRestorer;
 pub(crate) use writer::HeapWriter;

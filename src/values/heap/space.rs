@@ -159,6 +159,13 @@ impl Space {
         true
     }
 
+    /// The bytes that can surely be taken in pieces of up to `largest`, after a failed
+    /// [`Self::find_room`]. Each free range may be left with a rest, and one is cut in two.
+    pub fn room_in_pieces(&self, largest: u64) -> u64 {
+        let usable = self.free.iter().map(|(start, end)| (end - start).saturating_sub(largest));
+        usable.sum::<u64>().saturating_sub(largest)
+    }
+
     /// The bytes that are free.
     pub fn free_bytes(&self) -> u64 {
         self.room() + self.free.iter().map(|(start, end)| end - start).sum::<u64>()

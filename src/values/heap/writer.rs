@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::space::{HeapBlock, Space};
-use super::{ALIGNMENT, Extent, HeapRecord, growth};
+use super::{ALIGNMENT, Extent, HeapDemand, HeapRecord, growth};
 use crate::batch::memory;
 use crate::host::Checkpoints;
 use crate::lane::{Appender, Lane};
@@ -15,6 +15,10 @@ use crate::{Codec, Error, Field, Result};
 
 /// The most frames that one keyframe serves.
 const LONGEST_GROUP: usize = 256;
+
+/// A queue's heap that is this large reuses the bytes of taken rows rather than grow. A smaller one
+/// would be freed in blocks too small to be worth the work.
+const QUEUE_HEAP_BYTES: u64 = 4 << 20;
 
 /// What a lane's writer keeps for the fields that lie in the heap.
 pub(crate) struct HeapWriter {
@@ -120,10 +124,23 @@ impl HeapWriter {
         bytes: u64,
         wait: &mut Wait,
     ) -> Result<()> {
-        if bytes <= self.space.room() {
+        self.reserve_all(values, appender, locks, HeapDemand::in_one_piece(bytes), wait)
+    }
+
+    /// Makes room for several pieces, so that [reserving](Self::reserve) each needs no wait.
+    #[inline]
+    pub fn reserve_all(
+        &mut self,
+        values: &Values,
+        appender: &mut Appender,
+        locks: &Locks,
+        demand: HeapDemand,
+        wait: &mut Wait,
+    ) -> Result<()> {
+        if demand.total <= self.space.room() {
             return Ok(());
         }
-        self.make_room(values, appender, locks, bytes, wait).map_err(|error| values.no_room(error))
+        self.make_room(values, appender, locks, demand, wait).map_err(|error| values.no_room(error))
     }
 
     /// Fails if there is too little memory for a call that will write the rows up to `end_row`,
@@ -171,15 +188,16 @@ impl HeapWriter {
         values: &Values,
         appender: &mut Appender,
         locks: &Locks,
-        bytes: u64,
+        HeapDemand { total: bytes, largest }: HeapDemand,
         wait: &mut Wait,
     ) -> Result<()> {
         let (lanes, lane) = (&*values.lanes, values.lanes.lane(self.lane));
         let is_bounded = lanes.segment().header.max_bytes != 0;
+        let is_queue = lanes.queue().is_some() && !appender.is_loading;
         loop {
             self.free_below = self.free_below.max(appender.free_below(lanes));
             self.space.free_below(self.free_below);
-            if self.space.find_room(bytes) {
+            if self.space.find_room(bytes) || self.space.room_in_pieces(largest) >= bytes {
                 break;
             }
             let oldest = self.space.row_that_frees(1).unwrap_or(u64::MAX);
@@ -189,6 +207,13 @@ impl HeapWriter {
                 if oldest <= self.free_below {
                     continue;
                 }
+            }
+            let reuses = is_queue && !is_gone && lane.heap_bytes() >= QUEUE_HEAP_BYTES;
+            if reuses
+                && !lanes.seems_pinned(self.lane, oldest)
+                && appender.drop_rows_below(lanes, oldest)
+            {
+                continue;
             }
             let refusal = match is_bounded {
                 true => {
@@ -203,7 +228,10 @@ impl HeapWriter {
                     Err(error) => return Err(error),
                 },
             };
-            if !(is_gone || is_bounded && appender.drop_rows_below(lanes, oldest)) {
+            if is_bounded && !is_gone {
+                appender.wait_to_drop(lanes, oldest, wait)?;
+            }
+            if !(is_gone || (is_bounded || is_queue) && appender.drop_rows_below(lanes, oldest)) {
                 return Err(refusal);
             }
             self.free_below = appender.give_up(lanes, locks, oldest, Some(wait))?;
