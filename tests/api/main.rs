@@ -4,6 +4,7 @@ mod cartpole;
 mod format;
 mod jpeg;
 mod model;
+mod queue;
 mod varying;
 mod views;
 mod windows;
