@@ -2,9 +2,9 @@
 
     scripts/loopback python benches/queues/compare.py [--seconds 1] [--without-ray]
 
-A rollout has 2,000 tokens on average, as int32 ids and float32 log-probabilities. Producers send one
-at a time, or 32 in one call. Every lossless queue must deliver just the rows and tokens that were
-sent. Then one producer sends single rows to a consumer that is waiting, to time the delay.
+A rollout has 2,000 tokens on average, as int32 ids and float32 log-probabilities. Producers send
+one at a time, or 32 in one call. Every lossless queue must deliver just the rows and tokens that
+were sent. Then one producer sends single rows to a consumer that is waiting, to time the delay.
 """
 
 import argparse
@@ -14,8 +14,9 @@ import os
 import time
 from pathlib import Path
 
-import contenders
 import numpy as np
+
+import contenders
 from contenders import BATCH, CAPACITY, PRODUCERS
 
 MEAN, CONSUMERS, GROUPS, DELAYS = 2000, (1, 2, 4), (1, BATCH), 2000
@@ -160,7 +161,9 @@ def measure(pool, kind, seconds):
         pool.rate(1 if kind.is_lossy else max(CONSUMERS), seconds / 5, kind.is_lossy)
         # Lossy consumers would each get the same rows.
         rates = [
-            "-" if kind.is_lossy and count > 1 else f"{pool.rate(count, seconds, kind.is_lossy):,.0f}"
+            "-"
+            if kind.is_lossy and count > 1
+            else f"{pool.rate(count, seconds, kind.is_lossy):,.0f}"
             for count in CONSUMERS
         ]
         cells += rates

@@ -181,7 +181,9 @@ class TransferQueue(Peer):
                     client.clear_samples(meta)
                     return [
                         (tokens.numpy(), logprobs.numpy(), (0, len(tokens)))
-                        for tokens, logprobs in zip(*(rows[it].unbind() for it in self.fields), strict=True)
+                        for tokens, logprobs in zip(
+                            *(rows[it].unbind() for it in self.fields), strict=True
+                        )
                     ]
                 time.sleep(0.001)
             return []

@@ -112,8 +112,8 @@ class Prioritized:
 class Fifo:
     """Each item once, oldest first within a lane. `partial` allows short batches.
 
-    The position is the sampler's own. In a queue it is the buffer's, so each item goes to one of all
-    Fifo samplers, and a batch is also short when every live writer is waiting for room.
+    The position is the sampler's own. In a queue it is the buffer's, so each item goes to one of
+    all Fifo samplers, and a batch is also short when every live writer is waiting for room.
     """
 
     _kind: ClassVar[str] = "fifo"

@@ -53,8 +53,12 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._options: dict[str, Any] = options | {"unit": unit, "order": order}
         self._in_passes = isinstance(order, Epochs)
         self._remembers_draws = isinstance(order, Fifo) or options.get("max_uses") is not None
+        # A queue itself gives each item to one worker.
+        self._takes = isinstance(order, Fifo) and self.buffer.queue is not None
+        self._remembers_draws &= not self._takes
         # Bad options fail here, not in a worker.
-        self.buffer.sampler(seed=seed, lanes=self._lanes, **self._options)
+        chosen = None if lanes is None else self._lanes
+        self.buffer.sampler(seed=seed, lanes=chosen, **self._options)
         # A DataLoader starts new workers for each loop, and only shared memory outlives them.
         self._starts = torch.zeros(_MAX_WORKERS, dtype=torch.int64).share_memory_()
         self._sampler_by_pid: dict[int, Any] = {}
@@ -97,7 +101,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if seed is not None:
             stream = np.random.SeedSequence(seed, spawn_key=(worker, earlier))
             seed = int(stream.generate_state(1, np.uint64)[0])
-        return self.buffer.sampler(seed=seed, lanes=lanes, **self._options)
+        return self.buffer.sampler(seed=seed, lanes=None if self._takes else lanes, **self._options)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_sampler_by_pid": {}}

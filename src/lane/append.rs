@@ -89,7 +89,8 @@ impl Appender {
         let (lane, oldest) = (lanes.lane(self.lane), end.saturating_sub(lanes.lane_capacity()));
         let wanted = queue.least_cursor_past(lane, oldest, begins || self.next > self.committed);
         self.wait_for_cursor(lane, wanted, wait)?;
-        self.queue_limit = end.max(queue.unneeded_below(lane).saturating_add(lanes.lane_capacity()));
+        self.queue_limit =
+            end.max(queue.unneeded_below(lane).saturating_add(lanes.lane_capacity()));
         Ok(())
     }
 

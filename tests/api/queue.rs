@@ -19,7 +19,8 @@ fn numbers(batch: &Batch) -> Vec<u64> {
 #[test]
 fn large_batches_get_their_turn_beside_small_ones() -> Result<()> {
     let schema = Schema::table([("x", Field::new([WIDTH], DType::U64))])?;
-    let queue = Buffer::options(&schema, 2000).queue(Transitions::new()).create(Location::Temporary)?;
+    let queue =
+        Buffer::options(&schema, 2000).queue(Transitions::new()).create(Location::Temporary)?;
     assert_eq!(queue.queue(), Some(Transitions::new().into()));
     let is_done = AtomicBool::new(false);
     let (written, mut taken) = std::thread::scope(|scope| {
@@ -34,7 +35,8 @@ fn large_batches_get_their_turn_beside_small_ones() -> Result<()> {
             written
         });
         let small = scope.spawn(|| {
-            let (mut sampler, mut taken) = (queue.sampler().order(Fifo::new()).build().unwrap(), vec![]);
+            let (mut sampler, mut taken) =
+                (queue.sampler().order(Fifo::new()).build().unwrap(), vec![]);
             while !is_done.load(SeqCst) {
                 // Slower than the producer, and yet far faster than a large batch.
                 std::thread::sleep(Duration::from_micros(200));

@@ -147,3 +147,12 @@ def test_workers_over_epochs_wait_for_data_and_for_a_rate_limit():
     buffer.clear()
     with pytest.raises(sr.Timeout, match="eligible"):
         flat(loader(Dataset(buffer, 8, order=sr.Epochs(), timeout=0.05), 2))
+
+
+def test_a_queue_gives_each_item_to_one_worker():
+    queue = sr.create(None, sr.Schema.table({"x": sr.Field((), "int64")}), 200, 2, queue=True)
+    queue.writer().extend({"x": np.arange(100)})
+    dataset = Dataset(queue, 4, order=sr.Fifo())
+    assert flat(loader(dataset, 0), 2) == [*range(8)]
+    drawn = flat(loader(dataset, 2), 6)
+    assert len(set(drawn)) == 24 and min(drawn) >= 8
