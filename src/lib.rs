@@ -33,9 +33,9 @@ pub use formats::{
 pub use host::{Host, with_host};
 pub use lane::RateLimit;
 pub use sample::{
-    Batches, ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Lease, Mix, Normalize, Order,
-    Prioritized, Sampler, SamplerOptions, SamplerState, Sequences, Transitions, Uniform, Unit,
-    Windows,
+    Batches, ClosingRows, Episodes, Epochs, Fifo, Goals, Hindsight, Lease, Mix, MixState,
+    Normalize, Order, Prioritized, Sampler, SamplerOptions, SamplerState, Sequences, Transitions,
+    Uniform, Unit, Windows,
 };
 pub use schema::{Codec, DType, Element, Field, Pad, Schema};
 pub use segment::location::{list_buffers, remove};

@@ -6,6 +6,7 @@ from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__
 from ._errors import (
     AlreadyExists,
+    Closed,
     EpisodeError,
     Error,
     FormatError,
@@ -34,6 +35,7 @@ from ._returns import discounted_returns, gae
 from ._sampler import Sampler
 from ._schema import Field, Schema
 from ._store import Recorder, Snapshotter
+from ._weights import Weights
 
 # The native module imports none of our Python modules. This is all that it calls.
 _core.set_callbacks(
@@ -62,6 +64,7 @@ __all__ = [
     "AlreadyExists",
     "Batch",
     "Buffer",
+    "Closed",
     "EpisodeError",
     "Episodes",
     "Epochs",
@@ -89,6 +92,7 @@ __all__ = [
     "Transitions",
     "Uniform",
     "VectorWriter",
+    "Weights",
     "Windows",
     "Writer",
     "__version__",

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from . import _core
+from . import _core, _exits
 from ._batch import Batch
 from ._errors import Closed, SchemaError
+from ._metadata import Metadata, as_json
 from ._options import Episodes, Hindsight, Order, RateLimit, Sequences, Transitions, Uniform, Unit
 from ._sampler import Sampler
 from ._schema import Schema, _codecs
@@ -34,6 +35,9 @@ class Buffer:
 
     It pickles as a handle, under fork and spawn alike; to keep the rows, `save` them.
     """
+
+    #: Closes an owned buffer, which the exit of the process would otherwise do.
+    _close_owned: Callable[[], None] | None = None
 
     def __init__(self, native: _core.Buffer) -> None:
         self._open: _core.Buffer | None = native
@@ -94,6 +98,12 @@ class Buffer:
     def steps_written(self) -> int:
         """All steps ever, those before a snapshot that it came from too."""
         return self._native.steps_written()
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """That of the snapshot that it was loaded or restored from, or else an empty dict."""
+        metadata: dict[str, Any] = json.loads(self._native.metadata() or "{}")
+        return metadata
 
     @property
     def _lineage(self) -> int:
@@ -276,15 +286,22 @@ class Buffer:
         self._native.flush()
 
     def save(
-        self, path: Name, *, compression: str | None = None, max_stall: float | None = 10
+        self,
+        path: Name,
+        metadata: Metadata | None = None,
+        *,
+        compression: str | None = None,
+        max_stall: float | None = 10,
     ) -> None:
         """Write a snapshot, which `load` turns back into an equal buffer and h5py can read.
 
         Collectors go on meanwhile: it gives up with Timeout rather than stop one for more than
         `max_stall` seconds. `path` is replaced atomically. `compression` is "gzip", or "gzip:1" to
-        "gzip:9".
+        "gzip:9". `metadata` is a dict that JSON can hold, or a function that gives one, and becomes
+        the `metadata` of a buffer that is made from the snapshot.
         """
-        _core.save(self._native, os.path.expanduser(path), _saving(compression, max_stall))
+        text = None if metadata is None else as_json(metadata)
+        _core.save(self._native, os.path.expanduser(path), _saving(compression, max_stall), text)
 
     def load(
         self,
@@ -313,11 +330,13 @@ class Buffer:
     def close(self) -> None:
         """Let go of the buffer, and flush it if it is on a disk.
 
-        Its writers and samplers go on, and nothing is removed.
+        Its writers and samplers go on, and nothing is removed. But in the creator of an owned
+        buffer, it ends the buffer for everyone.
         """
         native, self._open, self._sampler = self._open, None, None
         if native is not None:
-            native.close()
+            (self._close_owned or native.close)()
+            self._close_owned = None
 
     def __enter__(self) -> Buffer:
         return self
@@ -376,6 +395,7 @@ def create(
     lanes: int = 1,
     *,
     exist_ok: bool = False,
+    owned: bool = False,
     restore: Name | None = None,
     mode: int = 0o600,
     max_bytes: int | None = None,
@@ -389,6 +409,9 @@ def create(
     attach; a missing or empty folder is no error. With both, a buffer that exists is refused if it
     is another run's, or older than the snapshot. `mode` is the file's permissions.
 
+    An `owned` buffer ends when this process closes it, exits or is killed. Its name then goes, and
+    writes and waits raise Closed in every process, within a second. Its steps can still be read.
+
     Compressed and varying values take memory as they come. `max_bytes` bounds `nbytes` and reserves
     that much now; a lane that has used its share drops its oldest steps.
 
@@ -400,11 +423,22 @@ def create(
     if not isinstance(schema, Schema):
         raise SchemaError(f"the schema must be a stepring.Schema, not {type(schema).__name__}")
     saved = None if restore is None else os.path.expanduser(restore)
-    return Buffer(
-        _core.Buffer.create(
-            name, schema._json, capacity, lanes, bool(exist_ok), mode, saved, max_bytes, queue
-        )
+    native = _core.Buffer.create(
+        name,
+        schema._json,
+        capacity,
+        lanes,
+        bool(exist_ok),
+        mode,
+        saved,
+        max_bytes,
+        bool(owned),
+        queue,
     )
+    buffer = Buffer(native)
+    if owned:
+        buffer._close_owned = _exits.close_at_exit(native.close)
+    return buffer
 
 
 def attach(name: Name, *, timeout: float | None = 0, any_owner: bool = False) -> Buffer:

@@ -41,6 +41,10 @@ class FormatError(Error, ValueError):
     """A file is damaged, or is not of the kind expected."""
 
 
+class Closed(Error, ValueError):
+    """The object was closed, ended with its creator, or belongs to the parent of this fork."""
+
+
 class Timeout(Error, TimeoutError):
     """A wait ran out of time."""
 
@@ -55,10 +59,6 @@ class Gone(Error, KeyError):
     """The buffer does not hold a step of that id."""
 
     __str__ = Error.__str__
-
-
-class Closed(Error, ValueError):
-    """The object was closed, or belongs to the process that this one was forked from."""
 
 
 class SystemFailure(Error, OSError):

@@ -47,6 +47,12 @@ def final_obs(info: Any, row: int | None = None, varying: Collection[str] = ()) 
     return None
 
 
+def ended(terminated: Any, truncated: Any) -> Mask:
+    """Which of a vector env's episodes have ended."""
+    flags: Mask = np.logical_or(_arrays.to_numpy(terminated), _arrays.to_numpy(truncated))
+    return flags.ravel()
+
+
 def own_info(info: Any) -> Any:
     """The info of an episode's last step. An env that has reset itself keeps it in `final_info`."""
     own = members(member(info, "final_info"))

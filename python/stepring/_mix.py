@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from . import _core
 from ._batch import Batch
 from ._batches import Transform, iterate
 from ._errors import SchemaError
-from ._sampler import Sampler
+from ._sampler import Sampler, _state_json
 
 
 class Mix:
@@ -76,6 +77,15 @@ class Mix:
     def update_priorities(self, ids: Any, values: Any, source: Any) -> int:
         """Give each item's priority to the sampler that `source` names, or none if one is bad."""
         return self._native.update_priorities(ids, values, source)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The samplers' states, the weights and what rounding owes, as plain data."""
+        state: dict[str, Any] = json.loads(self._native.state())
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the `state_dict` of a like mix. If a sampler refuses, nothing changes."""
+        self._native.set_state(_state_json(state, "mix"))
 
     def __reduce__(self) -> Any:
         raise TypeError("a mix cannot be pickled: pass its buffers, and make the samplers there")

@@ -134,12 +134,14 @@ class RateLimit:
 
     It holds over all processes, from a sampler's first batch until the last such sampler is gone.
     Writers wait when they are ahead. A sampler that is ahead has too little data, unless no
-    writer is alive.
+    writer is alive. With `writers_wait=False`, as for a robot, only samplers are held back.
     """
 
     _kind: ClassVar[str] = "rate_limit"
     samples_per_insert: float
     tolerance: float
+    _: KW_ONLY
+    writers_wait: bool = True
 
 
 @dataclass(frozen=True)

@@ -58,12 +58,12 @@ def _holds(field: Field, shape: tuple[Any, ...]) -> bool:
 class ExtrasReader:
     """Gets a step's extras from its info: by the caller's function, or by the schema's keys.
 
-    The wrapper writes its `own` extras itself.
+    `fields` are the extras of a schema, of which the wrapper writes its `own` itself.
     """
 
     def __init__(
         self,
-        schema: Schema,
+        fields: Mapping[str, Any],
         function: Extras | None,
         defaults: Mapping[str, Any] | None,
         own: Collection[str] = (),
@@ -71,8 +71,8 @@ class ExtrasReader:
         if function is not None and not callable(function):
             raise SchemaError("extras must be a function from a step's info to a dict of values")
         self._function = function
-        self._top_keys = [key for key in schema.extras if key not in own]
-        fields = _shapes(schema.extras, self._top_keys)
+        self._top_keys = [key for key in fields if key not in own]
+        fields = _shapes(fields, self._top_keys)
         self._paths = {key: key.split("/") for key in fields}
         self._defaults = {
             key: np.zeros(field.shape, field.dtype)
@@ -114,7 +114,7 @@ class ExtrasReader:
         is_step = writer._stepping()
         if not is_step.any():
             return None
-        ended = np.logical_or(_arrays.to_numpy(terminated), _arrays.to_numpy(truncated)).ravel()
+        ended = _infos.ended(terminated, truncated)
         if ended.any():
             infos = _infos.own_infos(infos, ended, None if self._function else self._top_keys)
         if self._function is not None:
@@ -122,6 +122,10 @@ class ExtrasReader:
             if not self._has_defaults:
                 return extras
             infos = extras
+        return self.columns(infos, is_step)
+
+    def columns(self, infos: Any, is_step: _infos.Mask) -> dict[str, Any]:
+        """Each key's values in a vector env's infos. Only the rows of `is_step` need be right."""
         columns = {}
         for key, path in self._paths.items():
             values, given = _infos.column(infos, path, len(is_step))

@@ -119,11 +119,7 @@ class Sampler:
 
         A position is refused in a buffer that holds other rows than those it was taken in.
         """
-        try:
-            text = json.dumps(dict(state))
-        except (TypeError, ValueError) as error:
-            raise SchemaError(f"this is no state_dict of a sampler: {error}") from None
-        self._native.set_state(text)
+        self._native.set_state(_state_json(state, "sampler"))
 
     def _supply(self) -> tuple[int, float, float | None]:
         return self._native.supply()
@@ -136,3 +132,10 @@ class Sampler:
 
 
 Sampler.__module__ = "stepring"
+
+
+def _state_json(state: Mapping[str, Any], noun: str) -> str:
+    try:
+        return json.dumps(dict(state))
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"this is no state_dict of a {noun}: {error}") from None

@@ -207,6 +207,7 @@ class Schema:
         compression: Compression | Mapping[str, Any] | None = None,
         join_axis: int | None = None,
         max_length: int | None = None,
+        obs_info: Mapping[str, Fields] | None = None,
     ) -> Schema:
         """Read the spaces of a Gymnasium environment, single or vector.
 
@@ -219,10 +220,14 @@ class Schema:
         are coded losslessly.
 
         A Text space is text. With `max_length`, a Sequence space varies in length up to so much.
+
+        `obs_info` adds keys to the observation, which the recording wrappers fill from the env's
+        info. An observation that is one array then lies under the key `observation`.
         """
         obs = _space_fields(_space_of(env, "observation_space"), "obs", max_length)
+        obs = obs if stack is None else _unstack(obs, stack, pad, join_axis, "obs")
         return cls(
-            obs if stack is None else _unstack(obs, stack, pad, join_axis, "obs"),
+            _with_info(obs, obs_info),
             _space_fields(_space_of(env, "action_space"), "action", max_length),
             _SCALAR_REWARD if reward is None else reward,
             extras,
@@ -398,6 +403,16 @@ def _space_fields(space: Any, path: str, max_length: int | None = None) -> Any:
             "pad it with a wrapper, or declare the Fields yourself"
         )
     return Field(space.shape, space.dtype)
+
+
+def _with_info(obs: Any, obs_info: Mapping[str, Fields] | None) -> Any:
+    """The fields of an env's observation, and beside them those that come from its info."""
+    if obs_info is None or not _top_level(obs_info, "obs_info"):
+        return obs
+    own = {"observation": obs} if isinstance(obs, Field) else obs
+    if clashes := sorted(own.keys() & obs_info.keys()):
+        raise SchemaError(f"the observation has {clashes} already: leave them out of obs_info")
+    return {**own, **obs_info}
 
 
 def _sequence_field(entry_space: Any, path: str, max_length: int | None) -> Field:

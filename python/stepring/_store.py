@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import functools
 import os
+import threading
 from pathlib import Path
 from typing import TypeVar
 
-from . import _core
+from . import _core, _exits
 from ._buffer import Buffer, Name, _saving
+from ._metadata import Metadata, as_json
 
 _Self = TypeVar("_Self", bound="_Background")
 
@@ -19,10 +23,12 @@ class _Background:
     def __init__(self, folder: Name) -> None:
         self._folder = Path(folder).expanduser().absolute()
         self._pid: int | None = None
+        self._closing = threading.RLock()
 
     def _started(self) -> None:
         self._pid = os.getpid()
         atexit.register(self.close)
+        _exits.closers.append(self.close)
 
     def _finish(self) -> None:
         raise NotImplementedError
@@ -34,10 +40,16 @@ class _Background:
 
     def close(self) -> None:
         """Stop, write a last file, and raise if that fails. It does nothing in a forked child."""
-        if self._pid == os.getpid():
-            self._pid = None
-            atexit.unregister(self.close)
-            self._finish()
+        if self.close not in _exits.closers:
+            return
+        with _exits.sigterm.deferred(), self._closing:
+            if self._pid == os.getpid():
+                self._pid = None
+                atexit.unregister(self.close)
+                try:
+                    self._finish()
+                finally:
+                    _exits.closers.remove(self.close)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -57,6 +69,12 @@ class Snapshotter(_Background):
     warns and tries again next time. Leaving the `with` block takes a last one, and raises if that
     fails. It refuses a folder whose newest snapshot is another run's, or is ahead of this buffer.
     The other options are those of `Buffer.save`.
+
+    A `metadata` function is called before each snapshot, in the thread that takes it. If it fails,
+    a periodic or last snapshot is taken with the last good metadata, whose own snapshot is kept.
+
+    While the main thread is in the `with` block, SIGTERM raises SystemExit(143) there, and so takes
+    the last snapshot. A program that has a handler of its own keeps it.
     """
 
     def __init__(
@@ -67,15 +85,42 @@ class Snapshotter(_Background):
         every_seconds: float | None = None,
         every_steps: int | None = None,
         keep: int = 3,
+        metadata: Metadata | None = None,
         compression: str | None = None,
         max_stall: float | None = 10,
     ) -> None:
         super().__init__(folder)
         saving = _saving(compression, max_stall)
+        if metadata is None:
+            get_json = None
+        elif callable(metadata):
+            get_json = functools.partial(as_json, metadata)
+        else:
+            get_json = functools.partial(str, _core.check_metadata(as_json(metadata)))
         self._native = _core.Snapshotter(
-            buffer._native, self._folder, every_seconds, every_steps, keep, saving
+            buffer._native, self._folder, every_seconds, every_steps, keep, saving, get_json
         )
         self._started()
+
+    def save_now(self) -> Path:
+        """Take a snapshot in this thread, and return its path. If the metadata fails, take none."""
+        with self.uninterrupted():
+            return self._native.save_now()
+
+    def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
+        """A `with` block that SIGTERM waits for, so that the last snapshot sees no half update."""
+        return _exits.sigterm.deferred()
+
+    def __enter__(self) -> Snapshotter:
+        _exits.sigterm.enter(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self.uninterrupted():
+            try:
+                self.close()
+            finally:
+                _exits.sigterm.leave(self)
 
     def _finish(self) -> None:
         self._native.finish()

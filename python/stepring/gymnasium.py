@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from . import _infos
 from ._errors import SchemaError
 from ._extras import require
+from ._info_obs import InfoObs, key_list, other_defaults
 from ._recording import ANY_LENGTH, BufferOrName, Extras, ExtrasReader, check_fit, opened
-from ._rows import copied
-from ._schema import Schema
+from ._rows import copied, member
+from ._schema import Field, Schema
 
 if TYPE_CHECKING:
     import gymnasium
@@ -19,14 +23,29 @@ else:
 __all__ = ["Record", "RecordVector"]
 
 
-def _check(env: Any, kind: type, schema: Schema) -> None:
+def _checked(env: Any, kind: type, schema: Schema, obs_info: list[str], defaults: Any) -> InfoObs:
+    """Refuse an env that does not fit the schema, and give what completes its observations."""
     if not isinstance(env, kind):
         raise SchemaError(
             f"{type(env).__name__} is no {kind.__name__}: wrap a single Gymnasium environment "
             "in Record, and a vector one in RecordVector"
         )
     spaces = Schema.from_env(env, max_length=ANY_LENGTH)
-    check_fit(schema, {"obs": spaces.obs, "action": spaces.action}, "Schema.from_env(env)")
+    obs = InfoObs(obs_info, schema.obs, spaces.obs, defaults)
+    remedy = "Schema.from_env(env), and give it and this wrapper the same obs_info"
+    check_fit(schema, {"obs": obs.fields, "action": spaces.action}, remedy)
+    return obs
+
+
+def _actions_taken(fields: Any, chosen: Any, infos: Any, path: list[str], rows: int) -> Any:
+    """A vector env's actions, replaced for each env whose info has one at `path`."""
+    if not isinstance(fields, Field):
+        return {
+            key: _actions_taken(inner, member(chosen, key), infos, [*path, key], rows)
+            for key, inner in fields.items()
+        }
+    taken, given = _infos.column(infos, path, rows)
+    return _infos.replaced(chosen, taken, given) if given.any() else chosen
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
@@ -35,6 +54,10 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstr
     The schema's extras come from `extras(info)` or, without that function, from the same keys of
     `info`. `defaults` has the values to store for those that a step lacks. `timeout` bounds the
     waits for the buffer, for a lane and for readers.
+
+    `obs_info` names the keys of `info` that are stored as part of the observation that they came
+    with, as `Schema.from_env` has declared them. Where a step's `info` has `action_key`, that is
+    stored as the action: the one that an intervention really took.
     """
 
     def __init__(
@@ -45,15 +68,23 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstr
         lane: int | None = None,
         extras: Extras | None = None,
         defaults: Mapping[str, Any] | None = None,
+        obs_info: Iterable[str] = (),
+        action_key: str | None = None,
         timeout: float | None = None,
     ) -> None:
         # An env that is made from this one's spec cannot share its lane, and takes a free one.
         options = {"buffer": buffer, "extras": extras, "defaults": defaults, "timeout": timeout}
-        gymnasium.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
+        obs_info = key_list(obs_info)
+        gymnasium.utils.RecordConstructorArgs.__init__(
+            self, _disable_deepcopy=True, obs_info=obs_info, action_key=action_key, **options
+        )
         buffer = opened(buffer, timeout)
-        _check(env, gymnasium.Env, buffer.schema)
+        joiner = _checked(env, gymnasium.Env, buffer.schema, obs_info, defaults)
         super().__init__(env)
-        self._extras = ExtrasReader(buffer.schema, extras, defaults)
+        self._obs, self._action_key = joiner, action_key
+        self._extras = ExtrasReader(
+            buffer.schema.extras, extras, other_defaults(defaults, obs_info)
+        )
         self._writer = buffer.writer(lane, timeout=timeout)
         self._autoresets = self._is_resetting = False
         while isinstance(env, gymnasium.Wrapper):
@@ -71,7 +102,9 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstr
         """Reset the environment, and start an episode."""
         obs, info = self.env.reset(seed=seed, options=options)
         self._is_resetting = False
-        self._writer.reset(obs)
+        # If the info is refused, no step may follow the old episode's.
+        self._writer._cut()
+        self._writer.reset(self._obs.joined(obs, info))
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -83,14 +116,22 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstr
             ended, was_resetting = terminated or truncated, self._is_resetting
             self._is_resetting = self._autoresets and ended
             if was_resetting:
-                self._writer.reset(obs)
-            else:
-                self._writer.step(chosen, *result, extras=self._extras.of_step(info, ended))
+                self._writer.reset(self._obs.joined(obs, info))
+                return result
+            if self._action_key is not None:
+                taken = member(_infos.own_info(info) if ended else info, self._action_key)
+                chosen = chosen if taken is None else taken
+            extras = self._extras.of_step(info, ended)
+            self._writer.step(chosen, *self._obs.outcome(*result), extras=extras)
         except BaseException:
             # The env has moved on, so its next step does not follow the last one written.
             self._writer._cut()
             raise
         return result
+
+    def end(self, *, terminated: bool = False) -> None:
+        """End the episode after its last step, as `Writer.end` does. Reset before the next step."""
+        self._writer.end(terminated=terminated)
 
     def close(self) -> None:
         """Free the lane, and close the environment."""
@@ -113,12 +154,18 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         autoreset: Any = None,
         extras: Extras | None = None,
         defaults: Mapping[str, Any] | None = None,
+        obs_info: Iterable[str] = (),
+        action_key: str | None = None,
         timeout: float | None = None,
     ) -> None:
         buffer = opened(buffer, timeout)
-        _check(env, gymnasium.vector.VectorEnv, buffer.schema)
+        obs_info = key_list(obs_info)
+        joiner = _checked(env, gymnasium.vector.VectorEnv, buffer.schema, obs_info, defaults)
         super().__init__(env)
-        self._extras = ExtrasReader(buffer.schema, extras, defaults)
+        self._obs, self._action_key, self._action = joiner, action_key, buffer.schema.action
+        self._extras = ExtrasReader(
+            buffer.schema.extras, extras, other_defaults(defaults, obs_info)
+        )
         self._writer = buffer.vector_writer(env, autoreset=autoreset, timeout=timeout)
 
     @property
@@ -133,7 +180,13 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         # Gymnasium takes the mask out of the options.
         mask = None if options is None else options.get("reset_mask")
         obs, info = self.env.reset(seed=seed, options=options)
-        self._writer.reset(obs, envs=mask)
+        try:
+            needed = np.ones(self.num_envs, bool) if mask is None else np.asarray(mask, bool)
+            joined = self._obs.all_joined(obs, info, needed)
+        except BaseException:
+            self._writer._cut()
+            raise
+        self._writer.reset(joined, envs=mask)
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -143,11 +196,18 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         try:
             _, _, terminated, truncated, infos = result
             extras = self._extras.of_steps(infos, terminated, truncated, self._writer)
-            self._writer.step(chosen, *result, extras=extras)
+            if (key := self._action_key) is not None:
+                own = _infos.own_infos(infos, _infos.ended(terminated, truncated), [key])
+                chosen = _actions_taken(self._action, chosen, own, [key], self.num_envs)
+            self._writer.step(chosen, *self._obs.outcomes(*result), extras=extras)
         except BaseException:
             self._writer._cut()
             raise
         return result
+
+    def end(self, *, terminated: bool = False, envs: Any = None) -> None:
+        """End episodes after their last steps, as `VectorWriter.end` does. Reset them next."""
+        self._writer.end(terminated=terminated, envs=envs)
 
     def close(self, **kwargs: Any) -> None:
         """Free the lanes, and close the environments."""

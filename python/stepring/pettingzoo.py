@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ._errors import SchemaError
 from ._extras import require
+from ._info_obs import InfoObs, key_list, other_defaults
 from ._infos import final_obs, own_info
 from ._recording import ANY_LENGTH, BufferOrName, Extras, ExtrasReader, check_fit, opened
-from ._rows import copied
-from ._schema import Field, Fields, Schema, _space_fields
+from ._rows import copied, member
+from ._schema import Field, Fields, Schema, _space_fields, _with_info
 
 if TYPE_CHECKING:
     import pettingzoo
@@ -28,9 +28,6 @@ __all__ = ["RecordParallel", "RecordTurns", "agent_schema", "joint_schema"]
 
 _AGENT_FLAGS = ("active", "agent_terminated", "agent_truncated")
 
-# Makes the reader of a schema's extras, but for those that the wrapper writes.
-_Readers = Callable[..., ExtrasReader]
-
 
 def joint_schema(
     env: Any,
@@ -38,15 +35,16 @@ def joint_schema(
     state: bool = False,
     extras: Mapping[str, Fields] | None = None,
     max_length: int | None = None,
+    obs_info: Mapping[str, Fields] | None = None,
 ) -> Schema:
     """The schema in which a step holds every agent of a parallel env.
 
     `obs`, `action`, `reward` and the flags `active`, `agent_terminated` and `agent_truncated` each
-    have a key for every agent. With `state`, `obs["state"]` is `env.state()`. `max_length` is
-    for Sequence spaces, as in `Schema.from_env`.
+    have a key for every agent. With `state`, `obs["state"]` is `env.state()`. `max_length` and
+    `obs_info`, which goes into each agent's observation, are as in `Schema.from_env`.
     """
     agents = {str(agent): _agent_fields(env, agent, max_length) for agent in _agents(env)}
-    obs = {key: fields["obs"] for key, fields in agents.items()}
+    obs = {key: _with_info(fields["obs"], obs_info) for key, fields in agents.items()}
     if state:
         if "state" in obs or not hasattr(env, "state_space"):
             raise SchemaError("state=True needs an env with a state_space, and no agent so named")
@@ -62,11 +60,12 @@ def agent_schema(
     *,
     extras: Mapping[str, Fields] | None = None,
     max_length: int | None = None,
+    obs_info: Mapping[str, Fields] | None = None,
 ) -> Schema:
     """The schema in which a step is one agent's: that of `agent`, or the one that all share.
 
-    The extra `agent` is the agent's place in `env.possible_agents`. `max_length` is for Sequence
-    spaces, as in `Schema.from_env`.
+    The extra `agent` is the agent's place in `env.possible_agents`. `max_length` and `obs_info` are
+    as in `Schema.from_env`.
     """
     agents = _agents(env)
     if agent is not None and agent not in agents:
@@ -79,6 +78,7 @@ def agent_schema(
                 f"{first!r} and {other!r} have different spaces: give each agent a buffer of its "
                 "own, with agent_schema(env, agent)"
             )
+    fields["obs"] = _with_info(fields["obs"], obs_info)
     return Schema(**fields, extras=_with({"agent": Field((), "int64")}, extras))
 
 
@@ -111,6 +111,21 @@ def _zeros(fields: Any) -> Any:
     return {key: _zeros(member) for key, member in fields.items()}
 
 
+class _Readers:
+    """Makes what reads the infos, from a wrapper's options."""
+
+    def __init__(self, extras: Extras | None, defaults: Any, obs_info: Iterable[str]) -> None:
+        self._extras, self._defaults, self._keys = extras, defaults, key_list(obs_info)
+
+    def extras(self, schema: Schema, own: Any) -> ExtrasReader:
+        """For a schema's extras, but for those that the wrapper writes."""
+        defaults = other_defaults(self._defaults, self._keys)
+        return ExtrasReader(schema.extras, self._extras, defaults, own)
+
+    def obs(self, stored: Any, own: Any) -> InfoObs:
+        return InfoObs(self._keys, stored, own, self._defaults)
+
+
 class _ByAgent:
     """A lane for each agent, in which its steps look like those of a single-agent env."""
 
@@ -122,17 +137,19 @@ class _ByAgent:
             raise SchemaError(f"the env has no agents {unknown}: choose among {agents}")
         buffers = {agent: opened(buffer, timeout) for agent, buffer in buffers.items()}
         users = Counter(map(_identity, buffers.values()))
-        self.writers, self._extras, self._numbers = {}, {}, {}
+        self.writers, self._extras, self._numbers, self._obs = {}, {}, {}, {}
         with contextlib.ExitStack() as claimed:
             for agent, buffer in buffers.items():
-                schema = buffer.schema
-                check_fit(schema, _agent_fields(env, agent, ANY_LENGTH), "agent_schema(env, agent)")
+                schema, needed = buffer.schema, _agent_fields(env, agent, ANY_LENGTH)
+                self._obs[agent] = readers.obs(schema.obs, needed["obs"])
+                needed["obs"] = self._obs[agent].fields
+                check_fit(schema, needed, "agent_schema(env, agent)")
                 if (sharing := users[_identity(buffer)]) > buffer.lanes:
                     raise SchemaError(
                         f"{sharing} agents need a lane each, and their buffer has {buffer.lanes}: "
                         "create it with more lanes"
                     )
-                self._extras[agent] = readers(schema, own=["agent"])
+                self._extras[agent] = readers.extras(schema, own=["agent"])
                 self._numbers[agent] = (
                     {"agent": agents.index(agent)} if "agent" in schema.extras else {}
                 )
@@ -143,10 +160,10 @@ class _ByAgent:
     def restart(self) -> None:
         self._open.clear()
 
-    def begin(self, agent: Any, obs: Any) -> None:
+    def begin(self, agent: Any, obs: Any, info: Any) -> None:
         """Start the agent's episode, unless it has one or is not recorded."""
         if agent in self.writers and agent not in self._open and obs is not None:
-            self.writers[agent].reset(obs)
+            self.writers[agent].reset(self._obs[agent].joined(obs, info))
             self._open.add(agent)
 
     def write(self, agent: Any, action: Any, *outcome: Any) -> None:
@@ -156,14 +173,14 @@ class _ByAgent:
             self._open.remove(agent)
             ended = outcome[2] or outcome[3]
             extras = {**self._extras[agent].of_step(outcome[4], ended), **self._numbers[agent]}
-            self.writers[agent].step(action, *outcome, extras=extras)
+            self.writers[agent].step(action, *self._obs[agent].outcome(*outcome), extras=extras)
             if not ended:
                 self._open.add(agent)
 
-    def reset(self, obs: Mapping[Any, Any], agents: list[Any]) -> None:
+    def reset(self, obs: Mapping[Any, Any], infos: Mapping[Any, Any], agents: list[Any]) -> None:
         self.restart()
         for agent in agents:
-            self.begin(agent, obs.get(agent))
+            self.begin(agent, obs.get(agent), infos.get(agent))
 
     def step(self, acted: list[Any], actions: Any, result: Any, agents: list[Any]) -> None:
         obs, rewards, terminations, truncations, infos = result
@@ -180,7 +197,7 @@ class _ByAgent:
             self.restart()
             raise
         for agent in agents:
-            self.begin(agent, obs.get(agent))
+            self.begin(agent, obs.get(agent), infos.get(agent))
 
 
 def _identity(buffer: Any) -> Any:
@@ -196,9 +213,14 @@ class _Jointly:
         obs = buffer.schema.obs
         self._has_state = isinstance(obs, dict) and "state" in obs.keys() - self._keys.values()
         needed = joint_schema(env, state=self._has_state, max_length=ANY_LENGTH).fields
+        self._obs = {
+            agent: readers.obs(member(obs, key), needed["obs"][key])
+            for agent, key in self._keys.items()
+        }
+        needed["obs"] |= {key: self._obs[agent].fields for agent, key in self._keys.items()}
         check_fit(buffer.schema, needed, "joint_schema(env), or give a dict of buffers by agent")
         self._absent = _zeros(needed)
-        self._extras = readers(buffer.schema, own=_AGENT_FLAGS)
+        self._extras = readers.extras(buffer.schema, own=_AGENT_FLAGS)
         self._writer = buffer.writer(timeout=timeout)
         self._ended: dict[str, dict[Any, Any]] = {}
         self.writers = dict.fromkeys(self._keys, self._writer)
@@ -211,9 +233,17 @@ class _Jointly:
         state = {"state": self._env.state()} if part == "obs" and self._has_state else {}
         return {**self._absent[part], **given, **state}
 
-    def reset(self, obs: Mapping[Any, Any], agents: list[Any]) -> None:
+    def reset(self, obs: Mapping[Any, Any], infos: Mapping[Any, Any], agents: list[Any]) -> None:
         self._ended = {"agent_terminated": {}, "agent_truncated": {}}
-        self._writer.reset(self._filled("obs", obs))
+        self._writer._cut()
+        self._writer.reset(self._filled("obs", self._joined(obs, infos, finals=())))
+
+    def _joined(self, obs: Any, infos: Any, finals: Any) -> dict[Any, Any]:
+        """The observations with their infos' values. `finals` has the agents with a final one."""
+        return {
+            agent: joiner.joined(obs.get(agent), infos.get(agent), ended=agent in finals)
+            for agent, joiner in self._obs.items()
+        }
 
     def step(self, acted: list[Any], actions: Any, result: Any, agents: list[Any]) -> None:
         try:
@@ -230,7 +260,7 @@ class _Jointly:
         finals = {agent: last for agent, last in finals.items() if last is not None}
         has_restarted = bool(agents and finals) and ended == acted
         is_over = has_restarted or not agents
-        seen = finals if has_restarted else {**obs, **finals}
+        seen = self._joined(finals if has_restarted else {**obs, **finals}, infos, finals)
         unseen = [agent for agent in acted if seen.get(agent) is None]
         # Zeros stand in for a terminated agent's last observation, as no learner bootstraps there.
         is_unknown = is_over and (unseen == acted or not all(map(terminations.get, unseen)))
@@ -254,11 +284,7 @@ class _Jointly:
             },
         )
         if has_restarted:
-            self.reset(obs, agents)
-
-
-def _readers(extras: Extras | None, defaults: Mapping[str, Any] | None) -> _Readers:
-    return functools.partial(ExtrasReader, function=extras, defaults=defaults)
+            self.reset(obs, result[4], agents)
 
 
 def _check_kind(env: Any, kind: type) -> None:
@@ -277,7 +303,8 @@ class RecordParallel(wrappers.BaseParallelWrapper):  # type: ignore[misc]
 
     Further extras come from `extras(info)` or, without that function, from the same keys of `info`:
     the dict of all infos for a joint step, and otherwise the agent's own. `defaults` has the values
-    to store for those that a step lacks.
+    to store for those that a step lacks. `obs_info` names the keys of each agent's info that are
+    stored as part of its observation, as the schema has declared them.
     """
 
     def __init__(
@@ -287,12 +314,13 @@ class RecordParallel(wrappers.BaseParallelWrapper):  # type: ignore[misc]
         *,
         extras: Extras | None = None,
         defaults: Mapping[str, Any] | None = None,
+        obs_info: Iterable[str] = (),
         timeout: float | None = None,
     ) -> None:
         _check_kind(env, pettingzoo.ParallelEnv)
         super().__init__(env)
         kind = _ByAgent if isinstance(buffer, Mapping) else _Jointly
-        self._recorder = kind(env, buffer, _readers(extras, defaults), timeout)
+        self._recorder = kind(env, buffer, _Readers(extras, defaults, obs_info), timeout)
 
     @property
     def lanes(self) -> dict[Any, int]:
@@ -302,7 +330,7 @@ class RecordParallel(wrappers.BaseParallelWrapper):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Reset the environment, and start the episodes."""
         result = self.env.reset(seed=seed, options=options)
-        self._recorder.reset(result[0], self.env.agents)
+        self._recorder.reset(result[0], result[1], self.env.agents)
         return result
 
     def step(self, actions: dict[Any, Any]) -> Any:
@@ -324,7 +352,7 @@ class RecordTurns(wrappers.BaseWrapper):  # type: ignore[misc]
 
     A player's step runs from its move to its next turn, or to the end of the game: `next_obs` is
     what it sees then, and `reward` all that it got meanwhile. `buffer` is one Buffer or name of
-    `agent_schema`, or a dict of them for the players to record. Extras are as in `RecordParallel`.
+    `agent_schema`, or a dict of them for the players to record. The options are `RecordParallel`'s.
     """
 
     def __init__(
@@ -334,11 +362,12 @@ class RecordTurns(wrappers.BaseWrapper):  # type: ignore[misc]
         *,
         extras: Extras | None = None,
         defaults: Mapping[str, Any] | None = None,
+        obs_info: Iterable[str] = (),
         timeout: float | None = None,
     ) -> None:
         _check_kind(env, pettingzoo.AECEnv)
         super().__init__(env)
-        self._recorder = _ByAgent(env, buffer, _readers(extras, defaults), timeout)
+        self._recorder = _ByAgent(env, buffer, _Readers(extras, defaults, obs_info), timeout)
         # The moves whose outcome is yet to come.
         self._moves: dict[Any, Any] = {}
 
@@ -381,7 +410,7 @@ class RecordTurns(wrappers.BaseWrapper):  # type: ignore[misc]
             if agent in self._moves:
                 self._recorder.write(agent, self._moves.pop(agent), obs, *outcome)
             if not self._is_over(agent):
-                self._recorder.begin(agent, obs)
+                self._recorder.begin(agent, obs, outcome[3])
 
     def _play_out(self) -> None:
         """Take the empty last turns, which many loops skip. Only in them do players see the end."""

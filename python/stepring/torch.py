@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,13 @@ else:
 __all__ = ["Dataset"]
 
 _MAX_WORKERS = 1024
+_STATE_REMEDY = "use num_workers=0, or torchdata's StatefulDataLoader and its state_dict"
+
+
+def _place() -> tuple[int, int]:
+    """This worker's number, and how many there are."""
+    info = torch.utils.data.get_worker_info()
+    return (0, 1) if info is None else (info.id, info.num_workers)
 
 
 class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
@@ -62,12 +69,57 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         # A DataLoader starts new workers for each loop, and only shared memory outlives them.
         self._starts = torch.zeros(_MAX_WORKERS, dtype=torch.int64).share_memory_()
         self._sampler_by_pid: dict[int, Any] = {}
+        # The pass of the loop that is running, and of one that a loaded state has yet to finish.
+        self._loop_epoch: int | None = None
+        self._resumed_epoch: int | None = None
+        self._loaded_in: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """This process's position, as plain data, for a restart.
+
+        Workers each have their own, which torchdata's `StatefulDataLoader` collects.
+        """
+        (worker, workers), sampler = _place(), self._sampler_by_pid.get(os.getpid())
+        if sampler is None and torch.utils.data.get_worker_info() is None and self._starts.any():
+            raise Error(f"the Dataset's position is in its workers: {_STATE_REMEDY}")
+        return {
+            "worker": [worker, workers],
+            "starts": int(self._starts[worker]),
+            "loop_epoch": self._loop_epoch,
+            "sampler": None if sampler is None else sampler.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next loop go on from a `state_dict`, as a sampler does."""
+        worker, workers = _place()
+        try:
+            place, starts = list(state["worker"]), operator.index(state["starts"])
+            loop_epoch, sampler_state = state["loop_epoch"], state["sampler"]
+        except (KeyError, TypeError) as error:
+            raise SchemaError(f"this is no state_dict of a Dataset: {error!r}") from None
+        if place != [worker, workers]:
+            raise SchemaError(
+                f"the state is that of worker and workers {place}, not {[worker, workers]}: resume "
+                "with the same num_workers"
+            )
+        samplers = {}
+        if sampler_state is not None:
+            lanes = self._lanes_of(worker, workers)
+            samplers[os.getpid()] = self.buffer.sampler(lanes=lanes, **self._options)
+            samplers[os.getpid()].load_state_dict(sampler_state)
+        self._sampler_by_pid, self._starts[worker] = samplers, starts
+        self._loop_epoch = self._resumed_epoch = loop_epoch
+        self._loaded_in = os.getpid() if samplers else None
+
+    def _lanes_of(self, worker: int, workers: int) -> list[int]:
+        shared_out = self._in_passes or self._remembers_draws
+        return self._lanes[worker::workers] if shared_out else self._lanes
 
     def __iter__(self) -> Iterator[Batch]:
-        info = torch.utils.data.get_worker_info()
-        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        shared_out = self._in_passes or self._remembers_draws
-        lanes = self._lanes[worker::workers] if shared_out else self._lanes
+        worker, workers = _place()
+        if self._loaded_in not in (None, os.getpid()):
+            raise Error(f"a state that one process has loaded is no worker's: {_STATE_REMEDY}")
+        lanes = self._lanes_of(worker, workers)
         if not lanes:
             return
         if os.getpid() not in self._sampler_by_pid:
@@ -78,7 +130,14 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             self._wait_for_an_item()
             if not sampler._supply()[0]:
                 return
-        yield from sampler.batches(self.batch_size, device="cpu", timeout=self._timeout)
+        resumed, self._resumed_epoch = self._resumed_epoch, None
+        self._loop_epoch = sampler.epoch if resumed is None else resumed
+        try:
+            # A state from after a pass's last batch leaves nothing of that loop.
+            if self._loop_epoch == sampler.epoch:
+                yield from sampler.batches(self.batch_size, device="cpu", timeout=self._timeout)
+        finally:
+            self._loop_epoch = None
 
     def _wait_for_an_item(self) -> None:
         no_limits = dict.fromkeys(["max_uses", "rate_limit", "hindsight"])

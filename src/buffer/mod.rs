@@ -32,8 +32,8 @@ use crate::{
 
 /// A handle of a replay buffer. Clones, writers, samplers and leases all keep it open.
 ///
-/// Nothing is removed when the last is dropped, unless it is [temporary](Location::Temporary):
-/// see [`remove`](crate::remove).
+/// Nothing is removed when the last is dropped, unless it is [temporary](Location::Temporary) or
+/// [owned](CreateOptions::owned): see [`remove`](crate::remove).
 #[derive(Clone)]
 pub struct Buffer {
     pub(crate) lanes: Arc<Lanes>,
@@ -153,6 +153,7 @@ impl Buffer {
             if written >= steps {
                 return Ok(());
             }
+            buffer.lanes.segment().ensure_owner()?;
             wait.listen(buffer.lanes.data_bell(), || Error::Timeout(format!(
                 "{written} of {steps} steps have been written to {location}; see that its collectors run"
             )))?;
@@ -182,7 +183,10 @@ impl Buffer {
     }
 
     /// Lets go of the buffer, as dropping does, and reports a failure to flush one that is on a disk.
+    ///
+    /// In the creator of an [owned](CreateOptions::owned) buffer, it ends the buffer for everyone.
     pub fn close(self) -> Result<()> {
+        self.lanes.segment().end_if_owner();
         self.lanes.flush_if_kept(FOREVER)
     }
 

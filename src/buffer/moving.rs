@@ -25,6 +25,13 @@ impl Buffer {
     /// type; be compressed in another way; or hold whole what was a stack. Open episodes go on. A failed copy changes nothing.
     pub(crate) fn move_to(&self, schema: &Schema, capacity: usize) -> Result<VectorWriter> {
         let (segment, _no_updates) = (self.lanes.segment(), self.lanes.lock_updates(FOREVER)?);
+        ensure!(
+            !segment.is_owned(),
+            Schema,
+            "{} is owned, so it cannot be replaced by one with more rows or other fields; create it \
+             with all that it needs, or without `owned`",
+            self.location()
+        );
         let location = segment.lasting_location().unwrap_or(Location::Temporary);
         let mut options = Self::options(schema, capacity).lanes(self.lanes());
         options.max_bytes = self.max_bytes();

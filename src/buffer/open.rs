@@ -9,7 +9,7 @@ use crate::error::ensure;
 use crate::lane::Geometry;
 use crate::sample::{check_queue, setters};
 use crate::schema::QUEUE_FEATURE;
-use crate::segment::{Blueprint, FOREVER, Job, Locks, Segment, Token, Wait};
+use crate::segment::{Blueprint, FOREVER, Job, Locks, Segment, Token, Wait, remove_orphans};
 use crate::{Error, Location, Result, Schema, Unit, values};
 
 /// Creates a buffer with the steps of a file.
@@ -22,6 +22,7 @@ pub struct CreateOptions {
     pub(crate) capacity: usize,
     pub(crate) lanes: usize,
     pub(crate) exist_ok: bool,
+    pub(crate) owned: bool,
     pub(crate) mode: u32,
     pub(crate) max_bytes: Option<u64>,
     pub(crate) queue: Option<Unit>,
@@ -35,6 +36,7 @@ impl CreateOptions {
             capacity,
             lanes: 1,
             exist_ok: false,
+            owned: false,
             mode: 0o600,
             max_bytes: None,
             queue: None,
@@ -47,6 +49,10 @@ impl CreateOptions {
         lanes(lanes: usize) = lanes;
         /// Attaches if the name is taken by a buffer of the same schema and size.
         exist_ok(exist_ok: bool) = exist_ok;
+        /// Makes the buffer end when this process [closes](Buffer::close) it, drops all that keeps it
+        /// open, or dies. Its name then goes, and writes and waits fail with [`Error::Closed`] in
+        /// every process, within a second. What it holds can still be read and saved.
+        owned(owned: bool) = owned;
         /// The file's permissions, by default `0o600`. Whoever attaches needs to read and write.
         mode(mode: u32) = mode;
         /// Bounds [`Buffer::nbytes`], and reserves that much now. A lane whose compressed and varying
@@ -66,6 +72,9 @@ impl CreateOptions {
     pub fn create(&self, location: impl Into<Location>) -> Result<Buffer> {
         let location = location.into();
         Geometry::plan(&self.schema, self.capacity, self.lanes)?;
+        if self.owned {
+            remove_orphans();
+        }
         if let Some((path, restore)) = &self.restore {
             return restore(self, path, location);
         }
@@ -77,6 +86,9 @@ impl CreateOptions {
         let (blueprint, _) = self.blueprint()?;
         let buffer = Buffer::new(Segment::create(location.clone(), blueprint, self.mode)?)?;
         check_queue(buffer.sampler())?;
+        if self.owned {
+            buffer.lanes.segment().take_ownership()?;
+        }
         buffer.lanes.begin().map(|()| buffer)
     }
 
@@ -124,7 +136,9 @@ impl CreateOptions {
                     units.map(|it| it.map_or("not set".into(), ToString::to_string));
                 format!("its queue is {found}, and here {wanted}")
             });
-        let other_options = other_size.or(other_bound).or(other_queue);
+        let lacks_owner = self.owned && !existing.lanes.segment().is_owned();
+        let other_owner = lacks_owner.then(|| "it is not owned".into());
+        let other_options = other_size.or(other_bound).or(other_queue).or(other_owner);
         match existing.schema().difference(&self.schema).or(other_options) {
             Some(difference) => Err(differs(existing, difference)),
             None => Ok(()),
@@ -183,9 +197,14 @@ fn wait_for_turn(location: &Location) -> Result<Option<Locks>> {
 
 /// The buffer that has the name already. An error unless that is allowed.
 fn existing(location: &Location, exist_ok: bool) -> Result<Option<Buffer>> {
-    let Some(path) = location.path()?.filter(|path| path.symlink_metadata().is_ok()) else {
+    let Some(path) = location.path()? else { return Ok(None) };
+    let (is_taken, mut wait) = (|| path.symlink_metadata().is_ok(), Wait::new(FOREVER));
+    while location.remove_if_orphaned()? && is_taken() {
+        wait.pause(|| Error::Timeout(format!("another process is removing {location}")))?;
+    }
+    if !is_taken() {
         return Ok(None);
-    };
+    }
     ensure!(
         exist_ok,
         AlreadyExists,
@@ -228,6 +247,11 @@ impl AttachOptions {
             let segment = Segment::open(location.clone(), self.any_owner);
             match segment.and_then(|segment| Buffer::from_segment(segment, self.observing)) {
                 Err(missing @ Error::NotFound(_)) => wait.pause(|| missing)?,
+                Ok(buffer) if buffer.lanes.segment().is_orphaned() => wait.pause(|| {
+                    Error::NotFound(format!(
+                        "{location} has ended with the process that created it; create it again"
+                    ))
+                })?,
                 // `gc` may have removed it just before we came to count as attached.
                 Ok(buffer) if !buffer.lanes.segment().is_published() && tries < 2 => tries += 1,
                 attached => return attached,

@@ -42,6 +42,7 @@ impl Buffer {
             columns[at] = Some(value.into_dtype(field.dtype, key)?);
         }
         ensure!(columns.iter().any(Option::is_some), Schema, "an update needs a field to rewrite");
+        self.lanes.segment().ensure_owner()?;
         self.live_values()?.update(&flat_ids(&ids)?, |leaf, at| {
             Some(&columns[leaf].as_ref()?[at * leaves[leaf].width..][..leaves[leaf].width])
         })

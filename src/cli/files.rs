@@ -22,8 +22,7 @@ fn unless_unread(reported: Result<()>) -> Result<()> {
 pub(super) fn snapshot(args: &SnapshotArgs, console: &Console) -> Result<()> {
     let buffer = args.target.attach()?;
     let mut options = Snapshotter::options().keep(args.keep.get()).save(args.saving.options());
-    options = args.every.map_or(options, |interval| options.every(interval));
-    options = args.every_steps.map_or(options, |steps| options.every_steps(steps.get()));
+    (options.every, options.every_steps) = (args.every, args.every_steps.map(Into::into));
     let mut rotation = options.rotation(&buffer, &args.folder)?;
     let report = |path: PathBuf| {
         unless_unread(console.report(&json!({ "path": path.to_string_lossy() }), || shown(&path)))

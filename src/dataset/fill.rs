@@ -53,7 +53,8 @@ impl NewBuffer<'_> {
             Some(moment) => moment.restored(inheritance),
             None => buffer.lanes.lineage()?,
         };
-        buffer.lanes.set_provenance(&Provenance { lineage, source: Some(self.file) })?;
+        let (source, metadata) = (Some(self.file), self.transfer.source.metadata());
+        buffer.lanes.set_provenance(&Provenance { lineage, source, metadata })?;
         Ok(buffer)
     }
 

@@ -67,6 +67,11 @@ pub(crate) trait StepSource {
         None
     }
 
+    /// The user's own data, if it is a snapshot with some.
+    fn metadata(&self) -> Option<Box<serde_json::value::RawValue>> {
+        None
+    }
+
     fn bound(&self) -> Option<Bound> {
         None
     }

@@ -19,13 +19,16 @@ pub(crate) trait Routine {
 
     fn is_due(&mut self) -> bool;
 
+    /// Whether the buffer has ended with its creator, so that nothing new will come.
+    fn is_over(&self) -> bool;
+
     /// Writes the next file, if there is anything to put in it.
     fn write(&mut self) -> Result<Option<Self::Written>>;
 
-    /// Writes whenever that is due, until the host interrupts. A failure is a warning.
+    /// Writes whenever that is due, until the host interrupts or all is over. A failure is a warning.
     fn repeat(&mut self, mut report: impl FnMut(Self::Written) -> Result<()>) -> Result<()> {
         let (host, mut tried, mut pause) = (host::current(), Instant::now(), Duration::ZERO);
-        loop {
+        while !self.is_over() {
             host.check()?;
             if tried.elapsed() < pause || !self.is_due() {
                 // Soon after one file the next may be due as soon: a small ring fills quickly.
@@ -45,6 +48,7 @@ pub(crate) trait Routine {
             };
             tried = Instant::now();
         }
+        Ok(())
     }
 }
 
@@ -89,7 +93,7 @@ impl<R: Routine + Send + 'static> Background<R> {
                 report(written);
                 Ok(())
             };
-            // Only the interruption can end it.
+            // Its only error is the interruption.
             let _ = with_host(own, || routine.repeat(report));
             routine
         });
@@ -99,6 +103,11 @@ impl<R: Routine + Send + 'static> Background<R> {
 }
 
 impl<R> Background<R> {
+    /// False in a forked child.
+    pub fn is_ours(&self) -> bool {
+        self.generation.is_current()
+    }
+
     /// Ends the thread, and gives the routine back.
     pub fn stop(&mut self) -> Result<R> {
         let closed = |why: &str| Error::Closed(why.into());

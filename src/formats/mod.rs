@@ -36,4 +36,6 @@ pub use export::ExportFormat;
 pub(crate) use input::{Input, Offered, offer_reader};
 pub use load::{FileInfo, LoadOptions, load};
 pub use recording::{Recorded, Recorder, RecorderOptions};
+#[cfg(feature = "python")]
+pub(crate) use snapshot::encode_metadata;
 pub use snapshot::{Compression, SaveOptions, Snapshotter, SnapshotterOptions};

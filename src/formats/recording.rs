@@ -3,6 +3,7 @@
 //! A file says where each lane stood when it was written, so the newest is all that a successor
 //! needs, and there is no other state that a kill could leave at odds with it.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -141,6 +142,8 @@ struct RecordedLane {
     steps: u64,
     /// Whether the row before `row` is the last one in the recording.
     is_joined: bool,
+    /// Whether the recording has that row without a flag that ends its episode.
+    is_open: bool,
     /// The oldest row that is pinned.
     pinned: u64,
     /// Steps that were lost since the newest file.
@@ -200,6 +203,9 @@ impl Recording {
                 cursor.is_joined |= is_newest && moment.steps.get(lane) == Some(&steps);
                 cursor.is_joined &= is_newest || steps <= cursor.steps;
                 cursor.steps = cursor.steps.max(steps);
+                if is_newest && cursor.is_joined {
+                    cursor.is_open = part.ends_open(lane)?;
+                }
             }
             // Files before one of an abandoned branch may have more of this buffer's history.
             if self.lineage.descends_from(&moment.lineage) {
@@ -209,7 +215,12 @@ impl Recording {
         for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
             (cursor.row, cursor.is_joined) = lane.read(|held| {
                 let later = lane.steps_before(held, held.end).saturating_sub(cursor.steps);
-                let row = lane.row_of_newest(held, later);
+                let mut row = lane.row_of_newest(held, later);
+                // Back over an episode's first rows, to just after a step that may have ended late.
+                let is_step = |row| lane.lanes.flags_at(held.slot(row)).intersects(Flags::STEP);
+                while cursor.is_open && row > held.first && !is_step(row - 1) {
+                    row -= 1;
+                }
                 (row, cursor.is_joined && lane.steps_before(held, row) == cursor.steps)
             });
         }
@@ -281,6 +292,14 @@ impl Recording {
 }
 
 impl RecordedLane {
+    /// The flag that the last step in the recording has been given since, if any.
+    fn late_end(&self, lane: Lane<'_>) -> Flags {
+        match self.is_joined && self.is_open && self.pinned < self.row {
+            true => lane.lanes.flags_at(lane.slot(self.row - 1)) & Flags::ENDED,
+            false => Flags::empty(),
+        }
+    }
+
     /// Adds the heap's bytes of the rows that have come since the last call.
     fn measure(&mut self, values: &Values, lane: Lane<'_>, end: u64) {
         const AT_ONCE: u64 = 8192;
@@ -298,11 +317,16 @@ impl RecordedLane {
 impl Routine for Recording {
     type Written = (PathBuf, Recorded);
 
+    fn is_over(&self) -> bool {
+        self.lanes.segment().ensure_owner().is_err()
+    }
+
     fn is_due(&mut self) -> bool {
         let header = &self.lanes.segment().header;
         let (mut bytes, mut is_urgent) = (0_u64, false);
         for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
             let end = lane.held().end;
+            bytes = bytes.saturating_add((!cursor.late_end(lane).is_empty()).into());
             let rows @ 1.. = end.saturating_sub(cursor.row) else { continue };
             is_urgent |= 2 * rows >= self.lanes.lane_capacity();
             if header.lane_heap_bytes > 0 {
@@ -352,8 +376,17 @@ impl Recording {
             lanes().map(|(lane, cursor)| Self::unrecorded(lane, cursor)).collect();
         let steps: u64 = saved_lanes.iter().map(|saved| saved.steps).sum();
         let totals = Recorded { steps: self.totals.steps + steps, ..self.totals() };
+        // Read before the file is, so that a flag which comes meanwhile is left for the next file.
+        let is_open = |(lane, saved): (Lane<'_>, &SavedLane)| {
+            let newest = self.lanes.flags_at(lane.slot(saved.end.saturating_sub(1)));
+            !newest.intersects(Flags::ENDED)
+        };
+        let open: Vec<_> = self.lanes.iter().zip(&saved_lanes).map(is_open).collect();
+        let late_ends = lanes().map(|(lane, cursor)| (lane.index, cursor.late_end(lane).bits()));
+        let late_ends: BTreeMap<_, _> = late_ends.filter(|&(_, flags)| flags != 0).collect();
         let queue = self.lanes.queue().map(|queue| StoredQueue::new(queue, &saved_lanes));
-        if totals == self.totals && (queue == self.queue || self.number == 0) {
+        let has_same_queue = queue == self.queue || self.number == 0;
+        if totals == self.totals && has_same_queue && late_ends.is_empty() {
             return Ok(None);
         }
         let continues = lanes().zip(&saved_lanes).map(|((lane, cursor), saved)| {
@@ -368,6 +401,7 @@ impl Recording {
             steps: totals.steps,
             missed: totals.missed,
             continues: continues.collect(),
+            late_ends,
         };
         let mut manifest = Manifest::new(&self.lanes, self.lineage.clone(), saved_lanes);
         manifest.recording = Some(recording);
@@ -383,6 +417,7 @@ impl Recording {
                 row: saved.end,
                 steps: saved.steps_written,
                 is_joined: cursor.is_joined || saved.steps > 0,
+                is_open: open[lane],
                 pinned: saved.end.saturating_sub(self.lanes.depth()).max(saved.start),
                 ..RecordedLane::default()
             };

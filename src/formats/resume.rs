@@ -111,7 +111,7 @@ fn digest_arrays(group: &Group, digest: &mut DefaultHasher, depth: usize) -> Res
 
 /// Fails unless `existing` was loaded from this very input, or is the buffer that saved it.
 pub(super) fn check_file(existing: &Buffer, input: Input<'_>, reading: &Reading) -> Result<()> {
-    let Provenance { lineage, source } = existing.lanes.provenance()?;
+    let Provenance { lineage, source, .. } = existing.lanes.provenance()?;
     let (wanted, file) = (identify(input, reading)?, input.path());
     let difference = match source {
         Some(own) if own.is(&wanted) && own.reading == wanted.reading => return Ok(()),

@@ -189,7 +189,7 @@ impl Appender {
         self.next = self.committed;
         self.next_slot = lane.slot(self.next);
         if self.withheld.is_none() {
-            lane.head.cut_at.store(self.committed, Relaxed);
+            lane.counters().cut(self.committed);
             lane.lanes.data_bell().ring();
         }
     }
@@ -280,6 +280,7 @@ impl Appender {
         pin: Pin,
         wait: &mut Wait,
     ) -> Result<()> {
+        lanes.segment.ensure_owner()?;
         // Shared, so that a writer which is stopped here holds up no other.
         if locks.try_share(&Token::Reader(slot))? {
             kill_point("sweep.locked");

@@ -148,7 +148,7 @@ impl<'a> Lane<'a> {
             start,
             first: start + self.lanes.depth(),
             end,
-            cut: self.head.cut_at.load(Relaxed) == end && self.lanes.schema.has_episodes(),
+            cut: self.counters().is_cut_at(end) && self.lanes.schema.has_episodes(),
             start_position: (start % self.ring().slots) as u32,
             base: self.index as u32 * slots,
             slots,

@@ -1,9 +1,12 @@
 //! A lane's recently finished episodes, for statistics.
 
-use super::Lane;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::held::Census;
 use super::protocol::Stamped;
 use super::rows::capped;
+use super::{Flags, Lane};
+use crate::segment::kill_point;
 use crate::segment::layout::LedgerEntry;
 
 /// An episode that terminated or was truncated.
@@ -33,6 +36,19 @@ impl<'a> Lane<'a> {
         let Finished { end, number, length, total_reward } = episode;
         stamped(&ledger[number as usize % ledger.len()])
             .write(end, [number, length, total_reward.to_bits()]);
+    }
+
+    /// For the lane's writer: ends an episode whose last step is committed. The cut that must follow
+    /// tells the samplers that have seen that step.
+    pub fn end_episode(self, episode: Finished, flag: Flags) {
+        kill_point("end.unflagged");
+        self.lanes.flags[self.slot(episode.end - 1) as usize].fetch_or(flag.bits(), Relaxed);
+        kill_point("end.flagged");
+        self.record_finished(episode);
+        if self.lanes.segment.is_durable() {
+            // The row may have been flushed already, and closing must flush it again.
+            self.lanes.control().updates_flushed.store(0, Relaxed);
+        }
     }
 
     /// The newest episodes that were finished by row `end`, oldest first.

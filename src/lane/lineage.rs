@@ -206,6 +206,9 @@ impl SourceFile {
 pub(crate) struct Provenance {
     pub lineage: Lineage,
     pub source: Option<SourceFile>,
+    /// The user's own data in that file, if it was a snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<Box<serde_json::value::RawValue>>,
 }
 
 impl Lanes {
@@ -218,7 +221,7 @@ impl Lanes {
                 self.segment.header.identity,
                 created_at,
             );
-            return Ok(Provenance { lineage, source: None });
+            return Ok(Provenance { lineage, source: None, metadata: None });
         }
         serde_json::from_slice(&json).map_err(|_| {
             let location = self.location();

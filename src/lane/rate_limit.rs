@@ -24,12 +24,25 @@ pub struct RateLimit {
     pub samples_per_insert: f64,
     /// By how many items either side may run ahead.
     pub tolerance: f64,
+    /// If false, only samplers are held back, and they may later draw all that they are owed.
+    pub writers_wait: bool,
 }
 
 impl RateLimit {
     /// A limit with these two figures, both of which must be positive.
     pub fn new(samples_per_insert: f64, tolerance: f64) -> Self {
-        Self { samples_per_insert, tolerance }
+        Self { samples_per_insert, tolerance, writers_wait: true }
+    }
+
+    /// Says whether writers wait when they are ahead, as they do by default. A robot's must not.
+    #[must_use]
+    pub fn writers_wait(self, writers_wait: bool) -> Self {
+        Self { writers_wait, ..self }
+    }
+
+    /// The tolerance as the control block has it, with `writers_wait` as its sign.
+    fn signed_tolerance(self) -> f64 {
+        if self.writers_wait { self.tolerance } else { -self.tolerance }
     }
 }
 
@@ -40,11 +53,12 @@ fn load(word: &AtomicU64) -> f64 {
 impl Lanes {
     #[cfg(feature = "cli")]
     pub fn is_rate_limited(&self) -> bool {
-        self.control().rate_ratio.load(Relaxed) != 0
+        self.control().rate_ratio.load(Relaxed) != 0 && self.rate_limit().writers_wait
     }
 
     fn rate_limit(&self) -> RateLimit {
-        RateLimit::new(load(&self.control().rate_ratio), load(&self.control().rate_tolerance))
+        let (ratio, tolerance) = (&self.control().rate_ratio, load(&self.control().rate_tolerance));
+        RateLimit::new(load(ratio), tolerance.abs()).writers_wait(tolerance > 0.0)
     }
 
     fn change_balance(&self, change: impl Fn(f64) -> Option<f64>) -> bool {
@@ -61,12 +75,14 @@ impl Lanes {
 
     fn admit_limited(&self, steps: usize, locks: &Locks, wait: &mut Wait) -> Result<()> {
         loop {
-            let RateLimit { samples_per_insert, tolerance } = self.rate_limit();
+            let RateLimit { samples_per_insert, tolerance, writers_wait } = self.rate_limit();
             let earned = samples_per_insert * steps as f64;
-            let admitted = |balance| (balance < tolerance).then_some(balance + earned);
+            let admitted =
+                |balance| (balance < tolerance || !writers_wait).then_some(balance + earned);
             if samples_per_insert == 0.0 || self.change_balance(admitted) {
                 return Ok(());
             }
+            self.segment.ensure_owner()?;
             if locks.try_lock(&Token::RateLimit)? {
                 kill_point("lift.locked");
                 self.control().rate_ratio.store(0, Relaxed);
@@ -106,7 +122,7 @@ pub(crate) struct RateLimiter {
 
 impl RateLimiter {
     pub fn new(limit: RateLimit) -> Result<Self> {
-        let RateLimit { samples_per_insert, tolerance } = limit;
+        let RateLimit { samples_per_insert, tolerance, .. } = limit;
         ensure!(
             [samples_per_insert, tolerance].iter().all(|it| it.is_finite() && *it > 0.0),
             Schema,
@@ -151,6 +167,7 @@ impl RateLimiter {
         if paid || !lanes.segment.is_held(&Token::WRITERS)? {
             return Ok(());
         }
+        lanes.segment.ensure_owner()?;
         let (lanes, samples_per_insert) = (lanes.clone(), self.limit.samples_per_insert);
         Err(Error::shortage(items, 0, move || {
             format!(
@@ -174,7 +191,7 @@ impl RateLimiter {
 
     /// Lets the writers go on when there is too little to draw, as only they can change that.
     pub fn forgive(&self, lanes: &Lanes) {
-        if self.locks.is_some() {
+        if self.locks.is_some() && self.limit.writers_wait {
             lanes.change_balance(|balance| (balance >= self.limit.tolerance).then_some(0.0));
         }
     }
@@ -193,7 +210,7 @@ impl RateLimiter {
                 return Ok(());
             }
             if control.rate_ratio.load(Relaxed) == 0 {
-                control.rate_tolerance.store(self.limit.tolerance.to_bits(), Relaxed);
+                control.rate_tolerance.store(self.limit.signed_tolerance().to_bits(), Relaxed);
                 kill_point("rate.half_set");
                 control.rate_ratio.store(self.limit.samples_per_insert.to_bits(), Relaxed);
             }

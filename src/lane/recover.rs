@@ -96,7 +96,7 @@ impl Lanes {
             incarnation,
             resumed,
         );
-        self.set_provenance(&Provenance { lineage, source: None })?;
+        self.set_provenance(&Provenance { lineage, source: None, metadata: None })?;
         if is_same_boot {
             self.flush(FOREVER)?;
         }
@@ -126,10 +126,10 @@ impl Lanes {
             control.update_period.store(synced, Relaxed);
             // Rows that never reached the disk may be in a recording, so this is a new branch even
             // if the counters show no loss.
-            let Provenance { lineage, source } = self.provenance()?;
+            let Provenance { lineage, source, metadata } = self.provenance()?;
             let rows = Inheritance::SameIds(self.iter().map(|lane| lane.held().end).collect());
             let lineage = lineage.branched(self.steps_by_lane(), rows);
-            self.set_provenance(&Provenance { lineage, source })?;
+            self.set_provenance(&Provenance { lineage, source, metadata })?;
         }
         control.boot.store(self.current_boot(), Relaxed);
         if lost == 0 {

@@ -35,6 +35,7 @@ impl PyBuffer {
         mode: u32,
         #[pyo3(from_py_with = argument)] restore: Option<std::path::PathBuf>,
         max_bytes: Option<&Object<'_>>,
+        owned: bool,
         queue: &Object<'_>,
     ) -> Result<Self> {
         let options = crate::Buffer::options(
@@ -43,6 +44,7 @@ impl PyBuffer {
         );
         let mut options = options.lanes(count(lanes, "lanes")?).exist_ok(exist_ok).mode(mode);
         options.max_bytes = max_bytes.map(|it| count::<u64>(it, "max_bytes")).transpose()?;
+        options.owned = owned;
         options.queue = queue_unit(queue)?;
         let location = location(name)?;
         match restore {
@@ -120,6 +122,15 @@ impl PyBuffer {
             return Ok(());
         };
         self.0.clear_lanes(lanes.iter().map(|it| count(it, "a lane")).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// As JSON.
+    fn metadata(&self) -> Result<Option<String>> {
+        Ok(self.0.lanes.provenance()?.metadata.map(|json| json.get().into()))
+    }
+
+    fn ensure_owner(&self) -> Result<()> {
+        self.0.lanes.segment().ensure_owner()
     }
 
     fn origin(&self) -> Result<u64> {

@@ -103,6 +103,22 @@ impl PyMix {
         self.shares.lock(py)?.set_weights(weights.as_deref())
     }
 
+    fn state(&self, py: Python<'_>) -> Result<String> {
+        let state = self.locked(py, Deadline::NEVER, 0, |mix| Ok(mix.state()))?;
+        Ok(serde_json::to_string(&state).expect("numbers always serialise"))
+    }
+
+    fn set_state(&self, py: Python<'_>, json: &str) -> Result<()> {
+        let state = serde_json::from_str(json).map_err(|error| {
+            let cause = error.to_string();
+            crate::Error::Schema(format!(
+                "this is no state_dict of a mix: {}",
+                cause.escape_debug()
+            ))
+        })?;
+        self.locked(py, Deadline::NEVER, 0, |mix| mix.set_state(state))
+    }
+
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.samplers.iter().try_for_each(|sampler| visit.call(sampler))
     }

@@ -107,6 +107,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(remove, module)?)?;
     module.add_function(wrap_pyfunction!(replace::make_folder, module)?)?;
     module.add_function(wrap_pyfunction!(replace::replace_file, module)?)?;
+    module.add_function(wrap_pyfunction!(store::check_metadata, module)?)?;
     module.add_function(wrap_pyfunction!(store::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(store::save, module)?)?;
     module.add_function(wrap_pyfunction!(targets::discounted_returns, module)?)?;

@@ -218,8 +218,8 @@ pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAn
     if let Some(limit) = given("rate_limit")? {
         let limit = Options(&limit);
         ensure!(limit.kind() == "rate_limit", Schema, "rate_limit must be a RateLimit(...)");
-        builder.rate_limit =
-            Some(RateLimit::new(limit.get("samples_per_insert")?, limit.get("tolerance")?));
+        let rate = RateLimit::new(limit.get("samples_per_insert")?, limit.get("tolerance")?);
+        builder.rate_limit = Some(rate.writers_wait(limit.get("writers_wait")?));
     }
     Ok(())
 }

@@ -3,15 +3,16 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
+use serde_json::value::RawValue;
 
 use super::Object;
 use super::buffer::PyBuffer;
 use super::convert::{count, optional_count};
-use super::exit::argument;
+use super::exit::{argument, in_python};
 use super::progress::long_work;
 use super::threads::Shared;
 use crate::error::ensure;
-use crate::{FOREVER, Result, SaveOptions};
+use crate::{Error, FOREVER, Result, SaveOptions};
 
 /// The compression and `max_stall`.
 type SaveArguments = (Option<String>, Option<f64>);
@@ -32,9 +33,24 @@ pub(super) fn save(
     buffer: &PyBuffer,
     #[pyo3(from_py_with = argument)] path: PathBuf,
     #[pyo3(from_py_with = argument)] saving: SaveArguments,
+    metadata: Option<String>,
 ) -> Result<()> {
     let options = save_options(saving)?;
-    long_work(py, || options.save(&buffer.0, path))
+    long_work(py, || match metadata {
+        Some(json) => options.save_with_metadata(&buffer.0, path, &raw_json(json)?),
+        None => options.save(&buffer.0, path),
+    })
+}
+
+/// Gives back the JSON, unless a snapshot would refuse it.
+#[pyfunction]
+pub(super) fn check_metadata(json: String) -> Result<String> {
+    Ok(crate::formats::encode_metadata(&raw_json(json)?)?.get().into())
+}
+
+fn raw_json(json: String) -> Result<Box<RawValue>> {
+    RawValue::from_string(json)
+        .map_err(|it| Error::Schema(format!("the metadata is no JSON: {it}")))
 }
 
 /// The package never drops one that is running: the drop would wait, with the GIL, for a thread that
@@ -52,9 +68,16 @@ impl PySnapshotter {
         every_steps: &Object<'_>,
         keep: &Object<'_>,
         #[pyo3(from_py_with = argument)] saving: SaveArguments,
+        metadata: Option<Py<PyAny>>,
     ) -> Result<Self> {
         let mut options =
             crate::Snapshotter::options().keep(count(keep, "keep")?).save(save_options(saving)?);
+        if let Some(as_json) = metadata {
+            options = options.metadata(move || {
+                let call = |py: Python<'_>| in_python(py, || as_json.call0(py)?.extract(py));
+                raw_json(Python::try_attach(call).ok_or(Error::Interrupted)??)
+            });
+        }
         if let Some(seconds) = every_seconds {
             options = options.every(duration(seconds, "every_seconds")?);
         }
@@ -62,6 +85,11 @@ impl PySnapshotter {
             options = options.every_steps(steps);
         }
         Ok(Self(Shared::new("snapshotter", options.start(&buffer.0, folder)?)))
+    }
+
+    fn save_now(&self, py: Python<'_>) -> Result<PathBuf> {
+        let running = &*self.0.lock(py)?;
+        long_work(py, || running.save_now())
     }
 
     fn finish(&self, py: Python<'_>) -> Result<()> {

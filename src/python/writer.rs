@@ -24,6 +24,15 @@ use crate::{Autoreset, DType, Envs, Result};
 
 type IdArray<'py> = Bound<'py, PyArray1<i64>>;
 
+/// The `terminated` of `end`, in any form that `step` takes a flag in.
+fn end_flag(terminated: &Object<'_>) -> PyResult<bool> {
+    let loans = Loans::new();
+    match *loans.value(terminated, "terminated")?.into_dtype(DType::Bool, "terminated")? {
+        [flag] => Ok(flag != 0),
+        _ => Err(crate::Error::Schema("`end` takes one bool as terminated".into()).into()),
+    }
+}
+
 /// Writes one lane, until it is closed, collected, or its process dies.
 ///
 /// Get one from `Buffer.writer`. A call that raises SchemaError has written nothing.
@@ -99,6 +108,15 @@ impl PyWriter {
             },
         )?;
         Ok(id[0])
+    }
+
+    /// End the open episode after its last step: as `terminated`, or else as truncated.
+    ///
+    /// Every later draw, snapshot and load of a recording shows that on the step. It raises
+    /// EpisodeError unless an episode is open and has a step.
+    #[pyo3(signature = (*, terminated=false))]
+    fn end(&self, py: Python<'_>, #[pyo3(from_py_with = end_flag)] terminated: bool) -> Result<()> {
+        self.writer.lock_within(py, self.timeout)?.end(terminated)
     }
 
     /// Write a table's row, or a whole transition with `obs` and `next_obs`, and return its id.
@@ -294,6 +312,18 @@ impl PyVectorWriter {
             )?;
         }
         Ok(PyArray1::from_slice(py, &ids))
+    }
+
+    /// Like `Writer.end`, for each of `envs`. They then need a reset, in any autoreset mode.
+    #[pyo3(signature = (*, terminated=false, envs=None))]
+    fn end(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = end_flag)] terminated: bool,
+        envs: Option<&Object<'_>>,
+    ) -> Result<()> {
+        let chosen = EnvsArgument::new(envs)?;
+        self.writer.lock_within(py, self.timeout)?.end(chosen.envs(), terminated)
     }
 
     /// Like `Writer.add`, with a row for each env.

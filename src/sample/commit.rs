@@ -54,6 +54,9 @@ impl Sampler {
                 // Ending a dead writer's episode may complete the items that were lacking.
                 Err(Error::NotEnoughData(_))
                     if self.pool.is_short && self.pool.cut_abandoned()? => {}
+                Err(shortage @ Error::NotEnoughData(_)) => {
+                    return self.pool.lanes.segment().ensure_owner().and(Err(shortage));
+                }
                 Ok(drawn) if n > 0 => {
                     self.chooser.commit(&mut self.pool, &self.plan.picks);
                     return Ok(drawn);

@@ -47,6 +47,7 @@ impl PriorityUpdater {
 
     pub fn update_priorities(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<usize> {
         self.lanes.segment().ensure_live()?;
+        self.lanes.segment().ensure_owner()?;
         let (ids, floats) = (priority_ids(self.burn_in, ids, values)?, values.floats());
         if floats.len() == ids.len() {
             self.lanes.update_priorities(&ids, floats)

@@ -8,7 +8,7 @@ use super::plan::check_memory;
 use super::waiting::wait_for_data;
 use crate::batch::memory;
 use crate::error::bail;
-use crate::{Batch, Column, DType, Result, Sampler, Value};
+use crate::{Batch, Column, DType, MixState, Result, Sampler, Value};
 
 /// Draws each batch from several samplers, interleaved. `source` says which gave an item.
 ///
@@ -75,7 +75,18 @@ impl Mix {
         self.shares.set_weights(weights)
     }
 
-    /// The samplers, to set a `beta` or to keep their states.
+    /// The samplers' states, the weights, and what rounding owes each sampler.
+    pub fn state(&self) -> MixState {
+        MixState::new(&self.shares, self.samplers.iter().map(Sampler::state).collect())
+    }
+
+    /// Goes on from a [`state`](Self::state). If a sampler refuses its part, nothing changes.
+    pub fn set_state(&mut self, state: MixState) -> Result<()> {
+        let samplers = self.samplers.iter_mut().collect();
+        MixDraw { shares: &mut self.shares, samplers }.set_state(state)
+    }
+
+    /// The samplers, for instance to set a `beta`.
     pub fn samplers(&mut self) -> &mut [Sampler] {
         &mut self.samplers
     }

@@ -21,7 +21,7 @@ pub(crate) struct MixShares {
     pub columns: Vec<(Arc<str>, DType)>,
     weights: Option<Vec<f64>>,
     /// The items that each source is owed, between -1 and 1.
-    owed: Vec<f64>,
+    pub(super) owed: Vec<f64>,
     /// What `owed` becomes with each batch that is not yet delivered.
     undelivered: VecDeque<Vec<f64>>,
     /// The source that last had too little. Asked first, it saves the others' work during a wait.
@@ -140,6 +140,7 @@ impl MixShares {
     fn split_by(&self, weights: &[f64], n: usize) -> Result<(Vec<usize>, Vec<f64>)> {
         let total: f64 = weights.iter().sum();
         if total == 0.0 && n > 0 {
+            self.feedbacks.iter().try_for_each(|it| it.lanes.segment().ensure_owner())?;
             let empty =
                 "every buffer of the mix is empty; write more, or wait for it by giving a timeout";
             return Err(Error::shortage(n, 0, || empty.into()));

@@ -16,6 +16,8 @@ pub(crate) const VALUE_BYTES: usize = 1 << 30;
 pub(crate) const DEFAULT_TEXT_BYTES: usize = 1 << 16;
 /// Bytes in a schema's JSON.
 pub(crate) const SCHEMA_BYTES: usize = 32 << 20;
+/// Bytes in the JSON of a snapshot's metadata.
+pub(crate) const METADATA_BYTES: usize = 32 << 20;
 /// Lanes in a buffer.
 pub(crate) const LANES: usize = 1 << 16;
 /// Rows in a buffer. With the spare ones, twice a slot's number still fits 32 bits.

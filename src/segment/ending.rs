@@ -9,16 +9,19 @@ use crate::Result;
 use crate::error::ensure;
 
 /// The values of the control block's `ended`.
-const LIVE: u64 = 0;
 #[cfg(feature = "python")]
+const LIVE: u64 = 0;
 const MOVED: u64 = 1;
+/// Live for as long as its creator is.
+pub(super) const OWNED: u64 = 2;
+pub(super) const OWNER_GONE: u64 = 3;
 
 impl Segment {
     /// Whether its steps have moved to another segment.
     #[inline]
     pub fn has_ended(&self) -> bool {
         // A move sets the word before it passes the name on, and may be killed between the two.
-        self.control().ended.load(Relaxed) != LIVE && self.lasting_location().is_none()
+        self.control().ended.load(Relaxed) == MOVED && self.lasting_location().is_none()
     }
 
     /// Fails if the segment has ended.

@@ -145,7 +145,7 @@ pub(crate) struct Control {
     pub max_priority: AtomicU64,
     /// The bits of the rate limit's samples per insert, an `f64`; 0 without a limit.
     pub rate_ratio: AtomicU64,
-    /// The bits of the rate limit's tolerance, an `f64`.
+    /// The bits of the rate limit's tolerance, an `f64`. Negative if writers never wait.
     pub rate_tolerance: AtomicU64,
     /// The thread that last drew under the rate limit.
     pub rate_thread: AtomicU64,
@@ -167,7 +167,7 @@ pub(crate) struct Control {
     pub update_period: AtomicU64,
     /// Updates of earlier periods than this are on the disk.
     pub synced_period: AtomicU64,
-    /// 0 while the segment is in use, and then the cause of its end.
+    /// Whether the segment has ended, or will with its creator. `ending.rs` names the values.
     pub ended: AtomicU64,
     _pad_settings: [AtomicU64; 2],
     /// Reader slots that may hold pins.

@@ -127,7 +127,23 @@ impl Location {
         Ok(file)
     }
 
+    /// Explains a path whose folder is missing, since it may have been meant as a name.
+    pub(super) fn advice_on_slash(&self, path: &Path) -> Option<String> {
+        let (Self::File(given), Some(folder)) = (self, path.parent()) else { return None };
+        matches!(folder.try_exists(), Ok(false)).then(|| {
+            let name = given.to_string_lossy().trim_start_matches(['.', '/']).replace('/', "-");
+            format!(
+                "a name with a \"/\" is taken for the path of a file, and there is no folder \
+                 {folder:?}; for a buffer in shared memory replace each \"/\", as in {name:?}, and \
+                 for a file make the folder first"
+            )
+        })
+    }
+
     pub(super) fn missing(&self, path: &Path) -> Error {
+        if let Some(advice) = self.advice_on_slash(path) {
+            return Error::NotFound(format!("there is no {self}: {advice}"));
+        }
         Error::NotFound(format!(
             "there is no {self} (looked for {path:?}); create it first, or see `stepring ls`"
         ))
@@ -145,7 +161,7 @@ impl Location {
     }
 }
 
-fn is_segment(file: &File) -> bool {
+pub(super) fn is_segment(file: &File) -> bool {
     let mut magic = [0; MAGIC.len()];
     file.read_exact_at(&mut magic, 0).is_ok() && magic == MAGIC
 }

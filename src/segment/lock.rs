@@ -23,6 +23,10 @@ pub(crate) enum Token {
     Updating,
     /// Shared by every process that uses the segment, and held alone while it is repaired.
     InUse,
+    /// Held by the creator of an owned segment.
+    Owner,
+    /// Held while the name of an owned segment is removed.
+    Removing,
     /// Shared by the samplers that are waiting for a queue's items, for display.
     Starved,
     Reader(usize),
@@ -55,6 +59,8 @@ impl Token {
             Self::RateLimit => one(1),
             Self::Updating => one(2),
             Self::InUse => one(3),
+            Self::Owner => one(8),
+            Self::Removing => one(9),
             Self::Starved => one(16),
             &Self::Reader(slot) => one(FIRST_READER + slot as u64),
             &Self::Worker(job, id) => one(job as u64 * WORKER_IDS + id % WORKER_IDS),

@@ -21,6 +21,7 @@ mod lock;
 mod map;
 mod open;
 pub(crate) mod os;
+mod owner;
 mod trailer;
 mod wait;
 
@@ -41,6 +42,7 @@ pub use location::Location;
 pub(crate) use lock::{Generation, Job, Locks, Token, WORKER_IDS, thread_mark};
 pub(crate) use map::{HUGE_PAGE, Region};
 use map::{Map, Shared};
+pub(crate) use owner::remove_orphans;
 pub use wait::FOREVER;
 pub(crate) use wait::Wait;
 
@@ -65,6 +67,7 @@ pub(crate) struct Segment {
     warmed: AtomicBool,
     /// The bytes that the heap may take before the memory that is left is looked at again.
     checked_room: AtomicU64,
+    ownership: owner::Ownership,
 }
 
 impl Segment {

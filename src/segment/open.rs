@@ -31,6 +31,9 @@ impl Segment {
         );
         let path = location.path()?;
         let folder = path.as_deref().map(|path| path.parent().unwrap_or(path));
+        if let Some(advice) = path.as_deref().and_then(|path| location.advice_on_slash(path)) {
+            return Err(Error::NotFound(format!("cannot create {location}: {advice}")));
+        }
         let (file, hidden) = draft::create(folder, mode)?;
         kill_point("create.empty");
         os::reserve(&file, blueprint.header.reserved_bytes(), folder)?;
@@ -135,6 +138,7 @@ impl Segment {
             map,
             warmed: false.into(),
             checked_room: 0.into(),
+            ownership: Default::default(),
         };
         segment.check_trailer().map(|_| segment)
     }

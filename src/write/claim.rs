@@ -73,6 +73,7 @@ impl ClaimedLanes {
         let (locks, mut wait) = (lanes.segment().locks()?, Wait::new(timeout));
         let mut taken = Vec::with_capacity(count);
         loop {
+            lanes.segment().ensure_owner()?;
             // Other processes may have noted the last try's id as dead, so each try takes a new id.
             let (id, mut owners) = (os::random() | 1, Owners::default());
             if !locks.try_lock(&Token::Worker(Job::Writing, id))? {
@@ -142,7 +143,8 @@ impl ClaimedLanes {
         })
     }
 
-    /// Refuses a call from a forked child, which has a copy of the writer but not its lanes.
+    /// Refuses a call from a forked child, which has a copy of the writer but not its lanes, and
+    /// any call once the buffer has ended with its creator.
     #[inline]
     pub fn ensure_ours(&self) -> Result<()> {
         ensure!(
@@ -150,7 +152,7 @@ impl ClaimedLanes {
             Closed,
             "this writer belongs to the process that this one was forked from; make a new one here"
         );
-        Ok(())
+        self.lanes.segment().ensure_owner()
     }
 
     /// Frees the lanes, and flushes a buffer that is a file. A second call does nothing.

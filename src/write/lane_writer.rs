@@ -118,6 +118,20 @@ impl LaneWriter {
         }
     }
 
+    /// Whether an episode is open, and has a step.
+    pub fn has_open_step(&self) -> bool {
+        self.state == EpisodeState::Open && self.place.step > 0
+    }
+
+    /// Gives the newest step of the open episode a flag that ends it.
+    pub fn end(&mut self, lanes: &Lanes, flag: Flags) {
+        self.finished += 1;
+        let (end, number, length) = (self.appender.next_row(), self.finished, self.place.step);
+        let episode = Finished { end, number, length, total_reward: self.total_reward };
+        lanes.lane(self.appender.lane).end_episode(episode, flag);
+        self.cut(lanes);
+    }
+
     /// Goes on with the episode of the lane's newest step, which has this place.
     #[cfg(feature = "python")]
     pub fn continue_episode(

@@ -19,6 +19,7 @@ mod add;
 mod base;
 mod check;
 mod claim;
+mod end;
 mod episode;
 mod fields;
 mod jpegs;

@@ -98,6 +98,14 @@ impl Writer {
         Ok(id[0])
     }
 
+    /// Ends the open episode after its last step: as terminated, or else as truncated.
+    ///
+    /// Every later draw, snapshot and load of a recording shows that on the step. It fails with
+    /// [`Error::Episode`](crate::Error::Episode) unless an episode is open and has a step.
+    pub fn end(&mut self, terminated: bool) -> Result<()> {
+        self.base.end(&ChosenEnvs::SINGLE, terminated)
+    }
+
     /// Writes a table's row, or a whole transition with `obs` and `next_obs`, and returns its id.
     ///
     /// Where `obs` is not the last `next_obs`, or the episode had ended, a new one starts.

@@ -84,6 +84,12 @@ impl VectorWriter {
         )
     }
 
+    /// Like [`Writer::end`](crate::Writer::end), for each of `envs`. They then need a reset.
+    pub fn end(&mut self, envs: Envs<'_>, terminated: bool) -> Result<()> {
+        let (rows, pairs) = choose(&self.all, envs)?;
+        self.base.end(&ChosenEnvs { rows: RowCount::Many(rows), pairs: &pairs }, terminated)
+    }
+
     /// Like [`Writer::add`](crate::Writer::add), with a row for each of `envs`.
     pub fn add<'a>(&mut self, envs: Envs<'_>, rows: impl Into<Record<'a>>) -> Result<Vec<i64>> {
         self.add_with(envs, |call| call.set_argument(Argument::Row, rows.into()))

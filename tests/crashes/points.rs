@@ -35,6 +35,7 @@ fn casting(point: &str) -> (&'static [Role], &'static [usize]) {
         ("sweep", "released") => (&[Collector(0)], &[0, 1]),
         ("claim" | "sweep" | "lift" | "revoke", _) => (&[Collector(0)], &[0]),
         ("write", _) => (&[Collector(0)], &[0, 1, 2, 90]),
+        ("end", _) => (&[Collector(0)], &[0, 1]),
         ("reclaim", _) => (&[Collector(0)], &[0, 3]),
         ("pin", "claimed") => (&[Leaser, Updater], &[0]),
         ("pin", _) => (&[Leaser, Updater], &[0, 1, 2]),

@@ -142,6 +142,11 @@ pub fn audit(stage: &Stage, lane: usize) -> Result<u64> {
     Ok(written)
 }
 
+/// Whether the collector ends the episode after this step, which the env did not.
+fn is_given_up(stamp: u64) -> bool {
+    step_of(stamp) == 5 && !is_last(stamp) && (stamp >> 8).is_multiple_of(2)
+}
+
 /// A turn is a step.
 fn collect(stage: &Stage, lane: usize, again: Again<'_>) -> Result<()> {
     let mut writer = stage.buffer.lane_writer(lane, 10 * PATIENCE)?;
@@ -150,7 +155,7 @@ fn collect(stage: &Stage, lane: usize, again: Again<'_>) -> Result<()> {
     let (mut stamp, mut frame) = (stage.add(Score::Serial, 1) << 40, vec![0; stage.width()]);
     let has_trails = stage.buffer.schema().field("trail").is_some();
     for ordinal in first.. {
-        if ordinal == first || is_last(stamp) {
+        if ordinal == first || is_last(stamp) || is_given_up(stamp) {
             stamp = (stamp | 0xff) + 1;
             frame.fill(stamp);
             writer.reset(&frame)?;
@@ -161,6 +166,9 @@ fn collect(stage: &Stage, lane: usize, again: Again<'_>) -> Result<()> {
         let (step, trail) = (step.extra("ordinal", ordinal), stamps::trail(stamp));
         writer.step(if has_trails { step.extra("trail", &trail) } else { step })?;
         stage.set(Score::Acknowledged(lane), ordinal);
+        if is_given_up(stamp) {
+            writer.end(false)?;
+        }
         if ordinal == first {
             stage.set(Score::Resumed(lane), microseconds());
         }

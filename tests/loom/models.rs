@@ -22,7 +22,8 @@ macro_rules! named {
 
 pub(crate) use named;
 
-pub const MODELS: [(&str, fn()); 22] = named![
+pub const MODELS: [(&str, fn()); 23] = named![
+    a_cut_shows_the_flag_that_ended_its_episode,
     heap_bytes_that_pass_their_check_are_whole,
     the_heap_bytes_of_a_pinned_row_are_left_alone,
     a_row_that_was_dropped_for_its_bytes_changes_the_revision,
@@ -535,4 +536,16 @@ fn a_crash_undoes_only_rewrites_that_were_not_synced() {
         Version(&word).undo_from(3);
         assert_eq!((Version(&word).period(), Version(&word).load() & 1), (0, 0));
     });
+}
+
+/// A sampler that sees the cut settles the episode for good, so it must see the flag too.
+fn a_cut_shows_the_flag_that_ended_its_episode() {
+    race(
+        Lane::<AtomicU64>::with_first_row(),
+        |lane| {
+            lane.slot(0).put(1);
+            lane.counters().cut(1);
+        },
+        |lane| assert!(!lane.counters().is_cut_at(1) || lane.slot(0).get() == 1),
+    );
 }

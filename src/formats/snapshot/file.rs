@@ -162,6 +162,12 @@ impl SnapshotFile {
         Ok(bytes.bytes().iter().map(|&byte| byte & both == both).collect())
     }
 
+    /// Whether a lane's newest row lacks a flag that ends its episode.
+    pub fn ends_open(&self, lane: usize) -> Result<bool> {
+        let rows = self.manifest.lanes[lane].rows();
+        Ok(rows > 0 && !self.flags(lane, rows - 1..rows)?[0].intersects(Flags::ENDED))
+    }
+
     /// Reads every byte, and fails unless all is as it was written.
     pub fn verify(&self) -> Result<()> {
         let datasets = self.datasets.borrow();

@@ -41,6 +41,9 @@ pub(crate) struct Manifest {
     pub queue: Option<StoredQueue>,
     /// Only in a part of a recording.
     pub recording: Option<StoredRecording>,
+    /// The user's, as a JSON object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<Box<RawValue>>,
     /// The CRC-32 of each column's bytes, by its name.
     pub crc32: BTreeMap<String, u32>,
 }
@@ -113,6 +116,9 @@ pub(crate) struct StoredRecording {
     pub missed: u64,
     /// For each lane, whether its first step goes on with the episode of the last one recorded.
     pub continues: Vec<bool>,
+    /// By lane, the flags that ended the last step of the earlier parts after it was recorded.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub late_ends: BTreeMap<usize, u8>,
 }
 
 impl Manifest {
@@ -131,6 +137,7 @@ impl Manifest {
             lineage: Some(lineage),
             lanes: saved.iter().map(StoredLane::new).collect(),
             recording: None,
+            metadata: None,
             crc32: BTreeMap::new(),
         }
     }
@@ -176,6 +183,7 @@ impl Manifest {
         (1..=limits::LANES).contains(&lanes.len())
             && (1..=limits::CAPACITY as u64).contains(lane_capacity)
             && lanes.iter().all(|lane| lane.saved().is_plausible())
+            && self.metadata.as_ref().is_none_or(|it| super::metadata::encode(it).is_ok())
             && self.queue.iter().all(|it| [it.untaken.len(), it.unseen.len()] == [lanes.len(); 2])
             && match recording {
                 Some(it) => it.continues.len() == lanes.len() && it.steps.max(it.missed) < 1 << 62,

@@ -15,6 +15,7 @@ mod heap_read;
 mod heap_write;
 pub(super) mod layout;
 pub(super) mod manifest;
+mod metadata;
 mod restore;
 mod save;
 mod snapshotter;
@@ -24,6 +25,8 @@ pub(super) mod write;
 
 pub use columns::Compression;
 pub(super) use folder::Prefer;
+#[cfg(feature = "python")]
+pub(crate) use metadata::encode as encode_metadata;
 pub use save::SaveOptions;
 pub use snapshotter::{Snapshotter, SnapshotterOptions};
 pub(super) use source::SnapshotSource;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::columns::Compression;
 use super::manifest::Manifest;
+use super::metadata::{self, Metadata};
 use super::write::write;
 use crate::formats::{atomic, carrier};
 use crate::lane::Pins;
@@ -36,17 +37,35 @@ impl SaveOptions {
 
     /// Writes a snapshot of `buffer`. See [`Buffer::save`].
     pub fn save(&self, buffer: &Buffer, path: impl AsRef<Path>) -> Result<()> {
-        atomic::replace_file(path.as_ref(), |draft| self.write(buffer, draft, path.as_ref()))
+        atomic::replace_file(path.as_ref(), |draft| self.write(buffer, draft, path.as_ref(), None))
+    }
+
+    /// Writes a snapshot with a map or struct of your own, which [`Buffer::metadata`] gives back.
+    pub fn save_with_metadata(
+        &self,
+        buffer: &Buffer,
+        path: impl AsRef<Path>,
+        metadata: &impl serde::Serialize,
+    ) -> Result<()> {
+        let (path, metadata) = (path.as_ref(), Some(metadata::encode(metadata)?));
+        atomic::replace_file(path, |draft| self.write(buffer, draft, path, metadata))
     }
 
     /// Writes a snapshot to `draft`, which errors call `path`.
-    pub(crate) fn write(&self, buffer: &Buffer, draft: &Path, path: &Path) -> Result<()> {
+    pub(crate) fn write(
+        &self,
+        buffer: &Buffer,
+        draft: &Path,
+        path: &Path,
+        metadata: Option<Metadata>,
+    ) -> Result<()> {
         buffer.lanes.segment().ensure_live()?;
         let (lanes, lineage) = (&buffer.lanes, buffer.lanes.lineage()?);
         let max_stall = self.max_stall.unwrap_or(SNAPSHOT_STALL);
         let mut pins = Pins::revocable(lanes, max_stall)?;
         let saved_lanes = lanes.iter().map(|lane| lane.saved()).collect();
         let mut manifest = Manifest::new(lanes, lineage, saved_lanes);
+        manifest.metadata = metadata;
         for (lane, saved) in manifest.lanes.iter().enumerate().filter(|(_, it)| it.rows() > 0) {
             pins.need(lane, saved.start);
         }

@@ -1,27 +1,33 @@
 //! Snapshots into a folder, by the clock or by steps, of which the newest few are kept.
 
+use std::cell::RefCell;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::SaveOptions;
 use super::folder::{self, SNAPSHOTS};
+use super::metadata::{Metadata, MetadataSource};
 use crate::error::{bail, ensure};
 use crate::formats::atomic;
 use crate::formats::background::{Background, Routine};
 use crate::lane::{Kinship, Lineage};
 use crate::sample::setters;
 use crate::segment::{Job, Locks, Token, WORKER_IDS, kill_point};
-use crate::{Buffer, Result, host};
+use crate::{Buffer, Error, Result, host};
 
 /// When to take snapshots and how many to keep, from [`Snapshotter::options`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct SnapshotterOptions {
-    every: Option<Duration>,
-    every_steps: Option<u64>,
+    pub(crate) every: Option<Duration>,
+    pub(crate) every_steps: Option<u64>,
     keep: usize,
     save: SaveOptions,
+    metadata: Option<MetadataSource>,
 }
 
 impl SnapshotterOptions {
@@ -36,10 +42,23 @@ impl SnapshotterOptions {
         save(options: SaveOptions) = options;
     }
 
+    /// Calls `function` before each snapshot for a map or struct, which [`Buffer::metadata`] gives back.
+    ///
+    /// If that fails, a periodic or last snapshot is taken with the last good metadata, and the
+    /// snapshot that first had this is kept.
+    #[must_use]
+    pub fn metadata<T: serde::Serialize>(
+        self,
+        function: impl Fn() -> Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        Self { metadata: Some(MetadataSource::new(function)), ..self }
+    }
+
     /// Starts taking snapshots in a thread of its own. `folder` is made if need be.
     pub fn start(&self, buffer: &Buffer, folder: impl AsRef<Path>) -> Result<Snapshotter> {
-        let rotation = self.rotation(buffer, folder.as_ref())?;
-        Background::start("stepring-snapshots", rotation, drop).map(Snapshotter)
+        let rotation = SharedRotation::new(self.rotation(buffer, folder.as_ref())?);
+        let background = Background::start("stepring-snapshots", rotation.clone(), drop)?;
+        Ok(Snapshotter { background, rotation })
     }
 
     pub(crate) fn rotation(&self, buffer: &Buffer, folder: &Path) -> Result<Rotation> {
@@ -59,12 +78,14 @@ impl SnapshotterOptions {
         );
         let claim = folder::claim(&folder, &own, &others, rival)?;
         check_newest(&folder, &lineage)?;
+        let newest = SNAPSHOTS.numbers(&folder)?.last().map(|&it| SNAPSHOTS.path(&folder, it));
         Ok(Rotation {
+            last_good: (newest, buffer.lanes.provenance()?.metadata),
             buffer: buffer.clone(),
             folder,
             lineage,
             _claim: claim,
-            options: *self,
+            options: self.clone(),
             began: Instant::now(),
             steps: buffer.steps_written(),
         })
@@ -91,23 +112,82 @@ fn check_newest(folder: &Path, lineage: &Lineage) -> Result<()> {
 ///
 /// It refuses a folder whose newest snapshot is of another run, or is ahead of the buffer.
 /// After a failure it warns, and tries again next time. Dropping it stops it without a last snapshot.
-pub struct Snapshotter(Background<Rotation>);
+pub struct Snapshotter {
+    background: Background<SharedRotation>,
+    rotation: SharedRotation,
+}
 
 impl Snapshotter {
     /// Begins to describe one. Without an interval it takes only the last snapshot.
     pub fn options() -> SnapshotterOptions {
-        SnapshotterOptions { every: None, every_steps: None, keep: 3, save: SaveOptions::new() }
+        let save = SaveOptions::new();
+        SnapshotterOptions { every: None, every_steps: None, keep: 3, save, metadata: None }
     }
 
-    /// Stops it, takes a last snapshot, and gives its path.
+    /// Takes a snapshot in this thread, and gives its path. If the metadata fails, it takes none.
+    pub fn save_now(&self) -> Result<PathBuf> {
+        ensure!(
+            self.background.is_ours(),
+            Closed,
+            "this snapshotter belongs to the process that this one was forked from"
+        );
+        self.rotation.with(Rotation::take)
+    }
+
+    /// Stops it, takes a last snapshot, and gives its path. If only the metadata fails, the snapshot
+    /// is taken and that error is returned.
     pub fn finish(mut self) -> Result<PathBuf> {
-        self.0.stop()?.take()
+        let (path, failure) = self.background.stop()?.with(Rotation::take_in_any_case)?;
+        failure.map_or(Ok(path), Err)
     }
 }
 
 impl std::fmt::Debug for Snapshotter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Snapshotter").finish_non_exhaustive()
+    }
+}
+
+/// A rotation that its thread and [`Snapshotter::save_now`] take turns at.
+#[derive(Clone)]
+struct SharedRotation(Arc<ReentrantMutex<RefCell<Rotation>>>);
+
+impl SharedRotation {
+    fn new(rotation: Rotation) -> Self {
+        Self(Arc::new(ReentrantMutex::new(rotation.into())))
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Rotation) -> Result<T>) -> Result<T> {
+        loop {
+            let Some(turn) = self.0.try_lock_for(Duration::from_millis(20)) else {
+                host::check()?;
+                continue;
+            };
+            let Ok(mut rotation) = turn.try_borrow_mut() else {
+                bail!(Timeout, "a snapshot was asked for from within its own metadata")
+            };
+            let done = work(&mut rotation);
+            drop(rotation);
+            // Otherwise a thread that is always due would keep `save_now` waiting.
+            ReentrantMutexGuard::unlock_fair(turn);
+            return done;
+        }
+    }
+}
+
+impl Routine for SharedRotation {
+    type Written = PathBuf;
+
+    fn is_due(&mut self) -> bool {
+        self.with(|rotation| Ok(rotation.is_due())).unwrap_or(false)
+    }
+
+    fn is_over(&self) -> bool {
+        self.with(|rotation| Ok(rotation.is_over())).unwrap_or(false)
+    }
+
+    fn write(&mut self) -> Result<Option<PathBuf>> {
+        self.with(|rotation| if rotation.is_due() { rotation.write() } else { Ok(None) })
     }
 }
 
@@ -121,20 +201,46 @@ pub(crate) struct Rotation {
     /// When the last try began, and the steps that were written by then.
     began: Instant,
     steps: u64,
+    /// The newest snapshot that has metadata of its own, and that metadata.
+    last_good: (Option<PathBuf>, Option<Metadata>),
 }
 
 impl Rotation {
-    /// Takes a snapshot. Older ones are removed only once it is safe on the disk.
+    /// Takes a snapshot, unless its metadata fails.
     pub fn take(&mut self) -> Result<PathBuf> {
+        self.take_with(self.metadata()?, true)
+    }
+
+    /// Takes a snapshot, and gives the metadata's failure with it, if there was one.
+    fn take_in_any_case(&mut self) -> Result<(PathBuf, Option<Error>)> {
+        match self.metadata() {
+            Ok(metadata) => Ok((self.take_with(metadata, true)?, None)),
+            Err(failure) => Ok((self.take_with(self.last_good.1.clone(), false)?, Some(failure))),
+        }
+    }
+
+    fn metadata(&self) -> Result<Option<Metadata>> {
+        self.options.metadata.as_ref().map(MetadataSource::get).transpose()
+    }
+
+    /// Older snapshots are removed only once this one is safe on the disk.
+    fn take_with(&mut self, metadata: Option<Metadata>, is_own: bool) -> Result<PathBuf> {
         self.buffer.follow()?;
         (self.began, self.steps) = (Instant::now(), self.buffer.steps_written());
         SNAPSHOTS.prepare(&self.folder)?;
         check_newest(&self.folder, &self.lineage)?;
         let older = SNAPSHOTS.numbers(&self.folder)?;
         let path = SNAPSHOTS.path(&self.folder, older.last().map_or(1, |last| last + 1));
-        atomic::create_file(&path, |draft| self.options.save.write(&self.buffer, draft, &path))?;
+        atomic::create_file(&path, |draft| {
+            self.options.save.write(&self.buffer, draft, &path, metadata.clone())
+        })?;
+        if is_own {
+            self.last_good = (Some(path.clone()), metadata);
+        }
         let older = older.iter().rev().map(|&number| SNAPSHOTS.path(&self.folder, number));
-        for old in older.skip(self.options.keep - 1) {
+        for old in
+            older.skip(self.options.keep - 1).filter(|it| Some(it) != self.last_good.0.as_ref())
+        {
             // Those of other runs and abandoned branches stay, as does one that cannot be read.
             let saved = folder::moment_of(&old).ok().flatten();
             if !saved.is_some_and(|saved| self.lineage.descends_from(&saved.lineage)) {
@@ -163,7 +269,15 @@ impl Routine for Rotation {
                 .is_some_and(|it| self.buffer.steps_written().saturating_sub(self.steps) >= it)
     }
 
+    fn is_over(&self) -> bool {
+        self.buffer.lanes.segment().ensure_owner().is_err()
+    }
+
     fn write(&mut self) -> Result<Option<PathBuf>> {
-        self.take().map(Some)
+        let (path, failure) = self.take_in_any_case()?;
+        if let Some(failure) = failure {
+            host::warn(&format!("{path:?} was saved with the last good metadata: {failure}"))?;
+        }
+        Ok(Some(path))
     }
 }

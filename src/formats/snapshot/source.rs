@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::path::Path;
 
+use serde_json::value::RawValue;
+
 use super::file::SnapshotFile;
 use super::folder::{self, PARTS, Prefer};
 use super::layout;
@@ -29,6 +31,8 @@ struct StepsInFile {
     rows: Range<u64>,
     /// Whether it goes on with the episode of the run before it.
     continues: bool,
+    /// The flag that a later file has for its last step.
+    late_end: Flags,
 }
 
 /// A snapshot or a recording in which every byte has been checked.
@@ -104,13 +108,21 @@ impl SnapshotSource {
         self.runs.resize_with(lanes, Vec::new);
         self.summary.episodes.resize(lanes, 0);
         self.summary.steps.resize(lanes, 0);
+        for (&lane, &flags) in manifest.recording.iter().flat_map(|it| &it.late_ends) {
+            let last = self.runs.get_mut(lane).and_then(|runs| runs.last_mut());
+            let first = manifest.lanes.get(lane).map(|saved| saved.first);
+            if let Some(last) = last.filter(|last| Some(last.rows.end) == first) {
+                last.late_end = Flags::from_bits_retain(flags) & Flags::ENDED;
+            }
+        }
         for (lane, saved) in manifest.lanes.iter().enumerate().filter(|(_, it)| it.steps > 0) {
             let continues = manifest.recording.as_ref().is_some_and(|it| it.continues[lane])
                 && self.runs[lane].last().is_some_and(|last| last.rows.end == saved.first);
             let (before, rows) = (self.summary.steps[lane], saved.first..saved.end);
             let steps = before..before + saved.steps as usize;
             self.summary.steps[lane] = steps.end;
-            self.runs[lane].push(StepsInFile { part: self.parts.len(), steps, rows, continues });
+            let (at, late_end) = (self.parts.len(), Flags::empty());
+            self.runs[lane].push(StepsInFile { part: at, steps, rows, continues, late_end });
             if part.schema.has_episodes() {
                 self.summary.episodes[lane] +=
                     usize::from(!continues) + later_episodes(&part, lane)?;
@@ -215,7 +227,8 @@ impl StepSource for SnapshotSource {
         }
         let bookmark = (steps.start + rows.len(), rows[rows.len() - 1] + 1);
         self.bookmarks.borrow_mut().insert(lane, bookmark);
-        let mut steps = transitions(part, lane, &rows, target)?;
+        let late_end = run.late_end.when(bookmark.0 == run.steps.end);
+        let mut steps = transitions(part, lane, &rows, late_end, target)?;
         let disabled = part.disabled(lane, rows[0]..bookmark.1)?;
         let disabled: Vec<_> = rows.iter().map(|row| disabled[row - rows[0]]).collect();
         if disabled.contains(&true) {
@@ -232,6 +245,10 @@ impl StepSource for SnapshotSource {
 
     fn moment(&self) -> Option<Moment> {
         self.parts.last().map(SnapshotFile::moment)
+    }
+
+    fn metadata(&self) -> Option<Box<RawValue>> {
+        self.parts.last()?.manifest.metadata.clone()
     }
 
     fn bound(&self) -> Option<Bound> {

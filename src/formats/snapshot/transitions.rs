@@ -9,18 +9,20 @@ use crate::schema::{Leaf, Role};
 use crate::{Batch, Codec, Column, DType, Field, Pad, Result, Schema};
 
 /// The steps in these rising rows of a lane's saved rows, with whole stacks along an axis of their
-/// own. A JPEG stays as it is if its field in `target` takes JPEGs.
+/// own. A JPEG stays as it is if its field in `target` takes JPEGs. The last step also gets `late_end`.
 pub(super) fn transitions(
     part: &SnapshotFile,
     lane: usize,
     rows: &[usize],
+    late_end: Flags,
     target: &Schema,
 ) -> Result<Batch> {
     let schema = &part.schema;
     let depth = if schema.has_episodes() { schema.stack() } else { 0 };
     let span = rows[0].saturating_sub(depth)..rows[rows.len() - 1] + 1;
     let rows: Vec<_> = rows.iter().map(|row| row - span.start).collect();
-    let flags = part.flags(lane, span.clone())?;
+    let mut flags = part.flags(lane, span.clone())?;
+    flags[span.len() - 1] |= late_end;
     let shifted = |spec: usize| -> Vec<_> {
         rows.iter().map(|row| row.saturating_sub(part.columns[spec].shift)).collect()
     };

@@ -62,6 +62,19 @@ impl Counters<'_> {
         kill_point("write.committed");
     }
 
+    /// Says that no step will follow row `end - 1` in its episode. This also publishes a flag that
+    /// the row was given after its commit.
+    #[inline]
+    pub fn cut(self, end: u64) {
+        self.cut_at.store(end, Release);
+    }
+
+    /// Whether the episode of the rows before `end` is cut, so that their flags are final.
+    #[inline]
+    pub fn is_cut_at(self, end: u64) -> bool {
+        self.cut_at.load(Acquire) == end
+    }
+
     /// Gives up old rows, waits for the pins that are in the way, and gives the row below which the
     /// writer may now fill.
     ///
