@@ -5,6 +5,7 @@ use std::fmt;
 use bytemuck::{Pod, pod_read_unaligned};
 use half::{bf16, f16};
 
+use super::vector_cast;
 use crate::DType;
 
 /// Any element, without loss.
@@ -76,8 +77,8 @@ impl Number {
             DType::I16 => int::<i16>(self, out),
             DType::I32 => int::<i32>(self, out),
             DType::I64 => int::<i64>(self, out),
-            DType::F16 => float(self.as_f64(), f16::from_f64(self.as_f64()), out),
-            // `from_f64` ignores the low bits that break a tie. This rounds as torch and JAX do.
+            // How `from_f64` breaks a tie depends on the processor. This rounds as torch does.
+            DType::F16 => float(self.as_f64(), f16::from_f32(self.as_f64() as f32), out),
             DType::BF16 => float(self.as_f64(), bf16::from_f32(self.as_f64() as f32), out),
             DType::F32 => float(self.as_f64(), self.as_f64() as f32, out),
             DType::F64 => float(self.as_f64(), self.as_f64(), out),
@@ -98,19 +99,19 @@ impl fmt::Display for Number {
 /// Converts every element of `source` into `out`, or says what did not fit.
 pub(super) fn convert(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<(), String> {
     match (from, to) {
-        // Constant types let the compiler make a tight loop of the usual cases.
-        (DType::F64, DType::F32) => numbers(DType::F64, source, DType::F32, out),
-        (DType::F32, DType::F64) => numbers(DType::F32, source, DType::F64, out),
-        (DType::F32, DType::BF16) => numbers(DType::F32, source, DType::BF16, out),
-        (DType::BF16, DType::F32) => numbers(DType::BF16, source, DType::F32, out),
+        // A Python float on its way into a step.
+        (DType::F64, DType::F32) if source.len() == 8 => {
+            numbers(DType::F64, source, DType::F32, out)
+        }
         (DType::Bytes(_), DType::Bytes(_)) => strings(from.size(), source, to.size(), out),
+        _ if source.len() > from.size() && vector_cast::converts(from, source, to, out) => Ok(()),
         _ if from.is_number() && to.is_number() => numbers(from, source, to, out),
         _ => Err(format!("values of type {from}")),
     }
 }
 
 #[inline(always)]
-fn numbers(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<(), String> {
+pub(super) fn numbers(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<(), String> {
     for (value, out) in source.chunks_exact(from.size()).zip(out.chunks_exact_mut(to.size())) {
         let number = Number::read(from, value);
         number.write(to, out).ok_or_else(|| number.to_string())?;

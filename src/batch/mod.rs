@@ -8,6 +8,7 @@ pub(crate) mod memory;
 mod returns;
 mod value;
 mod varying;
+mod vector_cast;
 
 use std::fmt;
 use std::sync::Arc;
