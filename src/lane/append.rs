@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::protocol::{OldRows, Pin, Room};
 use super::{Finished, Lane, Lanes};
 use crate::error::{bail, ensure};
-use crate::segment::{Locks, Token, Wait, kill_point, thread_mark};
+use crate::segment::{Locks, Token, Wait, kill_point, prefetch, thread_mark};
 use crate::{Error, Result, host};
 
 /// The private state of a lane's one writer.
@@ -58,6 +58,31 @@ impl Appender {
 
     pub fn next_row(&self) -> u64 {
         self.next
+    }
+
+    #[inline(always)]
+    pub fn next_slot(&self) -> u32 {
+        self.next_slot
+    }
+
+    /// Whether the next row needs no [`Self::reserve`].
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.next < self.limit
+    }
+
+    /// How many of the next rows need no [`Self::reserve`], and have slots side by side.
+    pub fn room_in_one_piece(&self, lanes: &Lanes) -> usize {
+        let end_slot = (self.lane as u64 + 1) * lanes.geometry.ring.slots;
+        self.limit.saturating_sub(self.next).min(end_slot - u64::from(self.next_slot)) as usize
+    }
+
+    /// Asks for the next row's metadata, and for the counter that will commit it.
+    #[inline(always)]
+    pub fn prefetch(&self, lanes: &Lanes) {
+        lanes.all_flags().prefetch(self.next_slot);
+        lanes.places.get(self.next_slot).inspect(|place| prefetch(*place));
+        lanes.heads.get(self.lane).inspect(|head| prefetch(&head.committed));
     }
 
     /// Makes room for `rows` more. With those not yet committed, they must fit the spare rows.

@@ -51,7 +51,7 @@ fn load(word: &AtomicU64) -> f64 {
 }
 
 impl Lanes {
-    #[cfg(feature = "cli")]
+    #[inline]
     pub fn is_rate_limited(&self) -> bool {
         self.control().rate_ratio.load(Relaxed) != 0 && self.rate_limit().writers_wait
     }
@@ -69,8 +69,7 @@ impl Lanes {
     /// Waits until the rate limit, if there is one, lets a writer add `steps`.
     #[inline]
     pub fn admit(&self, steps: usize, locks: &Locks, wait: &mut Wait) -> Result<()> {
-        let limited = self.control().rate_ratio.load(Relaxed) != 0;
-        if limited { self.admit_limited(steps, locks, wait) } else { Ok(()) }
+        if self.is_rate_limited() { self.admit_limited(steps, locks, wait) } else { Ok(()) }
     }
 
     fn admit_limited(&self, steps: usize, locks: &Locks, wait: &mut Wait) -> Result<()> {

@@ -75,9 +75,14 @@ impl SharedColumn {
         self.shape.stride
     }
 
+    #[inline]
+    pub(super) fn slots(&self) -> usize {
+        self.shape.slots
+    }
+
     /// The address of the first of `rows` values, which are checked to exist.
     #[inline(always)]
-    fn address(&self, slot: u32, rows: usize) -> *mut u8 {
+    pub(super) fn address(&self, slot: u32, rows: usize) -> *mut u8 {
         assert!(slot as usize + rows <= self.shape.slots);
         self.bytes.as_ptr().cast_mut().cast::<u8>().wrapping_add(slot as usize * self.stride())
     }
@@ -91,23 +96,6 @@ impl SharedColumn {
         let (source, target) = (value[skipped..].as_ptr(), self.address(slot, 1));
         // SAFETY: `address` checked the target, and `value` is private memory apart from it.
         with_copy!(Baseline, self.width(), |copy| unsafe { copy(source, target, self.width()) });
-    }
-
-    /// Stores `values`, which lie end to end, in every `step`th slot from `first` on.
-    pub fn scatter(&self, first: u32, step: usize, values: &[u8]) {
-        let (width, stride) = (self.width(), self.stride());
-        let Some(rows @ 1..) = values.len().checked_div(width) else { return };
-        let (source, target) = (values.as_ptr(), self.address(first, (rows - 1) * step + 1));
-        if step * stride == width {
-            // SAFETY: `address` checked the targets, and `values` is private memory apart from them.
-            return unsafe { Baseline::long(source, target, rows * width) };
-        }
-        with_copy!(Baseline, width, |copy| {
-            for row in 0..rows {
-                // SAFETY: as above, for one of the values.
-                unsafe { copy(source.add(row * width), target.add(row * step * stride), width) }
-            }
-        });
     }
 
     /// Gives one slot the value of another.
@@ -215,7 +203,7 @@ fn fill_with_zeros(padding: &mut [u8]) {
 
 /// The count depends on the length alone, so that the branches are predicted.
 #[inline(always)]
-fn prefetch_range(start: *const u8, len: usize) {
+pub(super) fn prefetch_range(start: *const u8, len: usize) {
     let mut offset = 0;
     while offset < len {
         prefetch_line(start.wrapping_add(offset));

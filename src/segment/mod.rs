@@ -11,6 +11,7 @@ mod column;
 mod copy;
 mod draft;
 mod ending;
+mod feed;
 #[cfg(feature = "python")]
 mod handle;
 mod heap;
@@ -34,6 +35,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 pub(crate) use bell::Bell;
 pub(crate) use column::SharedColumn;
 pub(crate) use copy::prefetch;
+pub(crate) use feed::Feed;
 pub(crate) use heap::SharedBytes;
 pub(crate) use kill_point::kill_point;
 pub(crate) use layout::Blueprint;

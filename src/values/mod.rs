@@ -28,7 +28,7 @@ pub(crate) use view::InPlace;
 use crate::Result;
 use crate::batch::Interleaving;
 use crate::lane::{Lane, Lanes};
-use crate::segment::{SharedBytes, SharedColumn};
+use crate::segment::{Feed, SharedBytes, SharedColumn};
 
 /// The values of all fields of a buffer.
 pub(crate) struct Values {
@@ -48,6 +48,8 @@ struct FieldColumn {
     column: SharedColumn,
     /// The bytes from a value to the end of the record that it shares with other fields, if it does.
     rest_of_record: Option<usize>,
+    /// The bytes that a writer prefetches from a value on. A record's first field asks for all of it.
+    write_reach: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,8 +89,23 @@ impl Values {
 
     /// Stores `values`, which lie end to end, in new rows from `first_slot` on.
     pub fn put_run(&self, leaf: usize, first_slot: u32, values: &[u8]) {
-        let field = &self.fields[leaf];
-        field.column.scatter(field.position(first_slot, 0), field.position(1, 0) as usize, values);
+        let width = self.fields[leaf].column.width();
+        if let Some(rows) = values.len().checked_div(width) {
+            let feed = self.feed(leaf, values, width).expect("the field does not lie in the heap");
+            feed.put_run(0..rows, first_slot);
+        }
+    }
+
+    /// Like [`Self::put`] for any of many values, which are `stride` apart. None if the field lies
+    /// in the heap, or is wide and was left out.
+    #[inline]
+    pub fn feed<'a>(&'a self, leaf: usize, values: &'a [u8], stride: usize) -> Option<Feed<'a>> {
+        static ZEROS: [u8; 4096] = [0; 4096];
+        let field = Some(&self.fields[leaf]);
+        let field = field.filter(|it| matches!(it.kind, Kind::Plain | Kind::Mutable))?;
+        let source = if stride == 0 { &ZEROS } else { values };
+        let step = field.position(1, 0) as usize;
+        Feed::new((&field.column, step), (source, stride), field.write_reach)
     }
 
     /// For a lane's writer: whether a row that it has filled has this frame of an immutable field.

@@ -9,6 +9,8 @@ use crate::segment::{Blueprint, HUGE_PAGE, SharedBytes, SharedColumn};
 use crate::{Result, Schema};
 
 const RECORD_BYTES: usize = 512;
+/// Further into a wide value, the processor prefetches by itself.
+const WRITE_REACH: usize = 512;
 
 /// The addresses that the sparse heaps of one buffer may take, of the 128 TiB that a process has.
 const MOST_SPARSE_BYTES: u64 = 4 << 40;
@@ -126,12 +128,16 @@ pub(super) fn read(lanes: &Lanes) -> Result<Box<[FieldColumn]>> {
             segment.region(offset as u64, SharedColumn::span(width(leaf), stride, count))?;
         let column = SharedColumn::new(bytes, width(leaf), stride, count)
             .filter(|_| (offset | stride).is_multiple_of(alignment(leaf)));
+        let rest_of_record =
+            record_end.checked_sub(offset).filter(|&rest| rest > 0 && may_share_record(leaf));
         Ok(FieldColumn {
             kind: kind(leaf),
             column: column.ok_or_else(|| segment.damaged())?,
-            rest_of_record: record_end
-                .checked_sub(offset)
-                .filter(|&rest| rest > 0 && may_share_record(leaf)),
+            rest_of_record,
+            write_reach: match rest_of_record {
+                Some(rest) if rest < stride => 0,
+                rest => rest.unwrap_or(width(leaf)).min(WRITE_REACH),
+            },
         })
     };
     leaves.iter().zip(&table).map(field).collect()

@@ -4,6 +4,7 @@ use super::base::{BaseWriter, ChosenEnvs};
 use super::check::{CallValues, RowCount};
 use super::claim::ClaimedLanes;
 use super::lane_writer::{check_older_frames, lead_rows};
+use super::plain::PlainSteps;
 use crate::batch::memory;
 use crate::error::ensure;
 use crate::host::Checkpoints;
@@ -58,7 +59,17 @@ impl BaseWriter {
         self.claim.writers[env].check_room(&self.claim.values, &call)?;
         let (mut ids, mut checkpoints) = (memory::zeros(rows)?, Checkpoints::new());
         let row_bytes = row_work(&self.claim.lanes);
-        for row in 0..rows {
+        let (values, mut row) = (self.claim.values.clone(), 0);
+        let plain = PlainSteps::of(&values, &call, rows);
+        while row < rows {
+            // A rate limit admits steps one at a time.
+            let run = (plain.as_ref().filter(|_| row > 0 && !values.lanes.is_rate_limited()))
+                .map_or(0, |plain| plain.write_run(&mut self.claim.writers[env], row, &mut ids));
+            if run > 0 {
+                row += run;
+                checkpoints.after(run * row_bytes)?;
+                continue;
+            }
             checkpoints.after(row_bytes)?;
             let written = |cause| format!("{cause}. The first {row} of {rows} rows were written");
             add(&mut self.claim, &call, &[(env, row)], &mut ids).map_err(|error| match error {
@@ -66,6 +77,7 @@ impl BaseWriter {
                 Error::NoSpace(cause) if row > 0 => Error::NoSpace(written(cause)),
                 other => other,
             })?;
+            row += 1;
         }
         Ok(ids)
     }
@@ -112,7 +124,9 @@ fn add(
     let ClaimedLanes { lanes, values, locks, writers, timeout, .. } = claim;
     let mut wait = Wait::new(*timeout);
     // Reserve, and start an episode where a row does not continue the open one.
-    for &(env, row) in pairs {
+    let plain = PlainSteps::of(values, call, pairs.len());
+    for (at, &(env, row)) in pairs.iter().enumerate() {
+        plain.as_ref().inspect(|plain| plain.prefetch_newest(writers, &pairs[at..]));
         let (writer, obs) = (&mut writers[env], |leaf| call.obs(leaf, row));
         if !writer.is_at(values, obs)
             || call.labels(row).is_some_and(|it| !writer.may_continue(&it))
@@ -129,11 +143,16 @@ fn add(
     lanes.admit(pairs.len(), locks, &mut wait)?;
 
     // Fill and commit.
-    for &(env, row) in pairs {
-        let writer = &mut writers[env];
-        ids[row] =
-            writer.step(values, call, row, call.flags(row), (|leaf| call.stored(leaf, row), call));
-        writer.set_labels(call.labels(row));
-    }
+    PlainSteps::write_each(
+        plain.as_ref(),
+        writers,
+        pairs,
+        ids,
+        #[inline(always)]
+        |writer, row| {
+            writer.step(values, call, row, call.flags(row), (|leaf| call.stored(leaf, row), call))
+        },
+    );
+    pairs.iter().for_each(|&(env, row)| writers[env].set_labels(call.labels(row)));
     Ok(())
 }

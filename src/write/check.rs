@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::fields::{Argument, InputField, InputFields};
 use super::jpegs::JpegFiles;
 use super::labels::{LabelColumns, RowLabels};
+use super::plain::Rows;
 use crate::batch::{Bytes, Interleaving, memory};
 use crate::error::{bail, ensure};
 use crate::lane::{Flags, stored_priority};
@@ -363,6 +364,15 @@ impl<'p, 'a> CallValues<'p, 'a> {
     #[inline(always)]
     pub(super) fn stored(&self, leaf: usize, row: usize) -> &[u8] {
         self.given[leaf].as_ref().map_or(&[], |value| value.row(row))
+    }
+
+    /// All rows of the field at a position. Empty if it was left out, or varies in length.
+    #[inline]
+    pub(super) fn column(&self, at: usize) -> Rows<'_> {
+        match self.given.get(at) {
+            Some(Some(GivenValue::Rows { bytes, stride })) => Rows { bytes, stride: *stride },
+            _ => Rows { bytes: &[], stride: 0 },
+        }
     }
 
     /// What the call gave for a leaf of `obs`: one frame, or a whole stack.

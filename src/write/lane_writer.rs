@@ -231,6 +231,24 @@ impl LaneWriter {
         lanes.ids().of(self.appender.lane, row)
     }
 
+    /// Makes a step that ends nothing of the next reserved row, whose values are in place, and
+    /// gives its id. The caller commits it.
+    #[inline(always)]
+    pub fn plain_step(
+        &mut self,
+        lanes: &Lanes,
+        rewards: impl Iterator<Item = f64>,
+        priority: f32,
+    ) -> i64 {
+        let flags = Flags::STEP | Flags::FIRST.when(self.place.step == 0);
+        let (row, slot) = self.appender.advance(lanes);
+        self.total_reward = rewards.fold(self.total_reward, |total, reward| total + reward);
+        self.place.count += 1;
+        lanes.describe(slot, row, flags, self.place, priority);
+        self.place.step += 1;
+        lanes.ids().of(self.appender.lane, row)
+    }
+
     /// Whether a row with these labels may continue the open episode.
     pub fn may_continue(&self, labels: &RowLabels) -> bool {
         labels.may_follow(&self.labels.as_deref().copied().unwrap_or_default())

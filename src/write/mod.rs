@@ -14,6 +14,7 @@
 //! `base`, `step` and `add` run these stages for a reset, a step and a whole transition. `single`
 //! and `vector` are the public writers on top of them, and `claim` gets them their lanes. `episode`
 //! turns a whole episode into transitions.
+//! `plain` fills and commits the many rows of a large call that only go on with an episode.
 
 mod add;
 mod base;
@@ -26,6 +27,7 @@ mod jpegs;
 mod labels;
 mod lane_writer;
 mod queue;
+mod plain;
 mod single;
 mod step;
 mod varying;

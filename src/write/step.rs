@@ -3,7 +3,8 @@
 use super::base::{BaseWriter, ChosenEnvs, StepRows};
 use super::check::{CallValues, RowCount};
 use super::claim::ClaimedLanes;
-use super::lane_writer::{EpisodeState, lead_rows};
+use super::lane_writer::{EpisodeState, LaneWriter, lead_rows};
+use super::plain::PlainSteps;
 use crate::error::{bail, ensure};
 use crate::lane::Flags;
 use crate::segment::Wait;
@@ -85,8 +86,13 @@ impl BaseWriter {
         );
 
         // Check each row against its lane's episode, and reserve. Reserving writes no row.
+        let plain = PlainSteps::of(values, &call, envs.pairs.len());
         for &(env, row) in envs.pairs {
             let (writer, next_obs) = (&mut writers[env], |leaf| call.stored(leaf, row));
+            if plain.as_ref().is_some_and(|plain| plain.is_ready(writer, row)) {
+                steps += 1;
+                continue;
+            }
             let rows = match writer.state {
                 EpisodeState::Open if restarts(row) => {
                     let mut last = CallValues::new(&self.fields, RowCount::One);
@@ -128,21 +134,30 @@ impl BaseWriter {
 
         // Fill and commit. Nothing can fail from here on.
         let mut finals = finals.iter();
-        for &(env, row) in envs.pairs {
-            let (writer, next_obs) = (&mut writers[env], |leaf| call.stored(leaf, row));
-            if writer.state != EpisodeState::Open {
-                writer.begin(values, &call, next_obs);
-            } else if let Some(last) = restarts(row).then(|| finals.next()).flatten() {
+        PlainSteps::write_each(
+            plain.as_ref(),
+            writers,
+            envs.pairs,
+            ids,
+            #[inline(always)]
+            |writer: &mut LaneWriter, row| {
+                let next_obs = |leaf| call.stored(leaf, row);
+                if writer.state != EpisodeState::Open {
+                    writer.begin(values, &call, next_obs);
+                    return -1;
+                }
+                let Some(last) = restarts(row).then(|| finals.next()).flatten() else {
+                    return writer.step(values, &call, row, call.flags(row), (next_obs, &call));
+                };
                 let flags =
                     (call.flags(row) - Flags::NO_NEXT) | Flags::NO_NEXT.when(last.is_empty());
-                ids[row] = writer.step(values, &call, row, flags, (|leaf| last.obs(leaf, 0), last));
+                let id = writer.step(values, &call, row, flags, (|leaf| last.obs(leaf, 0), last));
                 if has_successors {
                     writer.begin(values, &call, next_obs);
                 }
-            } else {
-                ids[row] = writer.step(values, &call, row, call.flags(row), (next_obs, &call));
-            }
-        }
+                id
+            },
+        );
         Ok(())
     }
 }
