@@ -1,6 +1,6 @@
 """A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
 
-from . import _arrays, _core, _errors, _infos, _pytree, _ragged, _rows, _sources
+from . import _arrays, _core, _devices, _errors, _infos, _pytree, _ragged, _rows, _sources
 from ._batch import Batch, _wrap
 from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__
@@ -49,6 +49,7 @@ _core.set_callbacks(
         "warn": _errors.warn,
         "is_only_thread": _errors.is_only_thread,
         "plain": _arrays.plain,
+        "from_devices": _devices.from_devices,
         "bfloat16": _arrays.bfloat16,
         "shared_array": _arrays.shared_array,
         "members": _rows.members,

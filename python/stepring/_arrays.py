@@ -61,7 +61,8 @@ def to_stored(value: Any) -> npt.NDArray[Any]:
 
 def to_numpy(value: Any) -> npt.NDArray[Any]:
     if not is_tensor(value):
-        return np.asarray(value)
+        only_lends = not hasattr(value, "__array__") and hasattr(value, "__dlpack__")
+        return np.from_dlpack(value) if only_lends else np.asarray(value)
     # NumPy lacks bfloat16 and the 8-bit floats, all of which float32 holds exactly.
     if value.is_floating_point() and value.itemsize < 4 and str(value.dtype) != "torch.float16":
         value = value.float()
@@ -84,7 +85,7 @@ def plain(value: Any, key: str) -> npt.NDArray[Any]:
             array = np.asarray(_encode(array, "utf-8"))
         elif array.dtype.kind not in "biuS" and array.dtype.char not in "efd":
             array = array if is_bfloat16(array.dtype) else _as_float(array)
-    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+    except (ArithmeticError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise SchemaError(f'"{key}" is not an array of numbers or text: {error}') from None
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
 

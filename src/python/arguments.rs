@@ -168,6 +168,13 @@ impl<'a, 'py> StepArguments<'a, 'py> {
         put_priority(call, loans, self.priority)
     }
 
+    /// All of them and the extras, for [`Loans::of`].
+    #[inline]
+    pub fn with(&self, extras: Option<&'a Object<'py>>) -> [Option<&'a Object<'py>>; 7] {
+        let [action, next_obs, reward, terminated, truncated] = self.values.map(Some);
+        [action, next_obs, reward, terminated, truncated, extras, self.priority]
+    }
+
     /// Whether it is plain, without a conversion, that neither flag is set.
     #[inline]
     pub fn surely_goes_on(&self) -> bool {

@@ -1,19 +1,20 @@
 //! NumPy arrays in and out, without copies.
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::ffi::c_int;
 use std::ptr;
 
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt};
 use smallvec::SmallVec;
 
 use super::callbacks::callbacks;
 use super::exit::protect_thread;
 use super::forks::Cached;
+use super::tensor::{self, Tensor};
 use crate::batch::{Bytes, Shape};
 use crate::error::bail;
 use crate::{Column, DType, Result, Value};
@@ -111,18 +112,39 @@ fn contiguous<'a>(
 }
 
 /// Keeps alive the objects that one call's values borrow from.
-pub(super) struct Loans<'py>(RefCell<SmallVec<[Bound<'py, PyAny>; 8]>>);
+pub(super) struct Loans<'py> {
+    kept: RefCell<SmallVec<[Bound<'py, PyAny>; 8]>>,
+    /// A write's arguments. Once one value proves to lie on a GPU, all that do are fetched together.
+    arguments: &'py [Option<&'py Bound<'py, PyAny>>],
+    fetched: OnceCell<Bound<'py, PyDict>>,
+}
 
 impl<'py> Loans<'py> {
     #[inline]
     pub fn new() -> Self {
-        Self(RefCell::new(SmallVec::new()))
+        Self::of(&[])
+    }
+
+    #[inline]
+    pub fn of(arguments: &'py [Option<&'py Bound<'py, PyAny>>]) -> Self {
+        Self { kept: RefCell::default(), arguments, fetched: OnceCell::new() }
     }
 
     /// Any array, list, scalar or tensor. An error names `key`.
     pub fn value(&self, object: &Bound<'py, PyAny>, key: &str) -> Result<Value<'_>> {
         if let Some(value) = self.keep(object) {
             return Ok(value);
+        }
+        let on_host = match tensor::find(object) {
+            Tensor::Lent(dtype, shape, bytes) => {
+                return Ok(Value::array(dtype, shape, self.borrow(object, bytes)));
+            }
+            Tensor::Viewed(array) => Some(array),
+            Tensor::OnDevice => self.fetched(object)?,
+            Tensor::Other => None,
+        };
+        if let Some(on_host) = on_host {
+            return self.value(&on_host, key);
         }
         let plain = callbacks().plain.bind(object.py());
         let array = plain.call1((object, key))?;
@@ -138,13 +160,27 @@ impl<'py> Loans<'py> {
         let (dtype, shape, bytes) = parts(object)?;
         let bytes = match bytes {
             Bytes::Owned(bytes) => Bytes::Owned(bytes),
-            Bytes::Borrowed(bytes) => {
-                self.0.borrow_mut().push(object.clone());
-                // SAFETY: we now refer to their object for as long as the result lives.
-                Bytes::Borrowed(unsafe { &*ptr::from_ref(bytes) })
-            }
+            Bytes::Borrowed(bytes) => self.borrow(object, bytes),
         };
         Some(Value::array(dtype, Shape::from_slice(shape), bytes))
+    }
+
+    /// `bytes` must be those of `object`.
+    fn borrow(&self, object: &Bound<'py, PyAny>, bytes: &[u8]) -> Bytes<'_> {
+        self.kept.borrow_mut().push(object.clone());
+        // SAFETY: we now refer to their object for as long as the result lives.
+        Bytes::Borrowed(unsafe { &*ptr::from_ref(bytes) })
+    }
+
+    /// The copy in main memory of an array that is among the arguments.
+    #[cold]
+    fn fetched(&self, object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        if self.fetched.get().is_none() && !self.arguments.is_empty() {
+            let copies = callbacks().from_devices.bind(object.py()).call1((self.arguments,))?;
+            let _ = self.fetched.set(copies.cast_into()?);
+        }
+        let pair = self.fetched.get().map(|copies| copies.get_item(object.as_ptr().addr()));
+        pair.transpose()?.flatten().map(|pair| pair.get_item(1)).transpose()
     }
 }
 

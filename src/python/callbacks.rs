@@ -20,6 +20,7 @@ pub(super) struct Callbacks {
     pub warn: Py<PyAny>,
     pub is_only_thread: Py<PyAny>,
     pub plain: Py<PyAny>,
+    pub from_devices: Py<PyAny>,
     pub bfloat16: Py<PyAny>,
     pub shared_array: Py<PyAny>,
     pub members: Py<PyAny>,

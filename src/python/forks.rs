@@ -36,6 +36,7 @@ impl<T> Cached<T> {
 /// Uses, once, each part of PyO3, NumPy and the HDF5 library that initialises itself on first use.
 pub(super) fn initialise_libraries(py: Python<'_>) -> PyResult<()> {
     crate::segment::Generation::now();
+    super::tensor::initialise(py)?;
     let column = Column::zeros(DType::I64, &[1])?;
     let array = array::from_column(array::descr(py, DType::I64)?, column, true)?;
     PyArray1::from_vec(py, vec![true]).reshape([1])?;

@@ -28,6 +28,7 @@ mod replace;
 mod sampler;
 mod store;
 mod targets;
+mod tensor;
 mod threads;
 mod tree;
 mod varying;

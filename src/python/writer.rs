@@ -59,7 +59,8 @@ impl From<crate::Writer> for PyWriter {
 impl PyWriter {
     /// Start an episode. One that was left open is cut: its steps stay, and bootstrap as usual.
     fn reset(&self, obs: &Object<'_>) -> Result<()> {
-        let loans = Loans::new();
+        let arguments = [Some(obs)];
+        let loans = Loans::of(&arguments);
         self.writer
             .lock_within(obs.py(), self.timeout)?
             .base
@@ -84,9 +85,10 @@ impl PyWriter {
         extras: Option<&Object<'py>>,
         priority: Option<&Object<'py>>,
     ) -> Result<i64> {
-        let (py, loans) = (action.py(), Loans::new());
         let step =
             StepArguments { values: [action, next_obs, reward, terminated, truncated], priority };
+        let arguments = step.with(extras);
+        let (py, loans) = (action.py(), Loans::of(&arguments));
         let base = &mut self.writer.lock_within(py, self.timeout)?.base;
         let last = match info {
             Some(info) if !step.surely_goes_on() => final_obs(info, None)
@@ -124,7 +126,8 @@ impl PyWriter {
     /// Where `obs` is not the last `next_obs`, or the episode had ended, a new one starts.
     #[pyo3(signature = (row, *, priority=None))]
     fn add<'py>(&self, row: &Object<'py>, priority: Option<&Object<'py>>) -> Result<i64> {
-        let loans = Loans::new();
+        let arguments = [Some(row), priority];
+        let loans = Loans::of(&arguments);
         self.writer
             .lock_within(row.py(), self.timeout)?
             .add_with(|call| put_rows(call, &loans, row, priority))
@@ -137,8 +140,9 @@ impl PyWriter {
         rows: &Object<'py>,
         priority: Option<&Object<'py>>,
     ) -> Result<IdArray<'py>> {
-        let (py, loans) = (rows.py(), Loans::new());
-        let rows = columns_of(rows)?;
+        let (py, rows) = (rows.py(), columns_of(rows)?);
+        let arguments = [Some(&rows), priority];
+        let loans = Loans::of(&arguments);
         let ids = self
             .writer
             .lock_within(py, self.timeout)?
@@ -257,7 +261,8 @@ impl PyVectorWriter {
     /// Start an episode in each env, cutting those that were open.
     #[pyo3(signature = (obs, *, envs=None))]
     fn reset(&self, obs: &Object<'_>, envs: Option<&Object<'_>>) -> Result<()> {
-        let (chosen, loans) = (EnvsArgument::new(envs)?, Loans::new());
+        let (chosen, arguments) = (EnvsArgument::new(envs)?, [Some(obs)]);
+        let loans = Loans::of(&arguments);
         self.writer
             .lock_within(obs.py(), self.timeout)?
             .reset_with(chosen.envs(), |call| put(call, &loans, Argument::Obs, obs))
@@ -280,9 +285,10 @@ impl PyVectorWriter {
         priority: Option<&Object<'py>>,
         envs: Option<&Object<'py>>,
     ) -> Result<IdArray<'py>> {
-        let (py, loans) = (action.py(), Loans::new());
         let step =
             StepArguments { values: [action, next_obs, reward, terminated, truncated], priority };
+        let arguments = step.with(extras);
+        let (py, loans) = (action.py(), Loans::of(&arguments));
         let mut writer = self.writer.lock_within(py, self.timeout)?;
         let chosen = EnvsArgument::new(envs).map_err(|error| writer.fail(error))?;
         let mut lacks_info = false;
@@ -334,8 +340,9 @@ impl PyVectorWriter {
         priority: Option<&Object<'py>>,
         envs: Option<&Object<'py>>,
     ) -> Result<IdArray<'py>> {
-        let (py, chosen, loans) = (rows.py(), EnvsArgument::new(envs)?, Loans::new());
-        let rows = columns_of(rows)?;
+        let (py, chosen, rows) = (rows.py(), EnvsArgument::new(envs)?, columns_of(rows)?);
+        let arguments = [Some(&rows), priority];
+        let loans = Loans::of(&arguments);
         let ids = self
             .writer
             .lock_within(py, self.timeout)?
@@ -351,10 +358,11 @@ impl PyVectorWriter {
         env: &Object<'py>,
         priority: Option<&Object<'py>>,
     ) -> Result<IdArray<'py>> {
-        let (py, loans, env, envs) =
-            (rows.py(), Loans::new(), count(env, "env")?, self.lanes.len());
+        let (py, env, envs) = (rows.py(), count(env, "env")?, self.lanes.len());
         ensure!(env < envs, Schema, "env is {env}, and this writer has {envs}; count from 0");
         let rows = columns_of(rows)?;
+        let arguments = [Some(&rows), priority];
+        let loans = Loans::of(&arguments);
         let base = &mut self.writer.lock_within(py, self.timeout)?.base;
         let ids = base.extend_env(env, |call| put_rows(call, &loans, &rows, priority))?;
         Ok(PyArray1::from_vec(py, ids))
