@@ -9,15 +9,25 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-ROUND_SECONDS = 0.002
+ROUND_SECONDS, SLOW_SECONDS = 0.002, 0.02
 TURNS, TURN_SECONDS = 10, 0.08
 
 Work = Callable[[], Any]
 Check = Callable[[Any], None] | None
 
 
+class Repeated:
+    """Work that makes many calls by itself, so that Python's share of the time is nothing."""
+
+    def __init__(self, work: Work, calls: int) -> None:
+        self.work, self.calls = work, calls
+
+    def __call__(self) -> Any:
+        return self.work()
+
+
 def rounds(work: Work, check: Check, seconds: float) -> list[float]:
-    """Microseconds a call, in each round of 2 ms. `check` sees the last result."""
+    """Microseconds a call, in each round of 1 to 2 ms. `check` sees the last result."""
 
     def one_round(calls: int) -> tuple[float, Any]:
         started = time.perf_counter()
@@ -25,15 +35,19 @@ def rounds(work: Work, check: Check, seconds: float) -> list[float]:
             result = work()
         return (time.perf_counter() - started) / calls, result
 
-    one_round(5)
-    calls = max(1, round(ROUND_SECONDS / one_round(20)[0]))
-    times: list[float] = []
-    while sum(times) * calls < seconds:
+    # Rounds that are too short only warm the caches. So does the first, unless its call is slow.
+    calls, (each, result) = 1, one_round(1)
+    times, spent = ([each], each) if each > SLOW_SECONDS else ([], 0.0)
+    while spent < seconds:
         each, result = one_round(calls)
-        times.append(each)
+        if each * calls < ROUND_SECONDS / 2:
+            calls *= 2
+        else:
+            times.append(each)
+            spent += each * calls
     if check:
         check(result)
-    return [each * 1e6 for each in times]
+    return [each * 1e6 / getattr(work, "calls", 1) for each in times]
 
 
 def microseconds(work: Work, check: Check = None, seconds: float = 0.4) -> float:
@@ -49,8 +63,8 @@ def _enter(prepare: Callable[[], tuple[Work, Check]] | None) -> None:
     _entry.extend(prepare() if prepare else ())
 
 
-def _take_turn() -> list[float]:
-    return rounds(*_entry, TURN_SECONDS)
+def _take_turn(seconds: float) -> list[float]:
+    return rounds(*_entry, seconds)
 
 
 class Contest(ExitStack):
@@ -60,11 +74,20 @@ class Contest(ExitStack):
     contender the same mix of good and bad moments.
     """
 
-    def __init__(self, contenders: int) -> None:
+    def __init__(
+        self,
+        contenders: int,
+        start: str = "spawn",
+        turns: int = TURNS,
+        turn_seconds: float = TURN_SECONDS,
+    ) -> None:
         super().__init__()
-        spawn = multiprocessing.get_context("spawn")
+        self.turns, self.turn_seconds = turns, turn_seconds
+        # Forked processes then need not look at all that was imported whenever they collect.
+        gc.freeze()
+        context = multiprocessing.get_context(start)
         self.processes = [
-            self.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(contenders)
+            self.enter_context(ProcessPoolExecutor(1, context)) for _ in range(contenders)
         ]
 
     def run(self, entries: dict[Any, Callable[[], tuple[Work, Check]]]) -> dict[Any, float]:
@@ -73,9 +96,9 @@ class Contest(ExitStack):
         for prepared in [seats[name].submit(_enter, entry) for name, entry in entries.items()]:
             prepared.result()
         times: dict[Any, list[float]] = {name: [] for name in entries}
-        for _ in range(TURNS):
+        for _ in range(self.turns):
             for name, process in seats.items():
-                times[name] += process.submit(_take_turn).result()
+                times[name] += process.submit(_take_turn, self.turn_seconds).result()
         for process in seats.values():
             process.submit(_enter, None).result()
         return {name: statistics.median(each) for name, each in times.items()}
