@@ -29,6 +29,21 @@ pub(crate) fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| no_memory::<T>(len))
 }
 
+/// Like [`zeros`], for bytes that will all be written at once. Many get huge pages, as NumPy's
+/// arrays do, since a fault for each small page takes longer than filling it.
+#[allow(unsafe_code)]
+pub(crate) fn zeros_to_fill(len: usize) -> Result<Vec<u8>> {
+    const HUGE_PAGE: usize = 2 << 20;
+    let mut bytes = zeros::<u8>(len)?;
+    let skipped = bytes.as_ptr().align_offset(HUGE_PAGE);
+    if let Some(pages) = bytes.get_mut(skipped..).filter(|pages| pages.len() >= HUGE_PAGE) {
+        let (start, len) = (pages.as_mut_ptr().cast(), pages.len() / HUGE_PAGE * HUGE_PAGE);
+        // SAFETY: the range lies in the vector, and the advice changes none of its contents.
+        let _ = unsafe { rustix::mm::madvise(start, len, rustix::mm::Advice::LinuxHugepage) };
+    }
+    Ok(bytes)
+}
+
 /// Like `Iterator::collect`.
 #[inline]
 pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {

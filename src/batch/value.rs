@@ -44,7 +44,8 @@ impl Bytes<'_> {
     pub fn converted(&self, from: DType, to: DType, key: &str) -> Result<Bytes<'static>> {
         const AT_ONCE: usize = 1 << 16;
         let len = (self.len() / from.size()).saturating_mul(to.size());
-        let mut out = if len <= 16 { smallvec![0; len] } else { memory::zeros(len)?.into() };
+        let mut out =
+            if len <= 16 { smallvec![0; len] } else { memory::zeros_to_fill(len)?.into() };
         let (mut source, mut rest, mut checkpoints) = (&**self, &mut out[..], Checkpoints::new());
         // An empty list has no type of its own to object to.
         while !rest.is_empty() {

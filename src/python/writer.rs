@@ -162,7 +162,8 @@ impl PyWriter {
         steps: &Object<'py>,
         priority: Option<&Object<'py>>,
     ) -> Result<IdArray<'py>> {
-        let (py, loans) = (steps.py(), Loans::new());
+        let arguments = [Some(steps), priority];
+        let (py, loans) = (steps.py(), Loans::of(&arguments));
         let ids = self
             .writer
             .lock_within(py, self.timeout)?

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::{io, ptr};
 
+use rustix::fs::FallocateFlags;
 use rustix::mm::{Advice, MapFlags, MsyncFlags, ProtFlags};
 
 use super::layout::{Control, Head, LedgerEntry, PlaceWords, ReaderHead};
@@ -143,6 +144,27 @@ impl Map {
             });
         }
     }
+}
+
+/// Gives a new file in memory what huge pages it can get for its first `bytes`.
+///
+/// A huge page that takes the place of one small page and a hole is only zeroed. That is several
+/// times as fast as getting 512 small pages, faulting on each and copying them later.
+pub(super) fn back_with_huge_pages(file: &File, bytes: usize) -> crate::Result<()> {
+    // Whatever fails here, the caller goes on to reserve small pages, and reports why it cannot.
+    let Some(Ok(map)) = (bytes >= HUGE_PAGE).then(|| Map::new(file, bytes)) else { return Ok(()) };
+    for page in 0..bytes / HUGE_PAGE {
+        let last_byte = ((page + 1) * HUGE_PAGE - 1) as u64;
+        if rustix::fs::fallocate(file, FallocateFlags::empty(), last_byte, 1).is_err()
+            || !map.collapse(page)
+        {
+            break;
+        }
+        if page % 32 == 31 {
+            crate::host::check()?;
+        }
+    }
+    Ok(())
 }
 
 /// Values in a map, which were checked once to lie in it. It keeps the map.

@@ -77,6 +77,9 @@ pub(super) fn reserve(file: &File, bytes: u64, folder: Option<&Path>) -> Result<
             room / 1_000_000
         );
     }
+    if is_in_memory(file) {
+        super::map::back_with_huge_pages(file, bytes as usize)?;
+    }
     let context = format!("cannot reserve {megabytes} MB for the buffer");
     allocate(file, 0..bytes, |error| Error::io(&context, error))
 }
