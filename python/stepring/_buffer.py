@@ -151,6 +151,8 @@ class Buffer:
         seed: int | None = None,
         fields: Iterable[str] | None = None,
         lanes: Iterable[int] | None = None,
+        episodes: Any = None,
+        where: str | None = None,
         newest: int | None = None,
         skip_newest: int = 0,
         max_uses: int | None = None,
@@ -169,6 +171,9 @@ class Buffer:
         With Fifo or Epochs, `max_total={"tokens": m}` ends a batch before the item that would take
         that field's summed length past `m`. Such a batch has at least one item, and is not short
         of data. The length of text is its bytes of UTF-8.
+
+        `episodes` keeps to the episodes that hold these ids now. `where` keeps to the items whose
+        first step, after any burn-in, has that bool extra set.
         """
         arguments = SimpleNamespace(
             unit=unit,
@@ -176,6 +181,8 @@ class Buffer:
             seed=seed,
             fields=fields,
             lanes=lanes,
+            episodes=episodes,
+            where=where,
             newest=newest,
             skip_newest=skip_newest,
             max_uses=max_uses,

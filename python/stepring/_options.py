@@ -122,10 +122,18 @@ class Fifo:
 
 @dataclass(frozen=True)
 class Epochs:
-    """In passes over the items eligible when the pass began. A pass's last batch may be short."""
+    """In passes over the items eligible when the pass began. A pass's last batch may be short.
+
+    With `share=(rank, world)`, samplers that have one seed deal each pass out among them. All get
+    the same number of batches, for which a few items repeat. `drop_last` instead leaves out the
+    last batch, unless it is whole in every share.
+    """
 
     _kind: ClassVar[str] = "epochs"
     shuffle: bool = True
+    _: KW_ONLY
+    share: tuple[int, int] | None = None
+    drop_last: bool = False
 
 
 @dataclass(frozen=True)

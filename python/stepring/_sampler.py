@@ -94,6 +94,10 @@ class Sampler:
         """The passes that Epochs has done."""
         return self._native.epoch()
 
+    def batches_per_epoch(self, n: int) -> int:
+        """How many batches of `n` this sampler gets in the current pass of Epochs, or the next."""
+        return self._native.batches_per_epoch(n)
+
     @property
     def policy_version(self) -> int | None:
         """What `max_staleness` counts from: the version set here, or a higher one stored since.

@@ -2,7 +2,7 @@
 
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyFrozenSet, PyList, PySet};
 
 use super::Object;
 use super::arguments::{put_member, put_priority};
@@ -37,6 +37,8 @@ pub(super) fn put_episode<'a, 'py>(
 
 /// A copy of ids of any shape and type, flat. `what` names the argument.
 pub(super) fn owned_ids(ids: &Object<'_>, what: &str) -> Result<Vec<i64>> {
+    let is_unordered = ids.is_instance_of::<PySet>() || ids.is_instance_of::<PyFrozenSet>();
+    let ids = if is_unordered { &ids.py().get_type::<PyList>().call1((ids,))? } else { ids };
     Ok(flat_ids(&Loans::new().value(ids, what)?)?.into_owned())
 }
 

@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 
 use super::batch::flatten;
 use super::convert::{count, optional_count};
+use super::episodes::owned_ids;
 use crate::error::{bail, ensure};
 use crate::schema::limits;
 use crate::{
@@ -149,6 +150,13 @@ impl<'py> Options<'_, 'py> {
             .desired(self.get::<String>("desired")?))
     }
 
+    fn share(&self, name: &str) -> Result<(usize, usize)> {
+        let Ok([rank, world]) = self.get::<[Bound<'py, PyAny>; 2]>(name) else {
+            bail!(Schema, "share must be a pair of this sampler's rank and the number of ranks")
+        };
+        Ok((count(&rank, "the rank of share")?, count(&world, "the world of share")?))
+    }
+
     fn order(&self) -> Result<Order> {
         Ok(match &*self.kind() {
             "uniform" => Uniform { replace: self.flag("replace")? }.into(),
@@ -159,7 +167,11 @@ impl<'py> Options<'_, 'py> {
                 normalize: self.choice("normalize", NORMALIZE)?,
             }),
             "fifo" => Fifo { partial: self.flag("partial")? }.into(),
-            "epochs" => Epochs { shuffle: self.flag("shuffle")? }.into(),
+            "epochs" => {
+                let (rank, world) = self.optional("share", Self::share)?.unwrap_or((0, 1));
+                let (shuffle, drop_last) = (self.flag("shuffle")?, self.flag("drop_last")?);
+                Epochs { shuffle, rank, world, drop_last }.into()
+            }
             _ => bail!(Schema, "the order must be Uniform(), Prioritized(), Fifo() or Epochs()"),
         })
     }
@@ -207,6 +219,8 @@ pub(super) fn configure(builder: &mut SamplerOptions, arguments: &Bound<'_, PyAn
         let lanes = lanes.take(limits::LANES + 1);
         builder.lanes = Some(lanes.map(|lane| count(&lane?, "a lane")).collect::<Result<_>>()?);
     }
+    builder.episodes = given("episodes")?.map(|ids| owned_ids(&ids, "episodes")).transpose()?;
+    builder.where_key = options.get("where")?;
     builder.newest = options.optional_count("newest")?;
     builder.skip_newest = options.count("skip_newest")?;
     builder.max_uses = options.optional_count("max_uses")?;

@@ -155,6 +155,11 @@ impl PySampler {
         Ok(self.sampler.lock(py)?.epoch())
     }
 
+    fn batches_per_epoch(&self, n: &Object<'_>) -> Result<usize> {
+        let (py, n) = (n.py(), count(n, "n")?);
+        self.sampler.lock(py)?.batches_per_epoch(n)
+    }
+
     fn policy_version(&self, py: Python<'_>) -> Result<Option<i64>> {
         Ok(self.sampler.lock(py)?.policy_version())
     }

@@ -25,7 +25,10 @@ variants!(Order: Uniform, Prioritized, Fifo, Epochs);
 impl Order {
     /// Whether a batch may have fewer items than were asked for.
     pub(super) fn allows_short_batches(self) -> bool {
-        matches!(self, Self::Epochs(_) | Self::Fifo(Fifo { partial: true }))
+        matches!(
+            self,
+            Self::Epochs(Epochs { drop_last: false, .. }) | Self::Fifo(Fifo { partial: true })
+        )
     }
 
     /// Whether a batch may hold an item twice.
@@ -123,11 +126,14 @@ impl Fifo {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Epochs {
     pub(crate) shuffle: bool,
+    pub(crate) rank: usize,
+    pub(crate) world: usize,
+    pub(crate) drop_last: bool,
 }
 
 impl Default for Epochs {
     fn default() -> Self {
-        Self { shuffle: true }
+        Self { shuffle: true, rank: 0, world: 1, drop_last: false }
     }
 }
 
@@ -140,6 +146,15 @@ impl Epochs {
     setters! {
         /// Whether to shuffle, or to go lane after lane, oldest first.
         shuffle(shuffle: bool) = shuffle;
+        /// Whether to leave out a pass's last batch unless it is whole in every share.
+        drop_last(drop_last: bool) = drop_last;
+    }
+
+    /// Deals each pass out among `world` samplers that have one seed, and takes the part of `rank`.
+    /// All get the same number of batches, for which a few items repeat.
+    #[must_use]
+    pub fn share(self, rank: usize, world: usize) -> Self {
+        Self { rank, world, ..self }
     }
 }
 
@@ -152,6 +167,8 @@ pub struct SamplerOptions {
     pub(crate) seed: Option<u64>,
     pub(crate) fields: Option<Vec<String>>,
     pub(crate) lanes: Option<Vec<usize>>,
+    pub(crate) episodes: Option<Vec<i64>>,
+    pub(crate) where_key: Option<String>,
     pub(crate) newest: Option<usize>,
     pub(crate) skip_newest: usize,
     pub(crate) max_uses: Option<u32>,
@@ -170,6 +187,8 @@ impl SamplerOptions {
             seed: None,
             fields: None,
             lanes: None,
+            episodes: None,
+            where_key: None,
             newest: None,
             skip_newest: 0,
             max_uses: None,
@@ -191,6 +210,10 @@ impl SamplerOptions {
         fields(keys: impl IntoIterator<Item = impl Into<String>>) = Some(strings(keys));
         /// Draws from these lanes only.
         lanes(lanes: impl IntoIterator<Item = usize>) = Some(lanes.into_iter().collect());
+        /// Keeps to the episodes that hold these steps when the sampler is built.
+        episodes(ids: impl IntoIterator<Item = i64>) = Some(ids.into_iter().collect());
+        /// Keeps to the items whose first step, after any burn-in, has this bool extra set.
+        where_key(key: impl Into<String>) = Some(key.into());
         /// Keeps to each lane's newest steps.
         newest(steps: usize) = Some(steps);
         /// Leaves out each lane's newest steps.

@@ -130,6 +130,8 @@ impl SamplerOptions {
         );
         let narrowing = [
             ("lanes", self.lanes.is_some()),
+            ("episodes", self.episodes.is_some()),
+            ("where", self.where_key.is_some()),
             ("newest", self.newest.is_some()),
             ("skip_newest", self.skip_newest > 0),
         ];

@@ -13,7 +13,7 @@ use super::feedback::PriorityUpdater;
 use super::output::OutputColumn;
 use super::plan::Plan;
 use super::unit_columns::of_sampler;
-use crate::error::ensure;
+use crate::error::{bail, ensure};
 use crate::lane::RateLimiter;
 use crate::schema::top_key;
 use crate::segment::{Generation, os};
@@ -38,6 +38,9 @@ pub struct Sampler {
     pub(super) undelivered: VecDeque<UndeliveredBatch>,
     /// The ticket of the loop that may draw ahead, if there is one.
     pub(super) ticket: Option<Weak<()>>,
+    /// The buffer's `disablings` when that ticket was given.
+    #[cfg_attr(not(feature = "python"), allow(dead_code, reason = "only Python prefetches"))]
+    pub(super) disablings: u64,
     /// No draw can have more items than this, even from a full buffer.
     pub(super) most_items: u64,
     pub(super) plan: Plan,
@@ -57,6 +60,9 @@ impl SamplerOptions {
     pub fn build(&self) -> Result<Sampler> {
         let lanes = &self.source.lanes;
         self.check_for_queue()?;
+        if let Order::Epochs(order) = self.order {
+            order.check(self)?;
+        }
         let mut outputs = of_sampler(self)?;
         let hindsight = self.hindsight.as_ref();
         let relabeller =
@@ -82,6 +88,7 @@ impl SamplerOptions {
             most_items: pool.most_items().saturating_mul(repeats),
             undelivered: VecDeque::new(),
             ticket: None,
+            disablings: 0,
             pool,
             chooser,
             relabeller,
@@ -138,6 +145,23 @@ impl Sampler {
     /// The passes that [`Epochs`](crate::Epochs) has done; 0 in other orders.
     pub fn epoch(&self) -> u64 {
         self.delivered().position.pass.epoch
+    }
+
+    /// How many batches of `n` the current pass of [`Epochs`](crate::Epochs) has for this sampler,
+    /// or between passes the next. Fails in other orders.
+    pub fn batches_per_epoch(&mut self, n: usize) -> Result<usize> {
+        ensure!(n > 0, Schema, "n is 0; give the size of a batch");
+        ensure!(
+            self.options.max_total.is_empty(),
+            Schema,
+            "under max_total the number of batches depends on the order of each pass; count them \
+             as they come"
+        );
+        let position = self.delivered().position.clone();
+        match self.chooser.batches_per_epoch(&mut self.pool, &position, n)? {
+            Some(batches) => Ok(batches),
+            None => bail!(Schema, "only a sampler in the order Epochs has batches_per_epoch"),
+        }
     }
 
     /// What staleness is measured from: the version that was set last, or a higher one that a

@@ -1,6 +1,7 @@
 //! The crate, as a Rust program or an outside client uses it.
 
 mod cartpole;
+mod episodes;
 mod format;
 mod jpeg;
 mod model;

@@ -46,6 +46,7 @@ class Twins:
             extras={
                 "hidden": sr.Field((3,), "uint16"),
                 "latent": sr.Field((), "int64", mutable=True),
+                "marked": sr.Field((), "bool"),
             },
         )
         self.buffer = sr.create(None, schema, capacity, lanes)
@@ -97,6 +98,7 @@ class Twins:
             "truncated": np.bool_(truncated),
             "hidden": np.uint16([self.stamp, 1, 2]),
             "latent": np.int64(self.stamp if self.stamp % 2 else 0),
+            "marked": np.bool_(self.stamp % 5 < 3),
         }
         return self.model.step(lane, frame, values, priority)
 
@@ -125,7 +127,7 @@ class Twins:
             values["reward"],
             values["terminated"],
             values["truncated"],
-            extras=extras,
+            extras=extras | {"marked": values["marked"]},
             priority=priority,
         )
 

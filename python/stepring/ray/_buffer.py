@@ -17,12 +17,13 @@ from ray.exceptions import RayError
 from .. import Batch, Schema, _buffer, _core
 from .._arrays import to_numpy
 from .._batch import _leaves
-from .._buffer import _ALIKE, _STEPS
+from .._buffer import _ALIKE, _STEPS, _keys
 from .._errors import AlreadyExists, Error, Gone, NoSpace, NotFound, SchemaError, Timeout
 from .._options import Order, Unit
 from . import _calls, _directory, _ids, _snapshot
 from ._client import Client, connect
 from ._directory import SavedShard
+from ._episodes import EpisodeMethods, refuse
 from ._rows import Rows, decoded
 from ._sampler import Sampler
 from ._shard import BufferSpec
@@ -31,7 +32,7 @@ from ._shard import BufferSpec
 _NAME_BYTES = 200
 
 
-class Buffer:
+class Buffer(EpisodeMethods):
     """A replay buffer with a shard on each node. Get one from `create` or `attach`.
 
     Pass it to Ray's tasks and actors as an argument. It lasts until `remove`, the end of a `with`
@@ -146,6 +147,8 @@ class Buffer:
         seed: int | None = None,
         fields: Iterable[str] | None = None,
         lanes: Iterable[int] | None = None,
+        episodes: Any = None,
+        where: str | None = None,
         newest: int | None = None,
         skip_newest: int = 0,
         max_staleness: int | None = None,
@@ -155,9 +158,12 @@ class Buffer:
 
         The options are those of one machine's sampler, and apply to every shard.
         """
+        if episodes is not None:
+            refuse("sampler(episodes=...)")
         options = {
             "fields": fields if fields is None or isinstance(fields, str) else list(fields),
             "lanes": list(lanes) if isinstance(lanes, Iterable) else lanes,
+            "where": where,
             "newest": newest,
             "skip_newest": skip_newest,
             "max_staleness": max_staleness,
@@ -182,7 +188,7 @@ class Buffer:
         shards = self._client.shard_map(fresh=True).shards
         return self._client.call_without_fail(method, dict.fromkeys(shards, ()))
 
-    def get(self, ids: Any) -> Batch:
+    def get(self, ids: Any, *, fields: Iterable[str] | None = None) -> Batch:
         """The steps with these ids, of any shape, and zeros for -1. KeyError if one is gone."""
         ids = _ids.checked(ids)
         parts, padding = _ids.by_shard(ids.ravel()), np.flatnonzero(ids < 0)
@@ -190,7 +196,8 @@ class Buffer:
         for number in list(parts or self._client.shards())[:1]:
             places, local = parts.get(number, (padding[:0], padding[:0]))
             parts[number] = np.r_[places, padding], np.r_[local, np.full_like(padding, -1)]
-        answers = self._client.call("get", {number: part[1:] for number, part in parts.items()})
+        keys = _keys(fields)
+        answers = self._client.call("get", {number: (it[1], keys) for number, it in parts.items()})
         if (lost := sorted(parts.keys() - answers.keys())) or not answers:
             raise Gone(f"these ids are of shards that are gone, or do not answer: {lost}")
         order = np.argsort(np.concatenate([parts[number][0] for number in answers]))

@@ -189,7 +189,24 @@ class Shard:
     def update(self, ids: _ids.Ids, values: Any) -> npt.NDArray[np.bool_]:
         return self.buffer.update(ids, values)
 
-    def get(self, ids: _ids.Ids) -> Rows:
+    def episodes(self) -> Rows:
+        return self._rows((self.buffer.episodes(), None))
+
+    def episode(self, id: _ids.Ids, fields: list[str] | None) -> Rows:
+        return self._rows((self.buffer.episode(id, fields=fields), None))
+
+    def disable(self, ids: _ids.Ids) -> int:
+        return self.buffer.disable(ids)
+
+    def enable(self, ids: _ids.Ids) -> int:
+        return self.buffer.enable(ids)
+
+    def is_enabled(self, ids: _ids.Ids) -> npt.NDArray[np.bool_]:
+        return self.buffer.is_enabled(ids)
+
+    def get(self, ids: _ids.Ids, fields: list[str] | None = None) -> Rows:
+        if fields is not None:
+            return self._rows((self.buffer.get(ids, fields=fields), None))
         return self._rows(_core.read_coded(self.buffer._native, ids, self._number))
 
     def read(self) -> Rows:

@@ -15,9 +15,16 @@ use crate::sample::stored::StoredOrder;
 use crate::{Fifo, Order, Prioritized, Result, Uniform};
 
 enum OrderKind {
-    Uniform { replace: bool },
+    /// It has a tree from its first hole on, since only that can take single items out of a
+    /// random draw.
+    Uniform {
+        replace: bool,
+        tree: Option<Box<WeightedChooser>>,
+    },
     Weighted(Box<WeightedChooser>),
-    Fifo { partial: bool },
+    Fifo {
+        partial: bool,
+    },
     Queue(Box<Taker>),
     Epochs(EpochsChooser),
 }
@@ -38,7 +45,6 @@ pub(crate) struct Bookmark {
 
 pub(crate) struct Chooser {
     kind: OrderKind,
-    is_prioritized: bool,
     pub totals: Totals,
     pub now: Bookmark,
     /// The position that committing the last choice leads to.
@@ -48,14 +54,11 @@ pub(crate) struct Chooser {
 impl Chooser {
     pub fn new(order: Order, generator: Generator, pool: &mut ItemPool) -> Result<Self> {
         let (mut position, next) = (OrderPosition::default(), OrderPosition::default());
-        let weighted = |options| WeightedChooser::new(options, pool).map(Box::new);
         let kind = match order {
-            // Only a tree can take single items out of a random draw.
-            Order::Uniform(Uniform { replace }) if pool.filter.has_holes() => {
-                OrderKind::Weighted(weighted(Prioritized::new(0.0, 0.0).replace(replace))?)
+            Order::Uniform(Uniform { replace }) => OrderKind::Uniform { replace, tree: None },
+            Order::Prioritized(options) => {
+                OrderKind::Weighted(WeightedChooser::new(options, pool)?.into())
             }
-            Order::Uniform(Uniform { replace }) => OrderKind::Uniform { replace },
-            Order::Prioritized(options) => OrderKind::Weighted(weighted(options)?),
             Order::Fifo(Fifo { partial }) if pool.lanes.queue().is_some() => {
                 OrderKind::Queue(Box::new(Taker::new(partial)))
             }
@@ -63,11 +66,13 @@ impl Chooser {
                 position.fifo = FifoPosition::new(pool);
                 OrderKind::Fifo { partial }
             }
-            Order::Epochs(options) => OrderKind::Epochs(EpochsChooser::new(options)),
+            Order::Epochs(options) => {
+                position.pass = PassProgress::new(options, &generator);
+                OrderKind::Epochs(EpochsChooser::new(options))
+            }
         };
-        let is_prioritized = matches!(order, Order::Prioritized(_));
         let now = Bookmark { generator, position };
-        Ok(Self { kind, is_prioritized, totals: Totals::default(), now, next })
+        Ok(Self { kind, totals: Totals::default(), now, next })
     }
 
     /// Adds `n` picks to `plan`, or fewer where the order allows it. Gives their pass, which is 0 in an
@@ -83,7 +88,10 @@ impl Chooser {
         let Self { now: Bookmark { generator, position }, next, totals, .. } = self;
         totals.reset();
         match &mut self.kind {
-            OrderKind::Uniform { replace } => uniformly(pool, generator, *replace, n, plan)?,
+            OrderKind::Uniform { replace, tree } => match tree_for_holes(tree, pool, *replace)? {
+                Some(tree) => tree.choose(pool, generator, n, plan)?,
+                None => uniformly(pool, generator, *replace, n, plan)?,
+            },
             OrderKind::Weighted(order) => order.choose(pool, generator, n, plan)?,
             OrderKind::Fifo { partial } => {
                 next.fifo = position.fifo.choose(pool, *partial, n, totals, plan)?
@@ -129,13 +137,13 @@ impl Chooser {
 
     pub fn beta(&self) -> Option<f64> {
         let OrderKind::Weighted(order) = &self.kind else { return None };
-        self.is_prioritized.then_some(order.options.beta)
+        Some(order.options.beta)
     }
 
     pub fn set_beta(&mut self, beta: f64) -> Result<()> {
         check_exponent("beta", beta)?;
         match &mut self.kind {
-            OrderKind::Weighted(order) if self.is_prioritized => order.options.beta = beta,
+            OrderKind::Weighted(order) => order.options.beta = beta,
             _ => bail!(Schema, "only a Prioritized sampler has a beta"),
         }
         Ok(())
@@ -147,6 +155,11 @@ impl Chooser {
         if let OrderKind::Weighted(order) = &mut self.kind {
             return Ok(order.catch_up(pool));
         }
+        if let OrderKind::Uniform { replace, tree } = &mut self.kind
+            && let Some(tree) = tree_for_holes(tree, pool, *replace)?
+        {
+            return Ok(tree.catch_up(pool));
+        }
         let mut items = pool.refresh(|_| {});
         if let OrderKind::Epochs(order) = &mut self.kind {
             items = order.list(pool)?.len() as u64;
@@ -157,14 +170,33 @@ impl Chooser {
     /// Makes the next draw find every item anew, since some that had left are eligible again.
     pub fn forget_items(&mut self, pool: &mut ItemPool) {
         pool.forget_items();
-        if let OrderKind::Weighted(order) = &mut self.kind {
-            order.tree.clear();
+        self.weighted().into_iter().for_each(WeightedChooser::forget_items);
+    }
+
+    fn weighted(&mut self) -> Option<&mut WeightedChooser> {
+        match &mut self.kind {
+            OrderKind::Weighted(order) | OrderKind::Uniform { tree: Some(order), .. } => {
+                Some(order)
+            }
+            _ => None,
         }
+    }
+
+    /// How many batches of `n` the pass at `position` has, or one that began now. None in an order
+    /// without passes.
+    pub fn batches_per_epoch(
+        &mut self,
+        pool: &mut ItemPool,
+        position: &OrderPosition,
+        n: usize,
+    ) -> Result<Option<usize>> {
+        let OrderKind::Epochs(order) = &mut self.kind else { return Ok(None) };
+        order.batches(pool, &position.pass, n).map(Some)
     }
 
     /// Frees the lists of a large draw.
     pub fn trim(&mut self) {
-        if let OrderKind::Weighted(order) = &mut self.kind {
+        if let Some(order) = self.weighted() {
             order.slots = Vec::new();
         }
     }
@@ -181,15 +213,13 @@ impl Chooser {
 
     /// Goes to a stored position, which holds for each view's rows below its entry in `shared`.
     pub fn load(&mut self, pool: &mut ItemPool, order: &StoredOrder, shared: &[u64]) -> Result<()> {
-        let (position, is_prioritized) = (&mut self.now.position, self.is_prioritized);
+        let position = &mut self.now.position;
         match (&mut self.kind, order) {
-            (_, &StoredOrder::Prioritized { beta }) if is_prioritized => self.set_beta(beta)?,
+            (OrderKind::Weighted(_), &StoredOrder::Prioritized { beta }) => self.set_beta(beta)?,
             (OrderKind::Uniform { .. }, StoredOrder::Uniform) => {}
             // The first release stored `Uniform` with `max_uses` as prioritized, with a beta of 0.
-            (
-                OrderKind::Weighted(_),
-                StoredOrder::Uniform | StoredOrder::Prioritized { beta: 0.0 },
-            ) if !is_prioritized => {}
+            (OrderKind::Uniform { .. }, StoredOrder::Prioritized { beta: 0.0 })
+                if pool.filter.uses.is_some() => {}
             (OrderKind::Fifo { .. }, StoredOrder::Fifo(fifo)) => {
                 position.fifo = FifoPosition::load(pool, fifo, shared)?;
             }
@@ -203,4 +233,31 @@ impl Chooser {
         }
         Ok(())
     }
+}
+
+/// The tree that a uniform draw must use, if there are holes now. Without any it is only kept up to
+/// date, so that the batches depend on the rows, and not on the holes that they once had.
+#[inline]
+fn tree_for_holes<'t>(
+    tree: &'t mut Option<Box<WeightedChooser>>,
+    pool: &mut ItemPool,
+    replace: bool,
+) -> Result<Option<&'t mut WeightedChooser>> {
+    if tree.is_none() && !pool.filter.may_have_holes(&pool.lanes) {
+        return Ok(None);
+    }
+    pool.refresh_views();
+    match tree {
+        None if pool.filter.has_holes() => {
+            let alike = Prioritized::new(0.0, 0.0).replace(replace);
+            *tree = Some(WeightedChooser::new(alike, pool)?.into());
+            // New indexes report every item, which is how the tree learns of them.
+            pool.indexes.clear();
+        }
+        Some(tree) if !pool.filter.has_holes() => {
+            tree.catch_up(pool);
+        }
+        _ => {}
+    }
+    Ok(tree.as_deref_mut().filter(|_| pool.filter.has_holes()))
 }

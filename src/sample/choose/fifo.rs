@@ -57,8 +57,7 @@ impl FifoPosition {
         let unread = (0..).zip(&pool.indexes).zip(&self.cursors).map(|((view, index), cursor)| {
             let ranks = index.below(cursor.row)..index.len();
             total += (ranks.end - ranks.start) as usize;
-            let items = ranks.map(move |older| Pick { view, row: index.row(older) });
-            items.filter(|&pick| pool.draws_left(pick) > 0).peekable()
+            pool.allowed(view, ranks).peekable()
         });
         let (mut unread, mut turn): (Vec<_>, _) = (unread.collect(), self.turn);
         let wanted = if total < least && !totals.is_limited() { 0 } else { total.min(n) };

@@ -5,7 +5,7 @@
 use super::Totals;
 use super::fifo::FifoPosition;
 use crate::lane::{Copied, Lanes, PositionTotals, Queue};
-use crate::sample::eligible::{ItemPool, Pick, Rule};
+use crate::sample::eligible::{ItemPool, Rule};
 use crate::sample::plan::Plan;
 use crate::{Error, Result};
 
@@ -93,9 +93,8 @@ impl Taker {
         let mut has_moved = false;
         for ((at, view), cursor) in (0..).zip(&pool.views).zip(&mut self.next.cursors) {
             let (index, lane) = (&pool.indexes[at as usize], view.lane(&pool.lanes));
-            let mut anchors = (index.below(cursor.row)..index.len()).map(|older| index.row(older));
-            let item = anchors.find(|&row| pool.draws_left(Pick { view: at, row }) > 0);
-            let row = item.unwrap_or_else(|| next_possible_anchor(pool, at as usize));
+            let item = pool.allowed(at, index.below(cursor.row)..index.len()).next();
+            let row = item.map_or_else(|| next_possible_anchor(pool, at as usize), |it| it.row);
             if row <= cursor.row {
                 continue;
             }

@@ -24,7 +24,7 @@ pub(crate) fn uniformly(
     let picks = &mut plan.picks;
     memory::reserve(picks, with_spare(n))?;
     // Nearly every row anchors a transition, so trying random rows is cheaper than an index.
-    if let (Rule::Transitions(rule), true) = (pool.rule, replace) {
+    if let (Rule::Transitions(rule), true) = (pool.rule, replace && pool.selection.is_none()) {
         if pool.views.len() > FEW_LANES && pool.has_whole_views() {
             let (views, rows) = (pool.views.len(), pool.lanes.lane_capacity());
             try_rows(pool, &rule, generator, (views, rows), |view| view as u32, n, picks);

@@ -36,9 +36,10 @@ pub(crate) struct Supply {
 pub(crate) struct WeightedChooser {
     pub options: Prioritized,
     /// A leaf for each slot. It is positive only if the slot anchors an item that may be drawn.
-    pub tree: SumTree,
+    tree: SumTree,
+    /// How many leaves are positive.
+    items: u64,
     follower: Follower,
-
     /// The priority that weighs [`REFERENCE_WEIGHT`].
     reference: f64,
     /// The position of each lane's view.
@@ -77,7 +78,13 @@ impl WeightedChooser {
         (0..).zip(&pool.views).for_each(|(at, view)| view_of_lane[view.lane as usize] = at);
         let tree = SumTree::new(pool.lanes.slots(), options.normalize == Normalize::Buffer)?;
         let follower = Follower::new(&pool.lanes);
-        Ok(Self { options, tree, follower, reference: 1.0, view_of_lane, slots: Vec::new() })
+        let (items, reference, slots) = (0, 1.0, Vec::new());
+        Ok(Self { options, tree, items, follower, reference, view_of_lane, slots })
+    }
+
+    pub fn forget_items(&mut self) {
+        self.tree.clear();
+        self.items = 0;
     }
 
     /// Sets the leaves of `slots` from their priorities.
@@ -103,7 +110,9 @@ impl WeightedChooser {
     fn apply(&mut self, pool: &ItemPool, change: ItemChange) {
         let (lanes, mut entered) = (&*pool.lanes, SmallVec::<[u32; 256]>::new());
         for (slot, row) in slots_and_rows(pool, change) {
+            self.items -= u64::from(self.tree.get(slot) > 0.0);
             if change.entered && pool.draws_left(Pick { row, ..change.first }) > 0 {
+                self.items += 1;
                 entered.push(slot);
             } else {
                 self.tree.set(slot, 0.0);
@@ -118,7 +127,8 @@ impl WeightedChooser {
     /// Brings the tree up to date with new and evicted rows, and with everyone's updates.
     pub fn catch_up(&mut self, pool: &mut ItemPool) -> Supply {
         let mut changes = SmallVec::<[ItemChange; 8]>::new();
-        let (items, lanes) = (pool.refresh(|change| changes.push(change)), &*pool.lanes);
+        pool.refresh(|change| changes.push(change));
+        let lanes = &*pool.lanes;
         changes.into_iter().for_each(|change| self.apply(pool, change));
         let mut changed = std::mem::take(&mut self.slots);
         changed.clear();
@@ -136,7 +146,8 @@ impl WeightedChooser {
             unit *= self.reference.powf(self.options.alpha) / REFERENCE_WEIGHT;
         }
         let unscaled = |leaf: f32| f64::from(leaf) * unit;
-        Supply { items, mass: unscaled(self.tree.total()), least: self.tree.least().map(unscaled) }
+        let (mass, least) = (unscaled(self.tree.total()), self.tree.least().map(unscaled));
+        Supply { items: self.items, mass, least }
     }
 
     fn weigh_all(&mut self, pool: &ItemPool) {
@@ -172,7 +183,7 @@ impl WeightedChooser {
     ) -> Result<()> {
         let items = self.catch_up(pool).items;
         let (total, is_free) =
-            (self.tree.total(), self.options.replace && !pool.filter.has_holes());
+            (self.tree.total(), self.options.replace && pool.filter.uses.is_none());
         check_memory(n, if is_free { 32 } else { 96 })?;
         if total > 0.0 && is_free {
             self.tree.draw(generator, n, &mut self.slots);
@@ -182,10 +193,10 @@ impl WeightedChooser {
             self.slots.clear();
         }
         if self.slots.len() < n {
-            let has_enough = items >= n as u64 || self.options.replace;
-            let because = pool.filter.reason_for_holes().filter(|_| has_enough);
-            let found = if because.is_some() { self.slots.len() as u64 } else { items };
-            return Err(pool.shortage(n, found, because));
+            let has_holes = items < pool.indexes.iter().map(|index| index.len()).sum();
+            let because =
+                pool.filter.reason_for_holes().filter(|_| has_holes || self.options.replace);
+            return Err(pool.shortage(n, items.max(self.slots.len() as u64), because));
         }
         self.slots.iter().for_each(|&slot| pool.lanes.all_flags().prefetch(slot));
         plan.picks.extend(self.slots.iter().map(|&slot| self.pick(pool, slot)));

@@ -3,9 +3,13 @@
 //! A reason works in one of two ways. If it leaves out all that is older than some step, it moves
 //! the start of the lane's view, in [`ItemFilter::narrow`], and costs a draw nothing for each item.
 //! Otherwise it makes *holes*: the index keeps the item, so that no other item's rank moves, and
-//! every order asks [`ItemFilter::draws_left`] before it takes one. If that answer changes for an
-//! item that is in the index already, the reason adds the item to `changed`.
+//! every order asks the pool for its `draws_left` before it takes one. A reason may count the draws
+//! of an item, or *bar* steps, and with them every item that contains one. When its answer changes,
+//! it adds the item to `changed`, or the steps to `changed_steps`.
 
+use std::ops::Range;
+
+use super::disabled::DisabledSteps;
 use super::staleness::Staleness;
 use super::uses::UseCounts;
 use super::view::{LaneView, Pick};
@@ -16,6 +20,10 @@ use crate::{Order, Result, SamplerOptions};
 pub(crate) struct ItemFilter {
     pub staleness: Option<Staleness>,
     pub uses: Option<UseCounts>,
+    pub disabled: DisabledSteps,
+    /// The rows of the steps that were barred, or ceased to be, since the pool was last refreshed,
+    /// each with the position of their view.
+    pub changed_steps: Vec<(u32, Range<u64>)>,
     /// The items that became holes, or ceased to be, since the pool was last refreshed.
     pub changed: Vec<Pick>,
     /// Rises whenever a hole closes. A list of allowed items is complete for as long as it stays.
@@ -27,6 +35,10 @@ pub(crate) struct ItemFilter {
 pub(crate) enum Exclusion {
     #[error("each item is drawn once")]
     DrawnOnce,
+    #[error("items that contain a disabled step are left out")]
+    Disabled,
+    #[error("drop_last needs a whole batch for each of {world} shares")]
+    DropLast { world: usize },
     #[error("an item is drawn at most {limit} times")]
     UsedUp { limit: u32 },
     #[error("steps more than {lag} behind policy version {version} are stale")]
@@ -41,7 +53,8 @@ impl ItemFilter {
         let uses = options.max_uses.map(|limit| UseCounts::new(limit, lanes)).transpose()?;
         // Fifo gives no item twice, so it needs no counts.
         let uses = uses.filter(|_| !matches!(options.order, Order::Fifo(_)));
-        Ok(Self { staleness, uses, changed: Vec::new(), revivals: 0 })
+        let (disabled, changed_steps, changed) = Default::default();
+        Ok(Self { staleness, uses, disabled, changed_steps, changed, revivals: 0 })
     }
 
     /// Moves the start of each refreshed view past the steps that are left out.
@@ -49,13 +62,48 @@ impl ItemFilter {
         self.staleness.iter_mut().for_each(|staleness| staleness.narrow(values, views));
     }
 
-    /// Whether any reason can make holes. Without one, orders skip the question for each item.
+    /// Finds the steps of the narrowed views that were disabled or enabled since the last draw.
     #[inline]
-    pub fn has_holes(&self) -> bool {
-        self.uses.is_some()
+    pub fn follow_disabled(&mut self, lanes: &Lanes, views: &[LaneView], draw: u32) {
+        self.disabled.catch_up(lanes, views, draw, |view, row, is_disabled| {
+            self.revivals += u64::from(!is_disabled);
+            match self.changed_steps.last_mut() {
+                Some((last, rows)) if (*last, rows.end) == (view, row) => rows.end += 1,
+                _ => self.changed_steps.push((view, row..row + 1)),
+            }
+        });
     }
 
-    /// How often the item at `row` of `view` may still be drawn: 0 for a hole.
+    /// Forgets what it knew of the views, which begin anew.
+    pub fn forget_views(&mut self) {
+        (self.disabled, self.changed_steps, self.changed) = Default::default();
+        self.revivals += 1;
+    }
+
+    /// False if there are no holes, whatever the views would show once they are refreshed.
+    #[inline]
+    pub fn may_have_holes(&self, lanes: &Lanes) -> bool {
+        self.uses.is_some() || lanes.disablings() > 0
+    }
+
+    /// Whether the refreshed views may have holes. Without any, orders need not ask for each item.
+    #[inline]
+    pub fn has_holes(&self) -> bool {
+        self.uses.is_some() || self.has_barred_steps()
+    }
+
+    #[inline]
+    pub fn has_barred_steps(&self) -> bool {
+        !self.disabled.is_empty()
+    }
+
+    /// Whether a step among `rows` of the view at position `at` is barred.
+    #[inline]
+    pub fn bars(&self, views: &[LaneView], at: u32, rows: Range<u64>) -> bool {
+        self.disabled.has_any(&views[at as usize], rows)
+    }
+
+    /// How often the item at `row` of `view` may still be drawn, if it has no barred step.
     #[inline]
     pub fn draws_left(&self, view: &LaneView, row: u64) -> u32 {
         self.uses.as_ref().map_or(u32::MAX, |uses| uses.left(view.held.slot(row), row))
@@ -81,7 +129,8 @@ impl ItemFilter {
 
     /// Why there are holes, if there can be any.
     pub fn reason_for_holes(&self) -> Option<Exclusion> {
-        self.uses.as_ref().map(|uses| Exclusion::UsedUp { limit: uses.limit })
+        let used_up = self.uses.as_ref().map(|uses| Exclusion::UsedUp { limit: uses.limit });
+        used_up.or((!self.disabled.is_empty()).then_some(Exclusion::Disabled))
     }
 
     /// Why views were narrowed, if any was.

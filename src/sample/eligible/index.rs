@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 
 use super::rule::{EpisodeEnd, Rule};
+use super::selection::Selection;
 use super::view::{LaneView, Pick};
 use crate::lane::{Flags, Lanes};
 
@@ -97,7 +98,7 @@ impl ItemIndex {
     pub fn refresh(
         &mut self,
         lanes: &Lanes,
-        rule: &Rule,
+        (rule, selection): (&Rule, Option<&Selection>),
         view: &LaneView,
         mut report: impl FnMut(bool, u64, u64),
     ) {
@@ -107,8 +108,14 @@ impl ItemIndex {
             self.drop_below(lowest, |row, count| report(false, row, count));
             self.decided = self.decided.max(lowest);
             for (row, count) in self.scan(lanes, rule, view).into_iter().rev() {
-                self.push(row, count);
-                report(true, row, count);
+                let mut enter = |row, count| {
+                    self.push(row, count);
+                    report(true, row, count);
+                };
+                match selection {
+                    Some(selection) => selection.split(rule, view, (row, count), enter),
+                    None => enter(row, count),
+                }
             }
         }
     }

@@ -1,11 +1,13 @@
 //! The items that a sampler can draw from, over all of its lanes.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::filter::{Exclusion, ItemFilter};
 use super::index::{ItemChange, ItemIndex};
 use super::rule::Rule;
+use super::selection::Selection;
 use super::view::{LaneView, Pick, Scope};
 use crate::error::{bail, ensure};
 use crate::lane::{Copied, HeldRows, Lanes, Owners};
@@ -23,6 +25,7 @@ pub(crate) struct ItemPool {
     /// One for each view, but empty until the first [`Self::refresh`].
     pub indexes: Vec<ItemIndex>,
     pub filter: ItemFilter,
+    pub selection: Option<Arc<Selection>>,
     /// Whether the last choice found too few items.
     pub is_short: bool,
     /// The most steps of a lane that are ever visible.
@@ -62,6 +65,7 @@ impl ItemPool {
             views: chosen.iter().copied().map(LaneView::new).collect(),
             indexes: Vec::new(),
             filter: ItemFilter::new(options, chosen.len())?,
+            selection: Selection::new(options)?.map(Arc::new),
             chosen_lanes: chosen.into(),
             next_probe: Instant::now(),
             draw: 0,
@@ -83,7 +87,36 @@ impl ItemPool {
     /// How often the filter lets an item that is in view still be drawn.
     #[inline]
     pub fn draws_left(&self, pick: Pick) -> u32 {
+        if self.filter.has_barred_steps() && self.has_barred_step(pick) {
+            return 0;
+        }
         self.filter.draws_left(&self.views[pick.view as usize], pick.row)
+    }
+
+    fn has_barred_step(&self, Pick { view, row }: Pick) -> bool {
+        let bars = |rows| self.filter.bars(&self.views, view, rows);
+        let rows = self.rule.rows_of(&self.lanes, &self.views[view as usize], row);
+        bars(rows.clone())
+            && match &self.unit {
+                Unit::Windows(unit) => unit.rows_shown(row, rows).any(|row| bars(row..row + 1)),
+                _ => true,
+            }
+    }
+
+    /// The items with these ranks in a view's index that may be drawn. It leaps over runs of disabled
+    /// steps, which a Fifo would otherwise go through at every draw.
+    pub fn allowed(&self, view: u32, mut ranks: Range<u64>) -> impl Iterator<Item = Pick> {
+        let (index, visible) = (&self.indexes[view as usize], &self.views[view as usize]);
+        std::iter::from_fn(move || {
+            loop {
+                let pick = Pick { view, row: index.row(ranks.next()?) };
+                if self.draws_left(pick) > 0 {
+                    return Some(pick);
+                }
+                let enabled = self.filter.disabled.first_enabled(visible, pick.row);
+                ranks.start = ranks.start.max(index.below(enabled));
+            }
+        })
     }
 
     /// The rows that each of the sampler's lanes holds now, whatever the views show.
@@ -104,8 +137,7 @@ impl ItemPool {
     pub fn forget_items(&mut self) {
         self.views.iter_mut().for_each(|view| *view = LaneView::new(view.lane as usize));
         self.indexes.clear();
-        self.filter.changed.clear();
-        self.filter.revivals += 1;
+        self.filter.forget_views();
     }
 
     /// Fails while a lane shows the end of an episode that was asked for and did not fit in it.
@@ -179,14 +211,16 @@ impl ItemPool {
     pub fn refresh_views(&mut self) {
         self.views.iter_mut().for_each(|view| view.refresh(&self.lanes, &self.scope, self.draw));
         self.filter.narrow(&self.values, &mut self.views);
+        self.filter.follow_disabled(&self.lanes, &self.views, self.draw);
     }
 
     /// Refreshes views and indexes, reports what changed, and counts the items, holes included.
     pub fn refresh(&mut self, mut report: impl FnMut(ItemChange)) -> u64 {
         self.refresh_views();
         self.indexes.resize_with(self.views.len(), || ItemIndex::new(&self.rule));
+        let anchors = (&self.rule, self.selection.as_deref());
         for ((view, index), visible) in (0..).zip(&mut self.indexes).zip(&self.views) {
-            index.refresh(&self.lanes, &self.rule, visible, |entered, row, count| {
+            index.refresh(&self.lanes, anchors, visible, |entered, row, count| {
                 report(ItemChange { entered, first: Pick { view, row }, count });
             });
         }
@@ -195,7 +229,29 @@ impl ItemPool {
                 report(ItemChange { entered: true, first, count: 1 });
             }
         }
+        if !self.filter.changed_steps.is_empty() {
+            self.report_changed_steps(&mut report);
+        }
         self.indexes.iter().map(ItemIndex::len).sum()
+    }
+
+    /// Reports each item that may contain a step of which the filter has changed its mind, once.
+    fn report_changed_steps(&mut self, report: &mut dyn FnMut(ItemChange)) {
+        let mut changed = std::mem::take(&mut self.filter.changed_steps);
+        for (view, rows) in &mut changed {
+            *rows = self.rule.anchors_near(&self.lanes, &self.views[*view as usize], rows.clone());
+        }
+        changed.sort_unstable_by_key(|(view, rows)| (*view, rows.start));
+        let mut reached = (0, 0);
+        for (view, rows) in changed {
+            let start = (view, rows.start).max(reached).1;
+            let runs = self.indexes[view as usize].runs_from(start);
+            for (row, count) in runs.take_while(|&(row, _)| row < rows.end) {
+                let count = count.min((rows.end - row).div_ceil(self.rule.stride()));
+                report(ItemChange { entered: true, first: Pick { view, row }, count });
+            }
+            reached = reached.max((view, rows.end));
+        }
     }
 
     /// Every item in the indexes, lane after lane, as if it had just entered.
@@ -220,10 +276,15 @@ impl ItemPool {
         let (lanes, chosen, rule) = (self.lanes.clone(), self.chosen_lanes.clone(), self.rule);
         let (Scope { newest, skip_newest, .. }, stale) =
             (self.scope, self.filter.reason_for_narrowing());
+        let selection = self.selection.clone();
+        let disabled =
+            !self.filter.disabled.is_empty() && !matches!(because, Some(Exclusion::Disabled));
         Error::shortage(wanted, found, move || {
             let held: u64 = chosen.iter().map(|&lane| lanes.lane(lane).census().steps_held).sum();
             let mut reasons = Vec::from_iter(because.filter(|_| held > 0).map(|it| it.to_string()));
             if held > found {
+                reasons.extend(disabled.then(|| Exclusion::Disabled.to_string()));
+                reasons.extend(selection.iter().flat_map(|it| it.explain()));
                 reasons.extend(rule.explain(&lanes));
                 reasons.extend(newest.map(|n| format!("only a lane's newest {n} steps count")));
                 let skipped = (skip_newest > 0).then_some(skip_newest);
