@@ -1,6 +1,18 @@
 """A replay buffer for reinforcement learning: lock-free columnar rings in shared memory."""
 
-from . import _arrays, _core, _devices, _errors, _infos, _pytree, _ragged, _rows, _sources
+from . import (
+    _arrays,
+    _core,
+    _devices,
+    _errors,
+    _infos,
+    _lerobot,
+    _pytree,
+    _ragged,
+    _rows,
+    _sources,
+    _view,
+)
 from ._batch import Batch, _wrap
 from ._buffer import Buffer, attach, create, list_buffers, load, remove
 from ._core import Lease, VectorWriter, Writer, __version__
@@ -56,6 +68,8 @@ _core.set_callbacks(
         "columns": _rows.columns,
         "final_obs": _infos.final_obs,
         "without_gaps": _infos.without_gaps,
+        "start_lerobot": _lerobot.start_export,
+        "view": _view.view,
         "read_path": _sources.read_path,
     }
 )

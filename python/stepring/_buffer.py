@@ -316,23 +316,36 @@ class Buffer:
         *,
         keys: Mapping[str, str | None] | None = None,
         episode_length: int | None = None,
+        image_size: tuple[int, int] | None = None,
     ) -> None:
         """Append a file's steps to the lanes without a writer, with `stepring.load`'s options.
 
         It overwrites no step, and changes nothing if it fails or is interrupted. Only an empty
         buffer takes a file of more steps than its capacity, and keeps the newest.
         """
-        _core.append(self._native, source_of(path), keys, episode_length)
+        _core.append(self._native, source_of(path), keys, episode_length, image_size)
 
-    def export(self, path: Name, format: str, *, without: Iterable[str] = ()) -> None:
+    def export(
+        self,
+        path: Name,
+        format: str,
+        *,
+        without: Iterable[str] = (),
+        fps: int | None = None,
+        video: bool = False,
+    ) -> None:
         """Write every enabled step for another library, and replace `path` atomically.
 
-        `format` is "tianshou", "tianshou-frames", "d4rl", "ding" or "minari" (a folder). What it
-        cannot hold is refused, unless `without` names it: extras, fields of varying length, or
-        "next_obs" for the last observation of each episode.
+        `format` is "tianshou", "tianshou-frames", "d4rl", "ding", or for a folder "minari" or
+        "lerobot". What it cannot hold is refused, unless `without` names it: extras, fields of
+        varying length, or "next_obs" for the last observation of each episode.
+
+        "lerobot" leaves out the last observations with a warning. Its `fps` is by default 30, or
+        that of the LeRobot data set that was loaded. A camera becomes PNG files, or a video if it
+        is stored as JPEG or `video` is set.
         """
         keys = [without] if isinstance(without, str) else list(map(str, without))
-        _core.export(self._native, os.path.expanduser(path), format, keys)
+        _core.export(self._native, os.path.expanduser(path), format, keys, fps, bool(video))
 
     def close(self) -> None:
         """Let go of the buffer, and flush it if it is on a disk.
@@ -464,6 +477,7 @@ def load(
     lanes: int | None = None,
     keys: Mapping[str, str | None] | None = None,
     episode_length: int | None = None,
+    image_size: tuple[int, int] | None = None,
     compression: str | Mapping[str, Any] | None = None,
     max_bytes: int | None = None,
     exist_ok: bool = False,
@@ -479,6 +493,8 @@ def load(
     `episode_length` truncates an episode after so many steps. `exist_ok` attaches to a buffer of
     that name that was loaded from this very file, and loads nothing.
 
+    `image_size` is the height and width to which every image among the observations is resized:
+    bilinearly with antialiasing, as by torchvision. An image is uint8 with two axes or more.
     `compression` is a codec for every image among the observations, or a dict of codecs by key.
     `max_bytes` bounds `nbytes`, and the newest steps that fit are kept. By default a snapshot or a
     recording has the bound of the buffer that wrote it, raised if the steps need more.
@@ -486,7 +502,16 @@ def load(
     source, codecs = source_of(path), _codecs(compression)
     return Buffer(
         _core.load(
-            source, name, capacity, lanes, keys, episode_length, bool(exist_ok), codecs, max_bytes
+            source,
+            name,
+            capacity,
+            lanes,
+            keys,
+            episode_length,
+            bool(exist_ok),
+            codecs,
+            max_bytes,
+            image_size,
         )
     )
 

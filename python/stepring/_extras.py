@@ -8,21 +8,27 @@ from types import ModuleType
 
 #: The oldest version of each framework that works, as the extras in pyproject.toml have them.
 OLDEST = {
+    "av": "14",
     "ding": "0.5.3",
     "gymnasium": "1.1",
     "pettingzoo": "1.25",
+    "pyarrow": "15",
     "ray": "2.40",
+    "rerun": "0.23",
     "stable_baselines3": "2.7",
     "tianshou": "2",
     "torch": "2.3",
     "torchrl": "0.15",
     "zarr": "2.16",
 }
+#: What to install for an extra.
+PACKAGES = {"lerobot": "av pyarrow", "view": "rerun-sdk"}
 
 
 def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or raise an ImportError that names the extra which installs it."""
-    package, remedy = module.partition(".")[0], f"run `pip install 'stepring[{extra}]'`"
+    packages = PACKAGES.get(extra, f"'stepring[{extra}]'")
+    package, remedy = module.partition(".")[0], f"run `pip install {packages}`"
     try:
         version = str(getattr(importlib.import_module(package), "__version__", ""))
         if () < _numbers(version) < _numbers(OLDEST.get(package, "")):

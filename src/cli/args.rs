@@ -45,6 +45,8 @@ pub(super) enum Command {
     Export(ExportArgs),
     /// Say what a file or folder holds, and check a snapshot or a recording
     Inspect(FileArgs),
+    /// Show an episode's frames and curves in Rerun
+    View(super::view::ViewArgs),
     /// Remove buffers; processes that have them open go on
     Rm {
         /// The buffers
@@ -167,11 +169,15 @@ pub(super) struct FileArgs {
     /// End an episode after so many steps, in a file that does not mark its time limits
     #[arg(long, value_name = "N", value_parser = count::<NonZeroUsize>)]
     episode_length: Option<NonZeroUsize>,
+    /// Resize the images among the observations, as in 224x224
+    #[arg(long, value_name = "HEIGHTxWIDTH", value_parser = image_size)]
+    image_size: Option<[usize; 2]>,
 }
 
 impl FileArgs {
     pub fn options(&self) -> LoadOptions {
         let mut options = LoadOptions::new();
+        options.reading.image_size = self.image_size;
         if let Some(steps) = self.episode_length {
             options = options.episode_length(steps.get());
         }
@@ -219,14 +225,26 @@ fn codec_choice(text: &str) -> crate::Result<(Option<String>, Option<Codec>)> {
 pub(super) struct ExportArgs {
     #[command(flatten)]
     pub target: BufferArgs,
-    /// The file to write; for minari, the folder
+    /// The file to write; for minari and lerobot, the folder
     pub file: PathBuf,
-    /// tianshou, tianshou-frames, d4rl, ding or minari
+    /// tianshou, tianshou-frames, d4rl, ding, minari or lerobot
     #[arg(long, value_name = "F")]
     pub format: ExportFormat,
     /// Leave out an extra, or with next_obs the last observation of each episode
     #[arg(long, value_name = "KEY")]
     pub without: Vec<String>,
+    #[command(flatten)]
+    pub video: VideoArgs,
+}
+
+#[derive(Args)]
+pub(super) struct VideoArgs {
+    /// For lerobot: steps in a second [default: that of the data set that was loaded, or 30]
+    #[arg(long, value_name = "N")]
+    pub fps: Option<u32>,
+    /// For lerobot: make a video of each camera, even if it is not stored as JPEG
+    #[arg(long)]
+    pub video: bool,
 }
 
 fn location() -> impl TypedValueParser<Value = Location> {
@@ -235,6 +253,14 @@ fn location() -> impl TypedValueParser<Value = Location> {
         None if word.as_encoded_bytes().contains(&b'/') => Ok(Location::File(word.into())),
         None => Err("a name must be UTF-8"),
     })
+}
+
+fn image_size(text: &str) -> Result<[usize; 2], &'static str> {
+    let sides = text.split_once(['x', ',']).map(|(height, width)| (height.parse(), width.parse()));
+    match sides {
+        Some((Ok(height), Ok(width))) => Ok([height, width]),
+        _ => Err("give a height and a width, as in 224x224"),
+    }
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {

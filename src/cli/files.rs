@@ -79,7 +79,8 @@ pub(super) fn load(args: &LoadArgs, console: &Console) -> Result<()> {
 }
 
 pub(super) fn export(args: &ExportArgs, console: &Console) -> Result<()> {
-    args.target.attach()?.export_without(&args.file, args.format, &args.without)?;
+    let format = args.format.with_video(args.video.fps, args.video.video)?;
+    args.target.attach()?.export_without(&args.file, format, &args.without)?;
     console.report(&json!({ "path": args.file.to_string_lossy() }), || shown(&args.file))
 }
 

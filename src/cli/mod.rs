@@ -12,6 +12,7 @@ pub(crate) mod progress;
 mod quantity;
 mod text;
 mod top;
+pub(crate) mod view;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -59,6 +60,7 @@ fn dispatch(command: Command, console: &Console) -> Result<()> {
         Command::Load(args) => files::load(&args, console),
         Command::Export(args) => files::export(&args, console),
         Command::Inspect(input) => files::inspect(&input, console),
+        Command::View(args) => view::run(&args, console),
         Command::Rm { names, force } => buffers::rm(&names, force, console),
         Command::Gc { dry_run } => buffers::gc(dry_run, console),
     }

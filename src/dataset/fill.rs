@@ -192,6 +192,24 @@ fn carried(Bound { max_bytes, heap_bytes }: Bound, least: u64, failures: i32) ->
     least.saturating_add((heap as f64 * 1.125 * 1.25_f64.powi(failures)) as u64)
 }
 
+/// A temporary buffer with one of the source's episodes, which count from 0, lane after lane.
+#[cfg(feature = "cli")]
+pub(crate) fn one_episode(transfer: Transfer<'_>, number: usize) -> Result<Buffer> {
+    let survey = transfer.survey()?;
+    let lanes = survey.episodes.iter().enumerate();
+    let mut all = lanes.flat_map(|(lane, own)| own.iter().map(move |episode| (lane, episode)));
+    let (path, count) = (transfer.path, all.clone().count());
+    let Some((lane, episode)) = all.nth(number) else {
+        bail!(NotFound, "{path:?} has no episode {number}: it has {count}, which count from 0")
+    };
+    let (steps, start) = (episode.steps.clone(), episode.start);
+    let rows = steps.len() + transfer.schema.stack();
+    let pieces = vec![super::placement::Piece { lane, steps, target: 0, start }];
+    let buffer = Buffer::options(transfer.schema, rows).create(Location::Temporary)?;
+    transfer.write(&Placement { pieces, rows: vec![rows], keeps_lanes: false }, &buffer)?;
+    Ok(buffer)
+}
+
 /// Adds every step to the lanes that have no writer, or fails and changes nothing.
 pub(crate) fn append(transfer: Transfer<'_>, buffer: &Buffer) -> Result<()> {
     let survey = transfer.survey()?;

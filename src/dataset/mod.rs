@@ -7,7 +7,7 @@
 //! [`StepSource`] of that, `placement` decides which steps go to which lane, `transfer` writes
 //! them, and `fill` chooses the size of a new buffer. On the way out, `export` reads the lanes a
 //! few MB at a time, and a format lays those steps out in a carrier's `sink`. `describe` sums
-//! them up instead, and both go through the lanes with `scan`.
+//! them up instead, and both go through the lanes with `scan`. `resize` wraps a source.
 
 mod describe;
 pub(crate) mod export;
@@ -15,6 +15,7 @@ pub(crate) mod fill;
 pub(crate) mod import;
 mod placement;
 mod queue;
+pub(crate) mod resize;
 mod scan;
 #[cfg_attr(not(feature = "hdf5"), allow(dead_code, reason = "only carriers read `Storage`"))]
 mod sink;

@@ -69,6 +69,15 @@ pub(super) struct Survey {
 }
 
 impl Survey {
+    /// One lane of episodes of these lengths, with single frames.
+    pub fn of_lengths(lengths: &[usize]) -> Self {
+        let episodes = lengths.iter().scan(0, |end, length| {
+            *end += length;
+            Some(EpisodeSpan { steps: *end - length..*end, lead_rows: 1, start: Start::Beginning })
+        });
+        Self { episodes: vec![episodes.collect()], split_rows: 1 }
+    }
+
     pub fn steps(&self) -> usize {
         self.episodes.iter().map(|lane| steps_of(lane).len()).sum()
     }

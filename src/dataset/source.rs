@@ -72,6 +72,11 @@ pub(crate) trait StepSource {
         None
     }
 
+    /// The steps of each episode of its one lane, if no observation could tell of further ends.
+    fn episode_lengths(&self) -> Option<&[usize]> {
+        None
+    }
+
     fn bound(&self) -> Option<Bound> {
         None
     }

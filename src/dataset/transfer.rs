@@ -136,7 +136,12 @@ impl Transfer<'_> {
 
     /// Finds the episodes by writing every step into a small ring. So whatever a buffer would
     /// refuse is refused here, and an episode begins here where it will there.
+    /// A source that lists its episodes is not read, unless stacks could take more rows.
     pub(super) fn survey(self) -> Result<Survey> {
+        let has_single_frames = self.schema.has_episodes() && self.schema.stack() == 1;
+        if let Some(lengths) = self.source.episode_lengths().filter(|_| has_single_frames) {
+            return Ok(Survey::of_lengths(lengths));
+        }
         let whole = self.whole_lanes();
         let pieces = self.in_reading_order(&whole);
         let is_interleaved = pieces.iter().any(|piece| piece.start == Start::Continued);

@@ -45,7 +45,6 @@ pub(crate) fn create_file<T>(path: &Path, write: impl FnOnce(&Path) -> Result<T>
 /// Has `write` fill an empty folder, then syncs it and moves it to `path`.
 ///
 /// A folder that was at `path` is deleted: the caller must have checked that it may be.
-#[cfg_attr(not(feature = "hdf5"), allow(dead_code, reason = "only Minari exports a folder"))]
 pub(crate) fn replace_folder<T>(path: &Path, write: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
     let fill = |folder: &Path| {
         fs::create_dir(folder).map_err(|error| cannot_write(path, error))?;
@@ -145,7 +144,7 @@ fn check_replaceable(place: &Path) -> Result<()> {
 }
 
 /// A buffer begins with its magic and a small version number, as no text does.
-fn is_buffer(path: &Path) -> bool {
+pub(crate) fn is_buffer(path: &Path) -> bool {
     let mut words = [[0; 8]; 2];
     path.is_file()
         && File::open(path).and_then(|it| it.read_exact_at(words.as_flattened_mut(), 0)).is_ok()

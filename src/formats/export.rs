@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use super::{atomic, carrier, d4rl, ding, tianshou};
+use super::{atomic, carrier, d4rl, ding, lerobot, tianshou};
 use crate::dataset::ArraySink;
 use crate::dataset::export::StepReader;
 use crate::error::{bail, ensure};
@@ -23,6 +23,27 @@ pub enum ExportFormat {
     Ding,
     /// A Minari dataset: a folder with `data/` in it.
     Minari,
+    /// A LeRobot data set of version 3, which is a folder. Only the Python package writes it.
+    LeRobot {
+        /// Steps in a second. By default 30, or that of the LeRobot data set that was loaded.
+        fps: Option<u32>,
+        /// Whether a camera becomes a video even if it is not stored as JPEG.
+        video: bool,
+    },
+}
+
+impl ExportFormat {
+    /// The format with these options of LeRobot's, which the others refuse.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_video(self, fps: Option<u32>, video: bool) -> Result<Self> {
+        let is_lerobot = matches!(self, Self::LeRobot { .. });
+        ensure!(
+            is_lerobot || (fps.is_none() && !video),
+            Schema,
+            "fps and video are only for the format lerobot; leave them out"
+        );
+        Ok(if is_lerobot { Self::LeRobot { fps, video } } else { self })
+    }
 }
 
 impl FromStr for ExportFormat {
@@ -35,9 +56,11 @@ impl FromStr for ExportFormat {
             "d4rl" => Self::D4rl,
             "ding" => Self::Ding,
             "minari" => Self::Minari,
+            "lerobot" => Self::LeRobot { fps: None, video: false },
             _ => bail!(
                 Schema,
-                "there is no format {name:?}; use tianshou, tianshou-frames, d4rl, ding or minari"
+                "there is no format {name:?}; use tianshou, tianshou-frames, d4rl, ding, minari or \
+                 lerobot"
             ),
         })
     }
@@ -87,6 +110,7 @@ fn write(steps: &mut StepReader<'_>, path: &Path, format: ExportFormat) -> Resul
         ExportFormat::TianshouFrames => file(&|steps, to| tianshou::export::write(steps, to, true)),
         ExportFormat::D4rl => file(&d4rl::write),
         ExportFormat::Ding => file(&ding::export::write),
+        ExportFormat::LeRobot { fps, video } => lerobot::export::write(steps, path, fps, video),
         #[cfg(feature = "hdf5")]
         ExportFormat::Minari => super::minari::export::write(steps, path),
         #[cfg(not(feature = "hdf5"))]

@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 
 use super::resume::sole_file;
 use super::snapshot::{Prefer, SnapshotSource};
-use super::{carrier, import};
+use super::{carrier, import, lerobot};
 use crate::Result;
 use crate::dataset::import::{Reading, lanes};
-use crate::dataset::{Group, StepSource};
+use crate::dataset::{Group, StepSource, resize};
 use crate::error::{bail, ensure};
 
 /// Kinds of data set that this crate does not read, each with a file that tells it and a remedy.
@@ -58,6 +58,10 @@ impl<'a> Input<'a> {
     }
 
     pub fn open(self, reading: &Reading) -> Result<Box<dyn StepSource>> {
+        reading.image_size.into_iter().try_fold(self.open_as_stored(reading)?, resize::resized)
+    }
+
+    fn open_as_stored(self, reading: &Reading) -> Result<Box<dyn StepSource>> {
         let path = match self {
             Self::Arrays(root) => return import::open(root, reading),
             Self::Path(path) => path,
@@ -93,6 +97,9 @@ pub(super) fn find(
     if let Some(read) = READER.get().filter(|_| path.is_dir() || carrier::is_zip(path))
         && let Some(Offered { root, format, left_out }) = read(path)?
     {
+        if format == lerobot::FORMAT {
+            return lerobot::open(&root, reading, left_out).map(Some);
+        }
         let mut source = import::open(&root, reading)?;
         source.relabel(format, left_out);
         return Ok(Some(source));

@@ -8,7 +8,7 @@ use super::snapshot::Prefer;
 use crate::buffer::{differs, find_or_make};
 use crate::dataset::fill::{self, NewBuffer, Size};
 use crate::dataset::import::Reading;
-use crate::dataset::{Summary, Transfer};
+use crate::dataset::{Summary, Transfer, resize};
 use crate::error::{bail, ensure};
 use crate::lane::SourceFile;
 use crate::sample::setters;
@@ -134,6 +134,13 @@ impl LoadOptions {
         self
     }
 
+    /// Resizes the images among the observations: those of `uint8` with two axes or more.
+    #[must_use]
+    pub fn image_size(mut self, height: usize, width: usize) -> Self {
+        self.reading.image_size = Some([height, width]);
+        self
+    }
+
     /// Describes a file without reading its observations.
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
         let Summary { format, schema, steps, episodes, left_out } =
@@ -159,6 +166,10 @@ impl LoadOptions {
                 Input::Path(path) => check_source(existing, path, reading, Prefer::Recording)?,
                 Input::Arrays(_) => check_file(existing, input, reading)?,
             }
+            let other_size = |size| resize::other_sizes(existing.schema(), size).next();
+            if let Some(leaf) = reading.image_size.and_then(other_size) {
+                return Err(differs(existing, format_args!("{:?} has another size", leaf.key)));
+            }
             match existing.schema().difference(&self.compressed(existing.schema())?) {
                 Some(difference) => Err(differs(existing, difference)),
                 None => self.check_size(existing),
@@ -181,6 +192,15 @@ impl LoadOptions {
             let size = Size::ToFit { steps: capacity, lanes, max_bytes };
             NewBuffer { transfer, file, location: &location, size }.make()
         })
+    }
+
+    /// A temporary buffer with only the episode of this number.
+    #[cfg(feature = "cli")]
+    pub(crate) fn load_episode(&self, path: &Path, number: usize) -> Result<Buffer> {
+        let source = Input::Path(path).open(&self.reading)?;
+        let transfer = Transfer { source: &*source, path, schema: &source.summary().schema };
+        transfer.check_fields(false)?;
+        fill::one_episode(transfer, number)
     }
 
     /// Compares an existing buffer with the lanes, the capacity and the bound, if the caller gave them.

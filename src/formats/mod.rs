@@ -18,6 +18,7 @@ mod export;
 mod hdf5;
 mod import;
 mod input;
+pub(crate) mod lerobot;
 mod load;
 mod minari;
 mod pickle;

@@ -48,7 +48,10 @@ pub(super) fn identify(input: Input<'_>, reading: &Reading) -> Result<SourceFile
 pub(super) fn unknown(input: Input<'_>, reading: &Reading) -> SourceFile {
     let mut keys = reading.keys.clone();
     keys.sort();
-    let reading = serde_json::json!([keys, reading.episode_length]).to_string();
+    let reading = match reading.image_size {
+        None => serde_json::json!([keys, reading.episode_length]).to_string(),
+        Some(size) => serde_json::json!([keys, reading.episode_length, size]).to_string(),
+    };
     let path = input.path().into();
     SourceFile { path, inode: 0, bytes: 0, modified: (0, 0), reading, capacity: None }
 }

@@ -27,6 +27,8 @@ pub(super) struct Callbacks {
     pub columns: Py<PyAny>,
     pub final_obs: Py<PyAny>,
     pub without_gaps: Py<PyAny>,
+    pub start_lerobot: Py<PyAny>,
+    pub view: Py<PyAny>,
     pub read_path: Py<PyAny>,
 }
 

@@ -6,14 +6,14 @@ use pyo3::prelude::*;
 
 use super::Object;
 use super::buffer::PyBuffer;
-use super::convert::{location, optional_count};
+use super::convert::{count, location, optional_count};
 use super::exit::argument;
 use super::progress::long_work;
 use super::tree;
 use crate::error::bail;
 use crate::formats::Input;
 use crate::formats::tianshou::settings;
-use crate::{LoadOptions, Result};
+use crate::{ExportFormat, LoadOptions, Result};
 
 /// What `source_of` in `_sources.py` gives.
 #[derive(FromPyObject)]
@@ -43,8 +43,9 @@ pub(super) fn load(
     exist_ok: bool,
     #[pyo3(from_py_with = argument)] codecs: Vec<(Option<String>, Option<String>)>,
     max_bytes: &Object<'_>,
+    image_size: &Object<'_>,
 ) -> Result<PyBuffer> {
-    let mut options = reading(keys, episode_length)?.exist_ok(exist_ok);
+    let mut options = reading(keys, episode_length, image_size)?.exist_ok(exist_ok);
     options.capacity = optional_count(capacity, "capacity")?;
     options.lanes = optional_count(lanes, "lanes")?;
     options.max_bytes = optional_count(max_bytes, "max_bytes")?;
@@ -61,8 +62,9 @@ pub(super) fn append(
     source: Source,
     keys: &Object<'_>,
     episode_length: &Object<'_>,
+    image_size: &Object<'_>,
 ) -> Result<()> {
-    let options = reading(keys, episode_length)?;
+    let options = reading(keys, episode_length, image_size)?;
     long_work(keys.py(), || source.with(|input| options.append_input(input, &buffer.0)))
 }
 
@@ -73,8 +75,10 @@ pub(super) fn export(
     #[pyo3(from_py_with = argument)] path: PathBuf,
     format: &str,
     without: Vec<String>,
+    fps: &Object<'_>,
+    video: bool,
 ) -> Result<()> {
-    let format = format.parse()?;
+    let format = format.parse::<ExportFormat>()?.with_video(optional_count(fps, "fps")?, video)?;
     long_work(py, || buffer.0.export_without(path, format, &without))
 }
 
@@ -83,8 +87,18 @@ pub(super) fn read_tianshou(py: Python<'_>, path: PathBuf) -> Result<settings::S
     long_work(py, || settings::read(&path))
 }
 
-fn reading(keys: &Object<'_>, episode_length: &Object<'_>) -> Result<LoadOptions> {
+fn reading(
+    keys: &Object<'_>,
+    episode_length: &Object<'_>,
+    image_size: &Object<'_>,
+) -> Result<LoadOptions> {
     let mut options = LoadOptions::new();
+    if !image_size.is_none() {
+        let Ok([height, width]) = argument::<[Object<'_>; 2]>(image_size) else {
+            bail!(Schema, "image_size must be a height and a width, as in (224, 224)")
+        };
+        options = options.image_size(count(&height, "image_size")?, count(&width, "image_size")?);
+    }
     options.reading.episode_length = optional_count(episode_length, "episode_length")?;
     if !keys.is_none() {
         let pairs = keys.call_method0("items").and_then(|items| items.try_iter());

@@ -20,6 +20,7 @@ mod episodes;
 mod exit;
 mod forks;
 mod formats;
+mod lerobot;
 mod mix;
 mod options;
 mod out;
@@ -32,6 +33,7 @@ mod tensor;
 mod threads;
 mod tree;
 mod varying;
+mod view;
 mod writer;
 
 use std::sync::Arc;
@@ -77,6 +79,8 @@ fn list_buffers() -> Result<Vec<String>> {
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::host::set_default(Arc::new(threads::Interpreter::default()));
     crate::formats::offer_reader(tree::read_path);
+    crate::formats::lerobot::export::offer_writer(lerobot::start_writer);
+    crate::cli::view::offer_viewer(view::show);
     forks::initialise_libraries(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<batches::PyBatches>()?;

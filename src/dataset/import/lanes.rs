@@ -77,6 +77,11 @@ impl MarkedLane {
         }
         Ok(())
     }
+
+    /// The steps from each marked end to the next.
+    pub fn episode_lengths(&self) -> Vec<usize> {
+        self.marks.split_inclusive(|mark| mark & END != 0).map(<[_]>::len).collect()
+    }
 }
 
 struct TableSource {

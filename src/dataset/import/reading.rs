@@ -13,6 +13,8 @@ pub(crate) struct Reading {
     pub keys: Vec<(String, String)>,
     /// An episode is truncated after so many steps.
     pub episode_length: Option<usize>,
+    /// The height and width to which images are resized.
+    pub image_size: Option<[usize; 2]>,
 }
 
 impl Reading {
