@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::process::Command;
 
 use stepring::{
-    Buffer, Compression, DType, FOREVER, Field, Location, Recorder, Result, SaveOptions, Schema,
-    Snapshotter, Step, load,
+    Buffer, Compression, DType, Error, FOREVER, Field, Location, Mix, Recorder, Result,
+    SaveOptions, Schema, Snapshotter, Step, load,
 };
 
 fn schema() -> Result<Schema> {
@@ -64,5 +64,35 @@ fn the_binary_saves_and_loads() -> Result<()> {
         assert_eq!(done.status.code(), Some(status), "{words}");
     }
     assert_eq!(Buffer::attach(folder.path().join("copy"))?.read()?, buffer.read()?);
+    Ok(())
+}
+
+#[test]
+fn a_job_resumes_from_one_moment_and_its_buffer_ends_with_it() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, snapshots) = (folder.path().join("ring"), folder.path().join("snapshots"));
+    let options = Buffer::options(&schema()?, 50).owned(true).restore(&snapshots);
+    let mix = |it: &Buffer| Mix::new(vec![it.sampler().build()?, it.sampler().build()?], None);
+
+    let buffer = options.create(path.as_path())?;
+    let mut writer = Buffer::attach(path.as_path())?.writer(FOREVER)?;
+    writer.reset(0)?;
+    (0..9).try_for_each(|t| writer.step(Step::new(t, t + 1, 1.0, false, false)).map(drop))?;
+    writer.end(true)?;
+    let mut first = mix(&buffer)?;
+    first.sample(3)?;
+    let state = first.state();
+    let snapshotter = Snapshotter::options().metadata(move || Ok(state.clone()));
+    snapshotter.start(&buffer, &snapshots)?.save_now()?;
+    buffer.close()?;
+    assert!(!path.exists() && matches!(writer.reset(0), Err(Error::Closed(_))));
+
+    let restored = options.create(path.as_path())?;
+    let mut resumed = mix(&restored)?;
+    resumed.set_state(restored.metadata()?.unwrap())?;
+    assert_eq!(resumed.sample(31)?.ids()?, first.sample(31)?.ids()?);
+    assert_eq!(restored.stats()?.episodes, 1);
+    drop((restored, resumed));
+    assert!(!path.exists());
     Ok(())
 }

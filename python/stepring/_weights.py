@@ -134,6 +134,7 @@ class _Packed:
 
     def __init__(self, state: Any) -> None:
         self._arrays: list[tuple[int, Any]] = []
+        self._starts: dict[Any, int] = {}
         self.size = 0
         try:
             layout = json.dumps(self._described(state, "state")).encode()
@@ -164,7 +165,12 @@ class _Packed:
         if isinstance(value, bytes):
             return ["bytes", self._described(np.frombuffer(value, np.uint8), place)]
         if _is_dense_tensor(value):
-            return ["tensor", self._add(value), str(value.dtype).split(".")[1], value.shape]
+            # Tied weights are one tensor under several keys.
+            memory = value.device, value.data_ptr(), value.is_conj(), value.is_neg()
+            view = memory, value.dtype, value.shape, value.stride()
+            if view not in self._starts:
+                self._starts[view] = self._add(value)
+            return ["tensor", self._starts[view], str(value.dtype).split(".")[1], value.shape]
         if hasattr(value, "__array__") and not _arrays.is_tensor(value):
             array = np.asarray(value)
             is_foreign = array.dtype.type.__module__ == "ml_dtypes"

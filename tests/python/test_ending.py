@@ -119,23 +119,17 @@ def test_a_file_on_a_disk_has_it(tmp_path):
 
 
 def test_a_racing_draw_has_a_discount_that_fits_its_flag():
-    buffer, writer = filled("0 1T", capacity=6)
-    sampler, done = buffer.sampler(sr.Transitions(gamma=0.5)), threading.Event()
-
-    def collect():
-        while not done.is_set():
-            write(writer, "0 1")
-            writer.end(terminated=True)
-
-    thread = threading.Thread(target=collect)
-    thread.start()
-    try:
-        for _ in range(20):
-            batch = sampler.sample(30_000)
-            assert np.array_equal(batch.terminated, batch.discount == 0)
-    finally:
-        done.set()
-        thread.join()
+    buffer, writer = filled("0 1T")
+    sampler = buffer.sampler(sr.Transitions(gamma=0.5), newest=1)
+    began = time.perf_counter()
+    sampler.sample(30_000)
+    for delay in np.linspace(0, time.perf_counter() - began, 16):
+        write(writer, "0 1")
+        timer = threading.Timer(delay, lambda: writer.end(terminated=True))
+        timer.start()
+        batch = sampler.sample(30_000)
+        timer.join()
+        assert np.array_equal(batch.terminated, batch.discount == 0)
 
 
 def test_a_rate_limit_can_hold_back_only_the_learner():

@@ -1,6 +1,8 @@
 """Buffers where the system lacks something. Each test confines only a child of its own."""
 
 import platform
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -116,3 +118,11 @@ def test_a_draw_from_a_cold_file_reads_little_more_than_its_rows(tmp_path):
     if read == 0:
         pytest.skip("the temporary folder is not on a disk whose reads are counted")
     assert read <= 64 * 4 * 4096
+
+
+def test_a_build_for_another_system_stops_with_one_sentence(tmp_path):
+    script, source = tmp_path / "build", Path(__file__).parents[2] / "build.rs"
+    subprocess.run(["rustc", "--edition=2024", source, "-o", script], check=True)
+    for system, count in [("linux", 0), ("macos", 1), ("windows", 1)]:
+        output = subprocess.check_output([script], env={"CARGO_CFG_TARGET_OS": system}, text=True)
+        assert output.count("cargo::error=stepring runs on Linux only") == count

@@ -125,6 +125,16 @@ def test_a_kill_ends_writes_and_waits_and_the_first_to_notice_removes_the_name(p
     assert "run" not in sr.list_buffers()
 
 
+def test_a_writer_stops_waiting_for_a_full_queue():
+    with running(
+        "sr.create('run', scalar_schema(), 9, owned=True, queue=True); print(); input()"
+    ) as it:
+        it.stdout.readline()
+        step = stepping(sr.attach("run"))
+        threading.Timer(0.15, it.kill).start()
+        for_ever(step)
+
+
 def test_a_forked_collector_does_not_keep_its_owner_alive():
     code = """
 if os.fork() == 0:

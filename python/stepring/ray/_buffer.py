@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import json
 import math
 import os
 import secrets
@@ -19,6 +21,7 @@ from .._arrays import to_numpy
 from .._batch import _leaves
 from .._buffer import _ALIKE, _STEPS, _keys
 from .._errors import AlreadyExists, Error, Gone, NoSpace, NotFound, SchemaError, Timeout
+from .._metadata import Metadata, as_json
 from .._options import Order, Unit
 from . import _calls, _directory, _ids, _snapshot
 from ._client import Client, connect
@@ -72,6 +75,12 @@ class Buffer(EpisodeMethods):
     def lanes(self) -> int:
         """Lanes on each node."""
         return self._spec.lanes
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """That of the folder that it was restored from, or else an empty dict."""
+        metadata: dict[str, Any] = json.loads(self._spec.metadata)
+        return metadata
 
     @property
     def nbytes(self) -> int:
@@ -233,6 +242,7 @@ class Buffer(EpisodeMethods):
     def save(
         self,
         path: str | os.PathLike[str],
+        metadata: Metadata | None = None,
         *,
         compression: str | None = None,
         max_stall: float | None = 10,
@@ -242,11 +252,12 @@ class Buffer(EpisodeMethods):
         All nodes must share that folder. An earlier snapshot of this run is replaced atomically,
         and another run's is refused. The options are those of one machine's `save`.
         """
+        text = "{}" if metadata is None else _core.check_metadata(as_json(metadata))
         shards = list(self._client.shard_map(fresh=True).shards.values())
         if not shards:
             raise Error(f"buffer {self.name!r} has no shard left, so nothing was saved")
         options = {"compression": compression, "max_stall": max_stall}
-        _snapshot.save(self._spec, shards, Path(path).expanduser().absolute(), options)
+        _snapshot.save(self._spec, shards, Path(path).expanduser().absolute(), options, text)
 
     def remove(self) -> None:
         """End the actors, and remove the segments on all nodes."""
@@ -311,6 +322,7 @@ def create(
         name, schema, rounded, int(lanes), resource, patience, token, lineage, origin, max_bytes
     )
     saved = snapshot.shards if snapshot else []
+    spec = dataclasses.replace(spec, metadata=snapshot.metadata) if snapshot else spec
     if _calls.find_actor(name) is None:
         _check_room(_directory.assign_to_nodes(saved, len(nodes)), rounded)
 

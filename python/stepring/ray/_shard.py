@@ -51,6 +51,8 @@ class BufferSpec:
     origin: str | None
     """Tells the snapshot that it was restored from, if any, from every other."""
     max_bytes: int | None = None
+    metadata: str = field(default="{}", kw_only=True)
+    """That of the snapshot that it was restored from, as JSON."""
 
 
 @dataclass(unsafe_hash=True)

@@ -41,6 +41,7 @@ class _StoredManifest(TypedDict, total=False):
     version: int
     lineage: str
     saved_by: str
+    metadata: dict[str, Any]
     shards: list[_StoredShard]
 
 
@@ -55,10 +56,15 @@ class Snapshot:
     """That of the buffer that saved it. One machine's file has none."""
     saved_by: str | None = None
     """The token of that buffer."""
+    metadata: str = "{}"
 
 
 def save(
-    spec: BufferSpec, shards: Sequence[ShardInfo], folder: Path, options: dict[str, Any]
+    spec: BufferSpec,
+    shards: Sequence[ShardInfo],
+    folder: Path,
+    options: dict[str, Any],
+    metadata: str,
 ) -> None:
     """Write the shards to a new subfolder. The earlier snapshot stands until the list changes."""
 
@@ -69,6 +75,7 @@ def save(
             shutil.copymode(replaced, subfolder)
         entries = _save_shards(shards, subfolder, options)
         stored = _StoredManifest(version=_VERSION, lineage=spec.lineage, saved_by=spec.token)
+        stored["metadata"] = json.loads(metadata)
         manifest.write_text(json.dumps(stored | {"shards": entries}, indent=2))
 
     _core.make_folder(folder)
@@ -160,7 +167,8 @@ def _read_manifest(folder: Path) -> Snapshot | None:
         identity = Path(shards[0].file).parent.name
         # The snapshots of release 0.1 name no lineage, so each begins one.
         lineage = str(manifest.get("lineage", identity))
-        return Snapshot(shards, identity, lineage, manifest.get("saved_by"))
+        metadata = json.dumps(dict(manifest.get("metadata", {})))
+        return Snapshot(shards, identity, lineage, manifest.get("saved_by"), metadata)
     except FileNotFoundError:
         return None
     except (LookupError, RecursionError, TypeError, ValueError) as error:

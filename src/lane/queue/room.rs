@@ -95,6 +95,7 @@ impl Queue<'_> {
 
     fn sleep_until(self, lane: Lane<'_>, wanted: u64, wait: &mut Wait) -> Result<()> {
         while self.taken_below(lane) < wanted {
+            self.lanes.segment.ensure_owner()?;
             wait.listen(self.lanes.room_bell(), || {
                 Error::Timeout(format!(
                     "lane {} of the queue {} is full of items that no Fifo sampler has taken; \

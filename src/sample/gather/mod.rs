@@ -48,6 +48,8 @@ pub(super) fn gather(
     let all_flags = lanes.all_flags();
     // Mutable fields and rewards are read in one call, so that a step's come from one update.
     let (mut rewards, mut together) = (GatheredRewards::new(), SmallVec::<[_; 2]>::new());
+    // `end` may flag a step at any moment, so a discount follows the flag that the batch shows.
+    let mut shown_terminated: Option<&[u8]> = None;
     for (at, (output, out)) in outputs.iter().zip(destination.columns()).enumerate() {
         let (slots, ids) = (output.slots.of(plan), &output.slots.list(plan).ids);
         let flags = || slots.iter().map(move |&slot| all_flags.at(slot));
@@ -63,6 +65,16 @@ pub(super) fn gather(
                 let most = plan.reach.iter().copied().max().unwrap_or(0) as usize;
                 let powers = std::iter::successors(Some(1.0), |power| Some(power * gamma));
                 let powers: SmallVec<[f64; 16]> = powers.take(most + 1).collect();
+                if let Some(terminated) = shown_terminated {
+                    let discounts = terminated.iter().zip(&plan.reach);
+                    put(
+                        out,
+                        discounts.map(|(&end, &reach)| {
+                            f32::from(end == 0) * powers[reach as usize] as f32
+                        }),
+                    );
+                    continue;
+                }
                 let discounts =
                     plan.last_summed().iter().zip(&plan.reach).map(|(&last, &reach)| {
                         let goes_on =
@@ -71,7 +83,12 @@ pub(super) fn gather(
                     });
                 put(out, discounts);
             }
-            ColumnSource::Flag(flag) => put(out, flags().map(|flags| flags.intersects(flag))),
+            ColumnSource::Flag(flag) => {
+                put(out, flags().map(|flags| flags.intersects(flag)));
+                if flag == Flags::TERMINATED && std::ptr::eq(slots, plan.last_summed()) {
+                    shown_terminated = Some(out);
+                }
+            }
             ColumnSource::HasNext => {
                 put(out, flags().map(|it| it & (Flags::STEP | Flags::NO_NEXT) == Flags::STEP))
             }

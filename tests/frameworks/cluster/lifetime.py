@@ -103,10 +103,11 @@ def stopped(pid):
 
 
 def test_a_snapshot_comes_back_on_as_many_nodes_with_its_ids(nodes, buffer, tmp_path):
-    buffer.save(tmp_path), buffer.save(tmp_path)
+    buffer.save(tmp_path), buffer.save(tmp_path, {"update": 7})
     assert len(list(tmp_path.glob("*/*.h5"))) == 3
     with stepring.ray.create("same", SCHEMA, 200, lanes=2, restore=tmp_path) as same:
         assert contents(same, "id") == contents(buffer, "id")
+        assert (stepring.ray.attach("same").metadata, buffer.metadata) == ({"update": 7}, {})
     assert len(nodes.segments()) == 3
     with pytest.raises(sr.NotFound, match="no buffer 'same'"):
         len(same)
