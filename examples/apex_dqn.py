@@ -9,8 +9,8 @@ written to curve.png in the folder.
 """
 
 import argparse
+import contextlib
 import copy
-import itertools
 import multiprocessing
 import signal
 import time
@@ -21,7 +21,6 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import stepring as sr
 
@@ -56,17 +55,13 @@ def collect(replay, weights, lane, seed):
     torch.set_num_threads(1)
     env, network, random = gym.make(ENV), Network(), np.random.default_rng(seed)
     epsilon = 0.4 ** (1 + 3 * lane / max(replay.lanes - 1, 1))
-    latest = weights.sampler(newest=1)
-    with replay.writer(lane) as writer:
+    with contextlib.suppress(sr.Closed), replay.writer(lane) as writer:
         obs, _ = env.reset(seed=seed)
         writer.reset(obs)
         values = network(torch.from_numpy(obs)).numpy()
-        for step in itertools.count():
-            if step % 100 == 0:
-                if not multiprocessing.parent_process().is_alive():
-                    return
-                vector = latest.sample(1, timeout=None).to_torch().vector[0]
-                vector_to_parameters(vector, network.parameters())
+        while True:
+            if (state := weights.fetch()) is not None:
+                network.load_state_dict(state)
             action = random.integers(2) if random.random() < epsilon else values.argmax()
             obs, reward, terminated, truncated, _ = env.step(action)
             expected, values = values[action], network(torch.from_numpy(obs)).numpy()
@@ -157,11 +152,7 @@ class Learner:
 
 
 def train(learner, replay, options):
-    # The weights travel through a buffer too: whoever dies, nobody reads half an update.
-    size = len(parameters_to_vector(learner.network.parameters()))
-    weights = sr.create(None, sr.Schema.table({"vector": sr.Field(size, "float32")}), capacity=2)
-    publisher = weights.writer()
-    publisher.add({"vector": parameters_to_vector(learner.network.parameters())})
+    weights = sr.Weights(None, learner.network.state_dict())
     sampler = replay.sampler(
         sr.Transitions(n_step=N_STEP, gamma=GAMMA),
         sr.Prioritized(alpha=0.6, beta=0.4),
@@ -180,7 +171,7 @@ def train(learner, replay, options):
                 continue
             sampler.update_priorities(batch.id, learner.update(batch.to_torch()))
             if learner.updates % PUBLISH_EVERY == 0:
-                publisher.add({"vector": parameters_to_vector(learner.network.parameters())})
+                weights.publish(learner.network.state_dict())
                 collectors.replace_dead()
             if learner.updates % EVALUATE_EVERY == 0:
                 seconds, score = time.monotonic() - began, learner.evaluate()
@@ -226,9 +217,8 @@ def main():
     options.folder.mkdir(parents=True, exist_ok=True)
     learner, snapshots = Learner(options.folder / "learner.pt"), options.folder / "replay"
     schema = sr.Schema.from_env(gym.make(ENV))
-    # A learner that was killed has left its buffer behind, which is newer than any snapshot.
     replay = sr.create(
-        options.name, schema, CAPACITY, options.collectors, exist_ok=True, restore=snapshots
+        options.name, schema, CAPACITY, options.collectors, owned=True, restore=snapshots
     )
     print(f"starting with {learner.updates} updates and {len(replay)} steps", flush=True)
     try:
@@ -236,7 +226,6 @@ def main():
             train(learner, replay, options)
     except KeyboardInterrupt:
         print("interrupted: the same command resumes", flush=True)
-    sr.remove(options.name)
     if learner.curve:
         plot(learner.curve, options.goal, options.folder / "curve.png")
 

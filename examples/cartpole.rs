@@ -3,16 +3,16 @@
 //!
 //!     cargo run --release --example cartpole [FOLDER [BATCHES]]
 
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
-use std::{env, io, process, thread};
+use std::{env, process, thread};
 
 use rand::RngExt;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use stepring::{
-    Buffer, DType, FOREVER, Field, RateLimit, Record, Schema, Snapshotter, Step, Transitions,
+    Buffer, DType, Error, FOREVER, Field, RateLimit, Record, Schema, Snapshotter, Step, Transitions,
 };
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -46,9 +46,10 @@ fn supervise(folder: &str, batches: usize) -> Result {
     let mut run = Run { name: format!("cartpole-{}", process::id()), children: Vec::new() };
     let schema =
         Schema::new([("obs", Field::new([4], DType::F32)), ("action", Field::scalar(DType::U8))])?;
-    let buffer = Buffer::options(&schema, 120_000).lanes(COLLECTORS).create(&*run.name)?;
+    let buffer =
+        Buffer::options(&schema, 120_000).lanes(COLLECTORS).owned(true).create(&*run.name)?;
     let weights = Schema::table([("weights", Field::new([WEIGHTS], DType::F32))])?;
-    Buffer::options(&weights, 1).create(&*policy_of(&run.name))?;
+    let _policy = Buffer::options(&weights, 1).owned(true).create(&*policy_of(&run.name))?;
 
     let steps = (batches * BATCH / SAMPLES_PER_STEP) as u64;
     let snapshotter = Snapshotter::options().every_steps(1 + steps / 5).start(&buffer, folder)?;
@@ -80,7 +81,7 @@ fn supervise(folder: &str, batches: usize) -> Result {
     }
 }
 
-/// The processes and buffers of a run. However it ends, dropping this leaves none of them behind.
+/// The processes of a run, which end when this is dropped.
 struct Run {
     name: String,
     children: Vec<Child>,
@@ -89,7 +90,7 @@ struct Run {
 impl Run {
     fn spawn(&mut self, role: &str, arguments: &[String]) -> Result {
         let mut command = Command::new(env::current_exe()?);
-        command.args([role, &self.name]).args(arguments).stdin(Stdio::piped());
+        command.args([role, &self.name]).args(arguments);
         self.children.push(command.spawn()?);
         Ok(())
     }
@@ -102,19 +103,15 @@ impl Drop for Run {
         for child in self.children.iter_mut().rev() {
             let _ = child.kill().and_then(|()| child.wait());
         }
-        for name in [&self.name, &policy_of(&self.name)] {
-            let _ = stepring::remove(&**name);
-        }
     }
 }
 
-/// Runs `role`, but no longer than the parent lives, whose end closes our standard input.
+/// Runs `role`. The parent owns the buffers, so they end when it does, even if it is killed.
 fn as_child(role: impl FnOnce() -> Result) -> Result {
-    thread::spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        process::exit(1);
-    });
-    role()
+    match role() {
+        Err(error) if matches!(error.downcast_ref(), Some(Error::Closed(_))) => Ok(()),
+        outcome => outcome,
+    }
 }
 
 /// The table through which the learner's weights reach the collectors.

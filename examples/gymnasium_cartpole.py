@@ -23,7 +23,6 @@ ENV, COLLECTORS, BATCH, SAMPLES_PER_STEP = "CartPole-v1", 3, 256, 8
 TILINGS, BINS = 8, 7
 BOUNDS = np.array([2.4, 2.5, 0.21, 2.5])
 SHIFTS = np.outer(np.arange(TILINGS), [1, 3, 5, 7]) % TILINGS / TILINGS
-WEIGHTS = sr.Field((TILINGS * BINS**4, 2), "float32")
 
 
 def tiles(obs):
@@ -34,9 +33,10 @@ def tiles(obs):
 
 def collect(name):
     env = Record(gym.make(ENV), name)
-    policies, rng = sr.attach(f"{name}-policy"), np.random.default_rng()
-    while multiprocessing.parent_process().is_alive():
-        weights = policies.sample(1, timeout=60).weights[0]
+    policy, rng = sr.Weights(f"{name}-policy"), np.random.default_rng()
+    while True:
+        if (newest := policy.fetch()) is not None:
+            weights = newest
         (obs, _), is_over = env.reset(), False
         while not is_over:
             left, right = weights[tiles(obs)].sum(0)
@@ -49,11 +49,11 @@ def collect(name):
 def learn(name, batches):
     limit = sr.RateLimit(SAMPLES_PER_STEP, tolerance=16 * BATCH)
     sampler = sr.attach(name).sampler(sr.Transitions(n_step=5, gamma=0.99), rate_limit=limit)
-    publisher = sr.attach(f"{name}-policy").writer()
-    weights = np.zeros(WEIGHTS.shape, WEIGHTS.dtype)
+    policy = sr.Weights(f"{name}-policy")
+    weights = policy.fetch()
     for done in range(batches):
         if done % 8 == 0:
-            publisher.add({"weights": weights})
+            policy.publish(weights)
         batch = sampler.sample(BATCH, timeout=60)
         target = batch.reward + batch.discount * weights[tiles(batch.next_obs)].sum(1).max(1)
         cells = tiles(batch.obs), batch.action[:, None]
@@ -64,7 +64,9 @@ def learn(name, batches):
 def as_child(role, *arguments):
     # Ctrl-C is the parent's business.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    role(*arguments)
+    # The parent owns the buffers, so they end when it does, even if it is killed.
+    with contextlib.suppress(sr.Closed):
+        role(*arguments)
 
 
 def report(buffer):
@@ -78,10 +80,10 @@ def report(buffer):
 
 def train(name, folder, batches, context):
     with contextlib.ExitStack() as cleanup:
-        buffer = sr.create(name, sr.Schema.from_env(gym.make(ENV)), 120_000, lanes=COLLECTORS)
-        cleanup.callback(sr.remove, name)
-        sr.create(f"{name}-policy", sr.Schema.table({"weights": WEIGHTS}), capacity=1)
-        cleanup.callback(sr.remove, f"{name}-policy")
+        schema = sr.Schema.from_env(gym.make(ENV))
+        buffer = cleanup.enter_context(sr.create(name, schema, 120_000, COLLECTORS, owned=True))
+        weights = np.zeros((TILINGS * BINS**4, 2), np.float32)
+        cleanup.enter_context(sr.Weights(f"{name}-policy", weights))
 
         children = []
         for arguments in [(learn, name, batches), *[(collect, name)] * COLLECTORS]:

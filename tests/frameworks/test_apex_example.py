@@ -55,7 +55,7 @@ def test_it_outlives_a_collector_resumes_after_a_kill_and_learns(start, tmp_path
 
     learner.kill()
     until(lambda: all(lane["writer_pid"] is None for lane in replay.stats()["lanes"]))
-    sr.remove("apex")  # as a reboot would
+    assert sr.list_buffers() == []
 
     resumed = start("--goal=100")
     output = resumed.communicate()[0]
