@@ -106,19 +106,30 @@ def to_tensor(value: Any, device: Any = None, float_dtype: Any = None) -> Any:
     """Share memory where torch can. Text has no tensor type, and stays as it is."""
     import torch
 
-    if not is_tensor(value):
-        array = np.asarray(value)
-        if kind_of(array.dtype) not in "biufc":
-            return value
-        # torch has no read-only tensors, negative strides or foreign byte order.
-        flags = array.flags
-        if not (flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
-            array = array.astype(array.dtype.newbyteorder("="), order="C")
-        if is_bfloat16(array.dtype):
-            value = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        else:
-            value = torch.from_numpy(array)
+    if type(value) is np.ndarray and value.flags.writeable:
+        # Asking torch is several times quicker than checking here what it would refuse.
+        try:
+            value = torch.from_numpy(value)
+        except (TypeError, ValueError):
+            value = _adapted_to_torch(value)
+    elif not isinstance(value, torch.Tensor):
+        value = _adapted_to_torch(value)
+    if (device is None and float_dtype is None) or not isinstance(value, torch.Tensor):
+        return value
     return value.to(device=device, dtype=float_dtype if value.is_floating_point() else None)
+
+
+def _adapted_to_torch(value: Any) -> Any:
+    torch, array = sys.modules["torch"], np.asarray(value)
+    if kind_of(array.dtype) not in "biufc":
+        return value
+    # torch has no read-only tensors or foreign byte order, and its strides count whole elements.
+    has_strides = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (array.flags.writeable and array.dtype.isnative and has_strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if is_bfloat16(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def zeros(like: Any, shape: Sequence[int]) -> Any:
