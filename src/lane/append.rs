@@ -80,8 +80,7 @@ impl Appender {
     /// Asks for the next row's metadata, and for the counter that will commit it.
     #[inline(always)]
     pub fn prefetch(&self, lanes: &Lanes) {
-        lanes.all_flags().prefetch(self.next_slot);
-        lanes.places.get(self.next_slot).inspect(|place| prefetch(*place));
+        lanes.prefetch_metadata(self.next_slot);
         lanes.heads.get(self.lane).inspect(|head| prefetch(&head.committed));
     }
 

@@ -49,6 +49,12 @@ impl HeldRows {
         slot + if slot == self.base { self.slots } else { 0 } - 1
     }
 
+    /// The slot after one of this lane.
+    #[inline]
+    pub fn after(&self, slot: u32) -> u32 {
+        if slot + 1 == self.base + self.slots { self.base } else { slot + 1 }
+    }
+
     /// The row from `start` on that has this slot of the lane.
     #[inline]
     pub fn row(&self, slot: u32) -> u64 {

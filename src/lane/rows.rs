@@ -112,6 +112,13 @@ impl Lanes {
         self.all_flags().at(slot)
     }
 
+    /// Asks for a slot's flags, and for its place with its priority.
+    #[inline(always)]
+    pub fn prefetch_metadata(&self, slot: u32) {
+        self.all_flags().prefetch(slot);
+        self.places.get(slot).inspect(|place| prefetch(*place));
+    }
+
     /// Zeros for a slot that does not exist. Numbers are capped so that their sums never overflow.
     #[inline]
     pub fn place_at(&self, slot: u32) -> Place {

@@ -51,14 +51,19 @@ impl StepList {
         }
     }
 
+    #[inline]
+    fn positions_mut(&mut self) -> impl Iterator<Item = (&mut i64, &mut u32, &mut u32)> {
+        let lists = self.ids.iter_mut().zip(&mut self.step).zip(&mut self.obs);
+        lists.map(|((id, step), obs)| (id, step, obs))
+    }
+
     /// Fills the list with one step for each pick.
     #[inline]
     fn set(&mut self, pool: &ItemPool, picks: impl ExactSizeIterator<Item = Pick>) -> Result<()> {
         self.reserve(picks.len().saturating_sub(self.ids.len()))?;
         self.pad_to(picks.len());
         let (ids, views) = (pool.lanes.ids(), &pool.views[..]);
-        let positions = self.ids.iter_mut().zip(&mut self.step).zip(&mut self.obs);
-        for (((id, step), obs), Pick { view, row }) in positions.zip(picks) {
+        for ((id, step, obs), Pick { view, row }) in self.positions_mut().zip(picks) {
             let view = &views[view as usize];
             let slot = view.held.slot(row);
             (*id, *step, *obs) = (ids.of(view.lane as usize, row), slot, view.held.before(slot));
@@ -106,18 +111,15 @@ pub(super) struct Plan {
 impl Plan {
     /// Lays out the items that `picks` anchor.
     pub fn lay_out(&mut self, pool: &ItemPool) -> Result<()> {
+        self.list_oldest(pool)?;
         let picks = &self.picks;
         let (lanes, rule, views) = (&*pool.lanes, &pool.rule, &pool.views[..]);
         self.items = picks.len();
-        self.main.clear();
-        self.side.clear();
-        self.oldest.clear();
-        memory::reserve(&mut self.oldest, picks.len())?;
-        let behind = rule.steps_behind() + lanes.depth();
-        self.oldest.extend(picks.iter().map(|pick| {
-            let view = &views[pick.view as usize];
-            (view.lane, pick.row.saturating_sub(behind).max(view.held.start))
-        }));
+        // Transitions write over the last draw's lists, which saves filling those twice.
+        if !matches!(rule, Rule::Transitions(_)) {
+            self.main.clear();
+            self.side.clear();
+        }
         match rule {
             Rule::Transitions(rule) => self.transitions(pool, *rule),
             Rule::Sequences(rule) => {
@@ -159,6 +161,29 @@ impl Plan {
         }
     }
 
+    /// Lists the oldest row that each item needs or, where the lanes are fewer, each lane's oldest.
+    fn list_oldest(&mut self, pool: &ItemPool) -> Result<()> {
+        let (Self { picks, oldest, .. }, views) = (self, &pool.views[..]);
+        oldest.clear();
+        memory::reserve(oldest, picks.len().min(views.len()))?;
+        if picks.len() <= views.len() {
+            oldest.extend(picks.iter().map(|pick| (pick.view, pick.row)));
+        } else {
+            oldest.extend((0..views.len() as u32).map(|view| (view, u64::MAX)));
+            for pick in picks {
+                let (_, row) = &mut oldest[pick.view as usize];
+                *row = pick.row.min(*row);
+            }
+            oldest.retain(|&(_, row)| row != u64::MAX);
+        }
+        let behind = pool.rule.steps_behind() + pool.lanes.depth();
+        for (at, row) in oldest {
+            let view = &views[*at as usize];
+            (*at, *row) = (view.lane, row.saturating_sub(behind).max(view.held.start));
+        }
+        Ok(())
+    }
+
     fn set_length(&mut self, length: u64) -> Result<usize> {
         check_size((self.items as u64).saturating_mul(length))?;
         self.main.reserve(self.items * length as usize)?;
@@ -194,14 +219,20 @@ impl Plan {
         let steps: usize = self.reach.iter().map(|&steps| steps as usize).sum();
         make_room_to_sum(&mut self.summed, steps)?;
         self.summed.resize(steps, 0);
-        let (mut rest, views) = (&mut self.summed[..], &pool.views[..]);
-        for (pick, &reach) in self.picks.iter().zip(&self.reach) {
-            let own = rest.split_off_mut(..reach as usize).unwrap_or_default();
-            let held = &views[pick.view as usize].held;
-            own.iter_mut().zip(pick.row..).for_each(|(slot, row)| *slot = held.slot(row));
+        self.side.reserve(self.items.saturating_sub(self.side.ids.len()))?;
+        self.side.pad_to(self.items);
+        let (mut rest, ids, views) = (&mut self.summed[..], pool.lanes.ids(), &pool.views[..]);
+        let firsts = self.picks.iter().zip(&self.reach).zip(&self.main.obs);
+        for (((pick, &reach), &before), (id, step, obs)) in firsts.zip(self.side.positions_mut()) {
+            let (view, mut slots) = (&views[pick.view as usize], (before, before));
+            for summed in rest.split_off_mut(..reach as usize).unwrap_or_default() {
+                slots = (slots.1, view.held.after(slots.1));
+                *summed = slots.1;
+            }
+            (*obs, *step) = slots;
+            *id = ids.of(view.lane as usize, pick.row + u64::from(reach) - 1);
         }
-        let last = |(it, &reach): (&Pick, &u32)| Pick { row: it.row + u64::from(reach) - 1, ..*it };
-        self.side.set(pool, self.picks.iter().zip(&self.reach).map(last))
+        Ok(())
     }
 
     fn sequence(&mut self, pool: &ItemPool, rule: &SequenceRule, item: usize) {

@@ -61,6 +61,7 @@ impl Values {
         access: Access,
     ) -> Result<()> {
         let (mut has_records, mut others) = (false, SmallVec::<[_; 4]>::new());
+        let is_alone = requests.len() == 1;
         for request in requests {
             let (stored, field) =
                 (&self.fields[request.leaf], &self.lanes.schema.leaves()[request.leaf].field);
@@ -69,7 +70,7 @@ impl Values {
                 continue;
             }
             let (column, Request { slots, out, rows_after, .. }) = (&stored.column, request);
-            let reach = match stored.rest_of_record {
+            let reach = match stored.rest_of_record.filter(|_| !is_alone) {
                 None => column.width(),
                 // The first field of the record fetches it for all the others.
                 Some(_) if has_records => 0,

@@ -57,6 +57,11 @@ impl SumTree {
         leaves.get(leaf as usize).copied().unwrap_or(0.0)
     }
 
+    #[inline]
+    pub fn prefetch(&self, leaf: u32) {
+        self.nodes().get(leaf as usize / 16).inspect(|node| prefetch(*node));
+    }
+
     /// Takes effect with the next [`Self::repair`].
     #[inline]
     pub fn set(&mut self, leaf: u32, value: f32) {

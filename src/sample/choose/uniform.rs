@@ -12,6 +12,8 @@ use crate::sample::plan::{Plan, check_memory};
 
 /// With more lanes than this, a draw looks only at those that it hits.
 const FEW_LANES: usize = 64;
+/// The flags of so many rows are still in the first cache when their turn comes.
+const TRIES_AT_ONCE: usize = 384;
 
 /// Adds `n` picks to `plan`.
 pub(crate) fn uniformly(
@@ -85,20 +87,26 @@ fn try_rows(
 ) {
     while picks.len() < n {
         let kept = picks.len();
-        let count = with_spare(n - kept);
-        picks.resize(kept + count, Pick::default());
-        let tried = &mut picks[kept..];
-        for pick in tried.iter_mut() {
-            // One random number serves both: the product's low half keeps over 40 random bits.
-            let across = u128::from(generator.next_u64()) * views as u128;
-            let down = u128::from(across as u64) * u128::from(rows);
-            *pick = Pick { view: view_at((across >> 64) as usize), row: (down >> 64) as u64 };
+        // The compiler keeps a copy of the generator in registers.
+        let (count, mut local) = (with_spare(n - kept), generator.clone());
+        for done in (0..count).step_by(TRIES_AT_ONCE) {
+            let first = picks.len();
+            picks.extend((done..count.min(done + TRIES_AT_ONCE)).map(|_| {
+                // One random number serves both: the product's low half keeps over 40 random bits.
+                let across = u128::from(local.next_u64()) * views as u128;
+                let down = u128::from(across as u64) * u128::from(rows);
+                Pick { view: view_at((across >> 64) as usize), row: (down >> 64) as u64 }
+            }));
+            let tried = &mut picks[first..];
+            if views > FEW_LANES {
+                pool.refresh_picked(tried);
+            }
+            let hits = keep_hits(&pool.lanes, &pool.views, rule, tried);
+            picks.truncate(first + hits);
         }
-        if views > FEW_LANES {
-            pool.refresh_picked(tried);
-        }
-        let hits = keep_hits(&pool.lanes, &pool.views, rule, tried);
-        picks.truncate((kept + hits).min(n));
+        *generator = local;
+        let hits = picks.len() - kept;
+        picks.truncate(n);
         if 4 * hits < count {
             return;
         }
@@ -113,16 +121,18 @@ fn keep_hits(
     tried: &mut [Pick],
 ) -> usize {
     let (flags, rule) = (lanes.all_flags(), *rule);
-    for pick in tried.iter_mut() {
+    let mut slots = [0; TRIES_AT_ONCE];
+    for (pick, slot) in tried.iter_mut().zip(&mut slots) {
         let view = &views[pick.view as usize];
         pick.row += view.first;
-        flags.prefetch(view.held.slot(pick.row));
+        *slot = view.held.slot(pick.row);
+        flags.prefetch(*slot);
     }
     let mut hits = 0;
-    for at in 0..tried.len() {
+    for (at, slot) in (0..tried.len()).zip(slots) {
         let (pick, view) = (tried[at], &views[tried[at].view as usize]);
         tried[hits] = pick;
-        hits += usize::from(pick.row < view.end && rule.admits(lanes, flags, view, pick.row));
+        hits += usize::from(pick.row < view.end && rule.admits(lanes, flags, view, pick.row, slot));
     }
     hits
 }

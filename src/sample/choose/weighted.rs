@@ -21,6 +21,9 @@ const LIGHTEST: f32 = f32::MIN_POSITIVE * 64.0;
 const REFERENCE_WEIGHT: f64 = (1_u64 << 40) as f64;
 /// With a total outside this range, heavy leaves overflow or light ones are rounded up too far.
 const SAFE_TOTALS: std::ops::Range<f32> = 1e-9 * SCALE..1e36 * SCALE;
+const MOST_UNWEIGHED: usize = 256;
+/// How many changes before it is applied a change's leaf is asked for.
+const CHANGES_AHEAD: usize = 16;
 
 /// What a sampler has to draw from.
 #[derive(Clone, Copy, Debug)]
@@ -87,9 +90,10 @@ impl WeightedChooser {
         self.items = 0;
     }
 
-    /// Sets the leaves of `slots` from their priorities.
-    fn weigh(&mut self, lanes: &Lanes, slots: &[u32]) {
-        for slots in slots.chunks(256) {
+    /// Sets those leaves of `unweighed` that have an item from their priorities, and empties it.
+    fn weigh(&mut self, lanes: &Lanes, unweighed: &mut Vec<u32>) {
+        unweighed.retain(|&slot| self.tree.get(slot) > 0.0);
+        for slots in unweighed.chunks(256) {
             let mut leaves = [1.0; 256];
             leaves.iter_mut().zip(slots).for_each(|(leaf, &slot)| *leaf = lanes.priority_at(slot));
             match self.options.alpha {
@@ -105,40 +109,41 @@ impl WeightedChooser {
                 self.tree.set(slot, leaf);
             }
         }
+        unweighed.clear();
     }
 
-    fn apply(&mut self, pool: &ItemPool, change: ItemChange) {
-        let (lanes, mut entered) = (&*pool.lanes, SmallVec::<[u32; 256]>::new());
+    /// Empties the leaves of items that have left. Those of the others go on `unweighed`, since
+    /// weighing takes eight at a time and a vector step brings one item in each lane.
+    fn apply(&mut self, pool: &ItemPool, change: ItemChange, unweighed: &mut Vec<u32>) {
         for (slot, row) in slots_and_rows(pool, change) {
-            self.items -= u64::from(self.tree.get(slot) > 0.0);
-            if change.entered && pool.draws_left(Pick { row, ..change.first }) > 0 {
-                self.items += 1;
-                entered.push(slot);
-            } else {
-                self.tree.set(slot, 0.0);
-            }
-            if entered.len() == entered.inline_size() {
-                self.weigh(lanes, &std::mem::take(&mut entered));
+            let is_item = change.entered && pool.draws_left(Pick { row, ..change.first }) > 0;
+            self.items = self.items + u64::from(is_item) - u64::from(self.tree.get(slot) > 0.0);
+            self.tree.set(slot, if is_item { LIGHTEST } else { 0.0 });
+            unweighed.extend(is_item.then_some(slot));
+            if unweighed.len() >= MOST_UNWEIGHED {
+                self.weigh(&pool.lanes, unweighed);
             }
         }
-        self.weigh(lanes, &entered);
     }
 
     /// Brings the tree up to date with new and evicted rows, and with everyone's updates.
     pub fn catch_up(&mut self, pool: &mut ItemPool) -> Supply {
-        let mut changes = SmallVec::<[ItemChange; 8]>::new();
+        let mut changes = SmallVec::<[ItemChange; 32]>::new();
         pool.refresh(|change| changes.push(change));
-        let lanes = &*pool.lanes;
-        changes.into_iter().for_each(|change| self.apply(pool, change));
-        let mut changed = std::mem::take(&mut self.slots);
-        changed.clear();
-        if self.follower.follow(lanes, |slot| changed.push(slot)) {
-            changed.retain(|&slot| self.tree.get(slot) > 0.0);
-            self.weigh(lanes, &changed);
-        } else {
+        let (lanes, mut unweighed) = (&*pool.lanes, std::mem::take(&mut self.slots));
+        unweighed.clear();
+        for (at, &change) in changes.iter().enumerate() {
+            if let Some(ItemChange { first, .. }) = changes.get(at + CHANGES_AHEAD) {
+                self.tree.prefetch(pool.views[first.view as usize].held.slot(first.row));
+            }
+            self.apply(pool, change, &mut unweighed);
+        }
+        let has_followed = self.follower.follow(lanes, |slot| unweighed.push(slot));
+        self.weigh(lanes, &mut unweighed);
+        self.slots = unweighed;
+        if !has_followed {
             self.weigh_all(pool);
         }
-        self.slots = changed;
         self.tree.repair();
         let mut unit = 1.0 / f64::from(SCALE);
         if self.options.alpha > 1.0 {
@@ -151,7 +156,9 @@ impl WeightedChooser {
     }
 
     fn weigh_all(&mut self, pool: &ItemPool) {
-        pool.all_items().for_each(|change| self.apply(pool, change));
+        let mut unweighed = Vec::new();
+        pool.all_items().for_each(|change| self.apply(pool, change, &mut unweighed));
+        self.weigh(&pool.lanes, &mut unweighed);
     }
 
     /// Makes the highest priority the reference, if the leaves have come near the end of their range.

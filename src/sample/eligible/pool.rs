@@ -15,6 +15,8 @@ use crate::segment::prefetch;
 use crate::values::Values;
 use crate::{Error, Order, Result, SamplerOptions, Unit};
 
+const LANES_AHEAD: usize = 16;
+
 pub(crate) struct ItemPool {
     pub lanes: Arc<Lanes>,
     pub values: Arc<Values>,
@@ -220,6 +222,10 @@ impl ItemPool {
         self.indexes.resize_with(self.views.len(), || ItemIndex::new(&self.rule));
         let anchors = (&self.rule, self.selection.as_deref());
         for ((view, index), visible) in (0..).zip(&mut self.indexes).zip(&self.views) {
+            // After a vector step every lane has a new row, and each is a cache miss.
+            if let Some(later) = self.views.get(view as usize + LANES_AHEAD) {
+                self.lanes.prefetch_metadata(later.held.slot(later.end.saturating_sub(1)));
+            }
             index.refresh(&self.lanes, anchors, visible, |entered, row, count| {
                 report(ItemChange { entered, first: Pick { view, row }, count });
             });

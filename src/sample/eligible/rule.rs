@@ -348,13 +348,20 @@ impl TransitionRule {
         flags.intersects(Flags::STEP) && self.incomplete_steps(flags, true) == 0
     }
 
-    /// Whether one row anchors a transition, for an order that has no index.
+    /// Whether the row in `slot` anchors a transition, for an order that has no index.
     #[inline(always)]
-    pub fn admits(&self, lanes: &Lanes, all: AllFlags<'_>, view: &LaneView, row: u64) -> bool {
+    pub fn admits(
+        &self,
+        lanes: &Lanes,
+        all: AllFlags<'_>,
+        view: &LaneView,
+        row: u64,
+        slot: u32,
+    ) -> bool {
         // With `n_step` rows in view, they hold either all of its steps or the episode's end.
         (row + self.n_step <= view.end || self.is_complete(lanes, view, row))
-            && self.can_cover(all.at(view.held.slot(row)))
-            && (self.min_step == 0 || lanes.place_at(view.held.slot(row)).step >= self.min_step)
+            && self.can_cover(all.at(slot))
+            && (self.min_step == 0 || lanes.place_at(slot).step >= self.min_step)
     }
 
     #[cold]
@@ -368,8 +375,12 @@ impl TransitionRule {
     #[inline(always)]
     pub fn steps_covered(&self, all: AllFlags<'_>, view: &LaneView, row: u64) -> u32 {
         // The row after an episode's last step is never a step, so the count stays in the episode.
-        let later = row + 1..(row + self.n_step).min(view.end);
-        1 + later.take_while(|&row| self.can_cover(all.at(view.held.slot(row)))).count() as u32
+        let most = self.n_step.min(view.end.saturating_sub(row)) as u32;
+        let (mut steps, mut slot) = (1, view.held.after(view.held.slot(row)));
+        while steps < most && self.can_cover(all.at(slot)) {
+            (steps, slot) = (steps + 1, view.held.after(slot));
+        }
+        steps
     }
 }
 
