@@ -28,11 +28,7 @@ pub(super) fn merge_shard_draws<'py>(
 ) -> PyResult<(Vec<usize>, Option<Object<'py>>)> {
     let ((n, count, replace, seed), loans) = (draw, Loans::new());
     let leaves = rows.iter().map(|it| flatten(it, "rows")).collect::<Result<Vec<_>>>()?;
-    let rows = leaves.iter().map(|leaves| {
-        let values =
-            leaves.iter().map(|(key, it)| Ok((&**key, super::varying::column(&loans, it, key)?)));
-        values.collect::<Result<_>>().map(Record)
-    });
+    let rows = leaves.iter().map(|leaves| record(&loans, leaves));
     let supplies = supplies.into_iter().map(|(items, mass, least)| Supply { items, mass, least });
     let draws = ShardDraws { supplies: supplies.collect(), rows: rows.collect::<Result<_>>()? };
     let (picks, needed) = draws.choose(n * count, replace, seed)?;
@@ -41,8 +37,30 @@ pub(super) fn merge_shard_draws<'py>(
     Ok((needed, batch.map(|batch| to_python(py, batch)).transpose()?))
 }
 
+/// One batch of all the shards' rows. `places` says where in it each shard's go.
+#[pyfunction]
+pub(super) fn join_shard_rows<'py>(
+    py: Python<'py>,
+    rows: Vec<Object<'py>>,
+    places: Vec<Vec<usize>>,
+) -> PyResult<Object<'py>> {
+    let leaves = rows.iter().map(|it| flatten(it, "rows")).collect::<Result<Vec<_>>>()?;
+    let loans = Loans::new();
+    let rows = leaves.iter().map(|leaves| record(&loans, leaves)).collect::<Result<Vec<_>>>()?;
+    to_python(py, py.detach(|| crate::sample::join_in_places(&rows, &places))?)
+}
+
+fn record<'a, 'py>(
+    loans: &'a Loans<'py>,
+    leaves: &'a [(String, Object<'py>)],
+) -> Result<Record<'a>> {
+    let values =
+        leaves.iter().map(|(key, it)| Ok((&**key, super::varying::column(loans, it, key)?)));
+    values.collect::<Result<_>>().map(Record)
+}
+
 /// Rows, and the coded frames whose numbers they have in place of compressed fields.
-type CodedRows<'py> = (Object<'py>, Option<Object<'py>>);
+pub(super) type CodedRows<'py> = (Object<'py>, Option<Object<'py>>);
 
 #[pyfunction]
 pub(super) fn draw_coded<'py>(
@@ -68,7 +86,7 @@ pub(super) fn read_coded<'py>(
     coded_rows(py, py.detach(|| buffer.0.read_coded(ids.as_deref(), shard))?)
 }
 
-fn coded_rows(py: Python<'_>, mut batch: Batch) -> PyResult<CodedRows<'_>> {
+pub(super) fn coded_rows(py: Python<'_>, mut batch: Batch) -> PyResult<CodedRows<'_>> {
     let to_array = |frames| super::array::from_column(numpy::dtype::<u8>(py), frames, false);
     let frames = batch.remove(FRAMES_KEY).map(to_array).transpose()?;
     Ok((to_python(py, batch)?, frames))

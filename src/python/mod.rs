@@ -22,6 +22,7 @@ mod forks;
 mod formats;
 mod lerobot;
 mod mix;
+mod named;
 mod options;
 mod out;
 mod progress;
@@ -92,6 +93,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<store::PyRecorder>()?;
     module.add_class::<store::PySnapshotter>()?;
     module.add_class::<threads::Stop>()?;
+    module.add_class::<named::NamedItems>()?;
     module.add_class::<writer::PyVectorWriter>()?;
     module.add_class::<writer::PyWriter>()?;
     module.add_function(wrap_pyfunction!(callbacks::set_callbacks, module)?)?;
@@ -99,6 +101,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(adapters::decode_frames, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::draw_coded, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::draw_from_groups, module)?)?;
+    module.add_function(wrap_pyfunction!(adapters::join_shard_rows, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::merge_shard_draws, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::pidfd_open, module)?)?;
     module.add_function(wrap_pyfunction!(adapters::read_coded, module)?)?;

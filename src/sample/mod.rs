@@ -17,7 +17,7 @@
 //! loads a sampler in the forms of `stored`, and `feedback` takes priorities back to the buffer.
 //! `shards` merges the draws of a cluster's nodes, with `join`, which also interleaves a mix.
 //! `episodes` lists and reads whole episodes, and `queue` takes items from all other consumers.
-//! `groups` draws rows that share a label, for DI-engine.
+//! `named` serves the Fifo and Epochs of a cluster. `groups` draws rows that share a label, for DI-engine.
 
 mod choose;
 mod commit;
@@ -35,6 +35,8 @@ mod lease;
 mod mix;
 mod mix_draw;
 mod mix_state;
+#[cfg(feature = "python")]
+mod named;
 mod options;
 mod output;
 mod plan;
@@ -74,5 +76,5 @@ pub(crate) use {
     gather::coded::FRAMES_KEY, gather::coded::decode_frames, gather::coded::left_coded,
     groups::draw_from_groups, hindsight::GoalFunction, lease::Leased, mix::route,
     mix_draw::MixDraw, mix_draw::MixShares, prefetch::Prefetchable, prefetch::Ticket,
-    shards::ShardDraws, waiting::wait_for_data,
+    shards::ShardDraws, shards::join_in_places, waiting::wait_for_data,
 };

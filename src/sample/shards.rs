@@ -122,5 +122,14 @@ impl ShardDraws<'_> {
     }
 }
 
+/// One batch of the shards' rows, each in the place that is given for it.
+pub(crate) fn join_in_places(rows: &[Record<'_>], places: &[Vec<usize>]) -> Result<Batch> {
+    let of_shard =
+        |shard: usize| places[shard].iter().zip(0..).map(move |(&at, row)| (at, (shard, row)));
+    let mut picks: Vec<_> = (0..places.len()).flat_map(of_shard).collect();
+    picks.sort_unstable();
+    join_rows(rows, &memory::collect(picks.into_iter().map(|(_, pick)| pick))?, None)
+}
+
 /// For each item, the position of its shard and a row of that shard's draw.
 type Picks = Vec<(usize, usize)>;

@@ -34,7 +34,7 @@ def run_isolated(*arguments, timeout):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("cases", ["sampling", "lifetime", "values", "episodes"])
+@pytest.mark.parametrize("cases", ["sampling", "lifetime", "values", "episodes", "queues"])
 def test_on_a_local_cluster(cases):
     output = run_isolated(
         "-m", "pytest", ROOT / f"tests/frameworks/cluster/{cases}.py", timeout=580

@@ -7,6 +7,8 @@ and merging the shards' draws is the core's work.
 - A draw goes from `_sampler` through `_draws`, which asks for rows, and `_client`, which makes the
   calls and passes over silent shards, to each `_shard`. Priorities go the same way, routed by the
   shard's number in each id (`_ids`).
+- Fifo and Epochs go from `_ordered` through `_fifo` or `_epochs`, which choose among the items that
+  each shard's `_items` names, and ask for only those.
 - `_rows` is what a shard answers with. Compressed frames stay coded until the rows are merged.
 - `_directory` is the actor that has the buffer's name. It starts the shards and says where they
   are, and `_buffer` is the user's handle on it.

@@ -22,11 +22,12 @@ from .._batch import _leaves
 from .._buffer import _ALIKE, _STEPS, _keys
 from .._errors import AlreadyExists, Error, Gone, NoSpace, NotFound, SchemaError, Timeout
 from .._metadata import Metadata, as_json
-from .._options import Order, Unit
+from .._options import Episodes, Epochs, Fifo, Order, Sequences, Transitions, Unit
 from . import _calls, _directory, _ids, _snapshot
 from ._client import Client, connect
 from ._directory import SavedShard
 from ._episodes import EpisodeMethods, refuse
+from ._ordered import OrderedSampler
 from ._rows import Rows, decoded
 from ._sampler import Sampler
 from ._shard import BufferSpec
@@ -83,6 +84,11 @@ class Buffer(EpisodeMethods):
         return metadata
 
     @property
+    def queue(self) -> Transitions | Sequences | Episodes | None:
+        """The unit of its items if it is a queue, and otherwise None."""
+        return self._spec.queue
+
+    @property
     def nbytes(self) -> int:
         """The memory that the shards take now, on all nodes together."""
         return sum(self._client.call_all("nbytes").values())
@@ -114,6 +120,9 @@ class Buffer(EpisodeMethods):
         for key in ("mean_return", "mean_length"):
             means = [shard[key] for shard in shards if shard[key] is not None]
             totals[key] = sum(means) / len(means) if means else None
+        totals["queue"] = self.queue and {
+            key: sum(shard["queue"][key] for shard in shards) for key in ("depth", "passed_over")
+        }
         return {**totals, "shards": shards}
 
     def local(self, *, timeout: float | None = 300) -> _buffer.Buffer:
@@ -162,8 +171,9 @@ class Buffer(EpisodeMethods):
         skip_newest: int = 0,
         max_staleness: int | None = None,
         version_key: str = "policy_version",
+        max_total: Mapping[str, int] | None = None,
     ) -> Sampler:
-        """Make a sampler of all shards, in the order Uniform or Prioritized.
+        """Make a sampler of all shards.
 
         The options are those of one machine's sampler, and apply to every shard.
         """
@@ -177,7 +187,10 @@ class Buffer(EpisodeMethods):
             "skip_newest": skip_newest,
             "max_staleness": max_staleness,
             "version_key": version_key,
+            "max_total": dict(max_total) if isinstance(max_total, Mapping) else max_total,
         }
+        if isinstance(order, Fifo | Epochs):
+            return OrderedSampler(self._client, unit, order, seed, options)
         return Sampler(self._client, unit, order, seed, options)
 
     def sample(
@@ -293,6 +306,7 @@ def create(
     resource: str | None = None,
     patience: float = 10,
     max_bytes: int | None = None,
+    queue: bool | Transitions | Sequences | Episodes | None = None,
 ) -> Buffer:
     """Give each node a shard of `capacity` rows in `lanes` lanes; a later node, once it writes.
 
@@ -300,7 +314,8 @@ def create(
     wrote on any number of nodes, fills a new buffer with every step; a missing or empty folder is
     no error. With `resource`, only nodes that have that Ray resource get a shard. A shard that
     does not answer for `patience` seconds is left out until it does. `max_bytes` bounds the memory
-    of each shard, as on one machine.
+    of each shard, as on one machine. With `queue`, every shard is a queue, and each item goes to
+    one of all the Fifo samplers in the cluster.
     """
     _check_name(name)
     if not isinstance(schema, Schema):
@@ -309,6 +324,10 @@ def create(
         raise SchemaError(f"capacity and lanes must be positive integers: {capacity!r}, {lanes!r}")
     if max_bytes is not None and not (hasattr(max_bytes, "__index__") and max_bytes > 0):
         raise SchemaError(f"max_bytes is {max_bytes!r}: give a positive integer, or None")
+    if isinstance(queue, bool | np.bool_):
+        queue = Transitions() if queue else None
+    if not (queue is None or isinstance(queue, Transitions | Sequences | Episodes)):
+        raise SchemaError(f"queue is {queue!r:.60}: give True, Sequences(...) or Episodes(...)")
     if not 0 < patience < math.inf:
         raise SchemaError(f"patience is {patience!r}: give a positive number of seconds")
     if not (nodes := _directory.eligible_nodes(resource)):
@@ -319,11 +338,26 @@ def create(
     lineage = (snapshot and snapshot.lineage) or secrets.token_hex(8)
     origin = snapshot.identity if snapshot else None
     spec = BufferSpec(
-        name, schema, rounded, int(lanes), resource, patience, token, lineage, origin, max_bytes
+        name,
+        schema,
+        rounded,
+        int(lanes),
+        resource,
+        patience,
+        token,
+        lineage,
+        origin,
+        max_bytes,
+        queue,
     )
     saved = snapshot.shards if snapshot else []
     spec = dataclasses.replace(spec, metadata=snapshot.metadata) if snapshot else spec
     if _calls.find_actor(name) is None:
+        if queue and len(saved) > len(nodes):
+            raise SchemaError(
+                f"the snapshot has {len(saved)} shards and there are {len(nodes)} nodes, but a "
+                "queue keeps its position only with a node for each shard: add nodes"
+            )
         _check_room(_directory.assign_to_nodes(saved, len(nodes)), rounded)
 
     directory = _directory.start(spec, saved)
@@ -375,7 +409,7 @@ def _check_existing(found: BufferSpec, wanted: BufferSpec, exist_ok: bool, snaps
     taken = f"buffer {wanted.name!r} exists already in this cluster"
     if not exist_ok:
         raise AlreadyExists(f"{taken}; attach to it, set exist_ok, or remove it first")
-    for key in ("schema", "capacity", "lanes", "resource", "max_bytes"):
+    for key in ("schema", "capacity", "lanes", "resource", "max_bytes", "queue"):
         if (has := getattr(found, key)) != (given := getattr(wanted, key)):
             raise AlreadyExists(
                 f"{taken}, and differs in its {key}: it has {has!r}, not {given!r}; "

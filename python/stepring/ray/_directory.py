@@ -29,6 +29,7 @@ from ._shard import BufferSpec, Shard
 _WATCH_SECONDS = 0.5
 _RETRY_SECONDS = 10
 _REMOVE_SECONDS = 30
+_TURN_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class Directory:
         self._refusals: dict[str, Exception] = {}
         self._retry_at: dict[str, float] = {}
         self._wanted: set[str] = set()
+        # A queue's consumers in the order that they asked for a turn, and when each last did.
+        self._line: dict[int, float] = {}
         self._numbers: dict[str, int] = {}
         self._last_number = max((shard.number for shard in saved), default=0)
         if record := internal_kv._internal_kv_get(self._key, namespace=_calls.NAMESPACE):
@@ -116,6 +119,15 @@ class Directory:
 
     def request_shard(self, node: str) -> None:
         self._wanted.add(node)
+
+    def has_turn(self, consumer: int) -> bool:
+        """Join the line, and say who is first. One that has died or is stopped loses its place."""
+        self._line[consumer] = now = time.monotonic()
+        self._line = {it: asked for it, asked in self._line.items() if now < asked + _TURN_SECONDS}
+        return next(iter(self._line)) == consumer
+
+    def end_turn(self, consumer: int) -> None:
+        self._line.pop(consumer, None)
 
     def _run(self, saved: Sequence[SavedShard]) -> None:
         try:

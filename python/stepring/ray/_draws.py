@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from .. import Batch, Episodes, _core
+from .. import Batch, Episodes, NotEnoughData, _core
 from ._client import Client
-from ._ids import Priorities, priorities_by_shard
+from ._ids import Ids, Priorities, by_shard, priorities_by_shard
+from ._items import Fetched
 from ._rows import decoded
 from ._shard import PolicyVersion, SamplerSpec, Shard, ShardDraw
 
@@ -27,6 +29,11 @@ class SamplerCalls:
         self.is_ragged = isinstance(spec.unit, Episodes) and spec.unit.max_length is None
         self._attached: dict[int, Shard] = {}
         self._lock = threading.RLock()
+
+    @property
+    def limits(self) -> list[int]:
+        """Those of `max_total`."""
+        return list((self.spec.options["max_total"] or {}).values())
 
     def assign_version(self, version: int) -> None:
         with self._lock:
@@ -55,6 +62,54 @@ class SamplerCalls:
         for draw in draws.values():
             self._raise_version(policy._replace(version=draw.policy_version))
         return draws
+
+    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Call a method of each shard's `ShardItems`, and again until all judge by one version."""
+        while True:
+            with self._lock:
+                policy = self.policy
+                calls = {it: (self.spec, policy, method, own) for it, own in arguments.items()}
+                finish = self.client.start("items", calls, self._attached)
+            answers = finish(self.client.spec.patience)
+            for _, version in answers.values():
+                self._raise_version(policy._replace(version=version))
+            if len({version for _, version in answers.values()}) < 2:
+                return {number: answer for number, (answer, _) in answers.items()}
+
+    def silent(self, numbers: Collection[int]) -> str:
+        """Names those of these shards that still exist, although they gave no answer."""
+        shards = self.client.shard_map().shards
+        return ", ".join(str(shards[number]) for number in numbers if number in shards)
+
+    def fitting(self, lengths: Ids) -> tuple[int, bool]:
+        """How many of these items a batch takes under `max_total`, and whether it is then full."""
+        sums, limits = np.cumsum(lengths, axis=0), np.array(self.limits, float)
+        count = max(int((sums <= limits).all(axis=1).sum()), min(len(lengths), 1))
+        return count, bool((sums >= limits).any())
+
+    def fetch(
+        self, ids: Ids, positions: Mapping[int, str]
+    ) -> tuple[Batch, dict[int, Fetched]] | None:
+        """These items as a batch, and each shard's answer. None unless all can still be drawn."""
+        return self._fetch(by_shard(ids), positions)
+
+    def fetch_nothing(self) -> Batch:
+        nothing = np.empty(0, np.int64)
+        for number in self.client.shards():
+            if found := self._fetch({number: (nothing, nothing)}, {}):
+                return found[0]
+        raise NotEnoughData(f"no shard of buffer {self.client.spec.name!r} answers")
+
+    def _fetch(
+        self, parts: Mapping[int, tuple[Any, Ids]], positions: Mapping[int, str]
+    ) -> tuple[Batch, dict[int, Fetched]] | None:
+        fetched = self.ask("fetch", {it: (parts[it][1], positions.get(it), it) for it in parts})
+        if not all(map(fetched.get, parts)):
+            return None
+        sources = {number: fetched[number].rows for number in parts}
+        columns = [rows.columns for rows in sources.values()]
+        batch = _core.join_shard_rows(columns, [places.tolist() for places, _ in parts.values()])
+        return decoded(batch, self.client.spec.schema, sources), fetched
 
     def send_queued(self) -> None:
         with self._lock:
@@ -90,7 +145,7 @@ class DrawStream:
         One round of calls is usually enough, as each shard is asked for a little more than its
         last share. One that gave fewer rows than the merge needs is asked again.
         """
-        calls, replace = self.calls, self.calls.spec.order.replace
+        calls, replace = self.calls, self.calls.spec.replaces
         counts = {}
         for number, shard in calls.client.shards().items():
             # This node's rows cost no call, so they can wait until their number is known.

@@ -26,14 +26,14 @@ def find_raylet() -> int:
     return 0
 
 
-def start(raylet_pidfd: int, segment: str) -> None:
+def start(raylet_pidfd: int, segment: str, receipts: str) -> None:
     """Hand the descriptor over to a new process that watches it."""
-    command = [sys.executable, "-I", "-S", __file__, segment]
+    command = [sys.executable, "-I", "-S", __file__, segment, receipts]
     with open(raylet_pidfd, "rb") as pidfd:
         subprocess.run(command, check=True, cwd="/", stdin=pidfd, start_new_session=True)
 
 
-def _watch(segment: str) -> None:
+def _watch(segment: str, receipts: str) -> None:
     # Slurm and systemd signal all of a job's processes at once, and this one must be the last.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     # Ray kills a dead worker's children, and the fork makes this process no child of the worker.
@@ -42,7 +42,8 @@ def _watch(segment: str) -> None:
             while not select.select([sys.stdin], [], [], _LINGER_SECONDS)[0]:
                 os.stat(segment)
             os.unlink(segment)
+        Path(receipts).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":
-    _watch(sys.argv[1])
+    _watch(*sys.argv[1:])

@@ -18,7 +18,7 @@ import numpy as np
 from .. import Batch, NotEnoughData, NotFound, Ragged, SchemaError, _core
 from .._batch import _leaves, _wrap
 from .._batches import Transform, checked_transform, iterate
-from .._options import Episodes, Order, Prioritized, Sequences, Uniform, Unit
+from .._options import Episodes, Fifo, Order, Prioritized, Sequences, Unit
 from . import _calls, _ids
 from ._client import Client
 from ._draws import DrawStream, SamplerCalls
@@ -48,16 +48,12 @@ class Sampler:
     """
 
     # Setting any other attribute would have no effect, so it is an error.
-    __slots__ = ("__weakref__", "_beta", "_calls", "_order", "_prefetching", "_stream")
+    __slots__ = ("__weakref__", "_beta", "_calls", "_counts", "_order", "_prefetching", "_stream")
+    _PREFETCH = 64
 
     def __init__(
         self, client: Client, unit: Unit, order: Order, seed: int | None, options: dict[str, Any]
     ) -> None:
-        if not isinstance(order, Uniform | Prioritized):
-            raise SchemaError(
-                f"a cluster is sampled Uniform() or Prioritized(), not {order!r}: for a queue or "
-                "for passes, give each node a learner with `buffer.local().sampler`"
-            )
         try:
             random = np.random.default_rng(seed)
         except (TypeError, ValueError):
@@ -67,14 +63,19 @@ class Sampler:
         if isinstance(order, Prioritized):
             self.beta = order.beta
             order = dataclasses.replace(order, beta=0)
-        # A policy version belongs to one learner, so a shard must not share such a sampler.
-        owner = None if options["max_staleness"] is None else secrets.token_hex(8)
+        if isinstance(order, Fifo):
+            # The learner decides whether the shards have enough together.
+            order = Fifo(partial=True)
+        # A policy version or a count belongs to one learner, so a shard must not share its sampler.
+        is_own = options["max_staleness"] is not None or isinstance(order, Fifo)
+        owner = secrets.token_hex(8) if is_own else None
         spec = SamplerSpec(repr((unit, order, options, owner)), unit, order, options)
         self._calls = SamplerCalls(client, spec)
         self._stream = DrawStream(self._calls, random, {})
         self._prefetching: set[threading.Event] = set()
-        # A draw of nothing has the shards check the unit and the options now.
-        self._calls.draw(dict.fromkeys(client.shards(fresh=True), 0), np.random.default_rng())
+        self._counts: dict[int, tuple[int, int]] = {}
+        # Any call has the shards check the unit and the options now.
+        self._calls.ask("position", dict.fromkeys(client.shards(fresh=True), (None,)))
 
     def sample(
         self, n: int, *, out: Batch | Mapping[str, Any] | None = None, timeout: float | None = 0
@@ -84,31 +85,46 @@ class Sampler:
         `out` is an earlier batch, or arrays of your own, to fill. `timeout` bounds the wait for
         data.
         """
-        batch = self._draw(self._stream, _count("n", n), 1, timeout, threading.Event())
+        n = _count("n", n)
+        filled = out if out is None or isinstance(out, Batch) else Batch(out)
+        # Assignment to rows would broadcast a batch of one.
+        if filled is not None and len(filled) != n:
+            raise SchemaError(f"out has {len(filled)} rows: give {n}")
+        return self._sample(n, timeout, filled)
+
+    def _sample(self, n: int, timeout: float | None, out: Batch | None) -> Batch:
+        batch = self._draw(self._stream, n, 1, timeout, threading.Event())
         assert batch is not None
-        return batch if out is None else _copied(batch, out)
+        return _copied(batch, out)
 
     def batches(
         self,
         n: int,
         *,
-        prefetch: int = 64,
+        prefetch: int | None = None,
         device: Any = None,
         timeout: float | None = None,
         transform: Transform | None = None,
     ) -> Iterator[Batch]:
-        """Batches of `n` without end. With `device`, the arrays are torch tensors there.
+        """Batches of `n` without end or, with Epochs, until a pass ends.
 
-        Threads draw up to `prefetch` batches ahead, many in each call, which is what makes
-        remote rows cheap. Meanwhile `update_priorities` does not wait, and its values travel with
-        the next call. With `prefetch=0`, each batch is a `sample`. The same threads call
-        `transform` on each Batch, before it goes to the device.
+        With `device`, the arrays are torch tensors there. `prefetch` is 64 by default, but 0 with
+        Fifo and Epochs, which draw ahead as on one machine. In the other orders, threads draw up to
+        `prefetch` batches ahead, many in each call, which is what makes remote rows cheap.
+        Meanwhile `update_priorities` does not wait, and its values travel with the next call. With
+        `prefetch=0`, each batch is a `sample`. The same threads call `transform` on each Batch,
+        before it goes to the device.
         """
-        n, prefetch = _count("n", n), _count("prefetch", prefetch)
+        prefetch = self._PREFETCH if prefetch is None else _count("prefetch", prefetch)
         _calls.Wait(timeout)
+        return self._batches(_count("n", n), prefetch, device, timeout, transform)
+
+    def _batches(
+        self, n: int, prefetch: int, device: Any, timeout: float | None, transform: Transform | None
+    ) -> Iterator[Batch]:
         closed, change = threading.Event(), checked_transform(transform, device)
         # Batches that exclude repeats, or differ in shape, cannot be cut from one draw.
-        is_divisible = n > 0 and self._order.replace and not self._calls.is_ragged
+        is_divisible = n > 0 and self._calls.spec.replaces and not self._calls.is_ragged
         most = max(prefetch // (_THREADS + 1), 1) if is_divisible else 1
 
         def blocks(stream: DrawStream) -> Iterator[Batch]:
@@ -199,6 +215,34 @@ class Sampler:
         self._beta = float(beta)
 
     @property
+    def missed(self) -> int:
+        """The steps that were overwritten before a Fifo read them."""
+        return self._count_steps()[0]
+
+    @property
+    def passed_over(self) -> int:
+        """The steps that were held and left out, as one machine's sampler counts them."""
+        return self._count_steps()[1]
+
+    def _count_steps(self) -> list[int]:
+        """A shard that does not answer keeps the counts that it last gave."""
+        positions, shards = self._positions(), self._calls.client.shards()
+        self._counts |= self._calls.ask("counts", {it: (positions.get(it),) for it in shards})
+        return [sum(counts[at] for counts in self._counts.values()) for at in (0, 1)]
+
+    def _positions(self) -> Mapping[int, str]:
+        return {}
+
+    @property
+    def epoch(self) -> int:
+        """The passes that Epochs has done."""
+        return 0
+
+    def batches_per_epoch(self, n: int) -> int:
+        """How many batches of `n` the current pass has, or one that began now."""
+        raise SchemaError("only a sampler in the order Epochs has passes")
+
+    @property
     def policy_version(self) -> int | None:
         """What `max_staleness` counts from: what was last set, or a higher one written since."""
         return self._calls.policy.version
@@ -261,10 +305,8 @@ def _nbytes(array: Any) -> int:
     return int(array.nbytes) + (sum(map(len, array.flat)) if array.dtype == object else 0)
 
 
-def _copied(batch: Batch, out: Batch | Mapping[str, Any]) -> Batch:
-    filled = out if isinstance(out, Batch) else Batch(out)
-    # Assignment to rows would broadcast a batch of one.
-    if len(filled) != len(batch):
-        raise SchemaError(f"out has {len(filled)} rows: give {len(batch)}")
-    filled[:] = batch
-    return filled
+def _copied(batch: Batch, out: Batch | None) -> Batch:
+    if out is None:
+        return batch
+    out[: len(batch)] = batch
+    return out if len(batch) == len(out) else out[: len(batch)]

@@ -26,12 +26,24 @@ from .. import (
     remove,
 )
 from .._batch import _leaves
-from .._options import Prioritized, Uniform, Unit
+from .._options import (
+    Episodes,
+    Epochs,
+    Fifo,
+    Order,
+    Prioritized,
+    Sequences,
+    Transitions,
+    Uniform,
+    Unit,
+)
 from . import _ids, _janitor
+from ._items import Receipts, ShardItems
 from ._rows import Rows
 
 # A prioritized sampler has a tree over the whole shard, so only the last few used are kept.
 _SAMPLERS_KEPT = 16
+_ORDERED_SAMPLERS_KEPT = 256
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,7 @@ class BufferSpec:
     max_bytes: int | None = None
     metadata: str = field(default="{}", kw_only=True)
     """That of the snapshot that it was restored from, as JSON."""
+    queue: Transitions | Sequences | Episodes | None = None
 
 
 @dataclass(unsafe_hash=True)
@@ -61,8 +74,12 @@ class SamplerSpec:
 
     key: str
     unit: Unit = field(compare=False)
-    order: Uniform | Prioritized = field(compare=False)
+    order: Order = field(compare=False)
     options: dict[str, Any] = field(compare=False)
+
+    @property
+    def replaces(self) -> bool:
+        return isinstance(self.order, Uniform | Prioritized) and self.order.replace
 
 
 class PolicyVersion(NamedTuple):
@@ -80,10 +97,11 @@ class _ShardSampler:
     sampler: Sampler
     assignments: int = 0
 
-    def prepared(self, seed: list[int], policy: PolicyVersion) -> Sampler:
+    def prepared(self, seed: list[int] | None, policy: PolicyVersion) -> Sampler:
         sampler = self.sampler
-        state = {"generator": {"s": seed}, "policy_version": None}
-        sampler.load_state_dict(sampler.state_dict() | state)
+        if seed is not None:
+            state = {"generator": {"s": seed}, "policy_version": None}
+            sampler.load_state_dict(sampler.state_dict() | state)
         if policy.version is None:
             return sampler
         if policy.assignments > self.assignments:
@@ -110,7 +128,7 @@ class ShardDraw:
 
 
 class Shard:
-    """All its lasting state is in the segment, so a restarted actor has nothing to recover."""
+    """Its lasting state is the segment and a queue's receipts, which a restarted actor opens."""
 
     def __init__(self, spec: BufferSpec, number: int, path: str | None = None) -> None:
         self._spec, self._number = spec, number
@@ -118,11 +136,21 @@ class Shard:
         # Collectors attach by path, as their own STEPRING_DIR may differ.
         folder = os.environ.get("STEPRING_DIR") or "/dev/shm"
         self._path = path or os.path.abspath(f"{folder}/stepring.{self._segment}")
+        self._is_actor = path is None
         self._sampler = functools.lru_cache(_SAMPLERS_KEPT)(self._new_sampler)
+        self._items = functools.lru_cache(_ORDERED_SAMPLERS_KEPT)(self._new_items)
 
     @functools.cached_property
     def buffer(self) -> Buffer:
         return attach(self._path)
+
+    @property
+    def _receipts_path(self) -> str:
+        return os.path.join(os.path.dirname(self._path), f".receipts.{self._segment}")
+
+    @functools.cached_property
+    def _receipts(self) -> Receipts:
+        return Receipts(self._receipts_path if self._is_actor else None)
 
     def open(self, files: Sequence[str]) -> str:
         """Make the segment from `files`, in place of whatever an earlier try left."""
@@ -140,9 +168,10 @@ class Shard:
             spec.lanes,
             restore=first,
             max_bytes=spec.max_bytes,
+            queue=spec.queue,
         )
         if raylet := _janitor.find_raylet():
-            _janitor.start(_core.pidfd_open(raylet), self._path)
+            _janitor.start(_core.pidfd_open(raylet), self._path, self._receipts_path)
         for file in files[1:]:
             self.buffer.load(file)
         return self._path
@@ -150,9 +179,26 @@ class Shard:
     def close(self) -> None:
         with contextlib.suppress(NotFound):
             remove(self._segment)
+        Path(self._receipts_path).unlink(missing_ok=True)
 
     def _new_sampler(self, spec: SamplerSpec) -> _ShardSampler:
         return _ShardSampler(self.buffer.sampler(spec.unit, spec.order, **spec.options))
+
+    def _new_items(self, spec: SamplerSpec) -> tuple[_ShardSampler, ShardItems]:
+        own = self._new_sampler(spec)
+        return own, ShardItems(own.sampler, self._rows, lambda: self._receipts)
+
+    def items(
+        self, spec: SamplerSpec, policy: PolicyVersion, method: str, arguments: tuple[Any, ...]
+    ) -> tuple[Any, int | None]:
+        """What that method of `ShardItems` gives, and the policy version that it judged by."""
+        if isinstance(spec.order, Fifo | Epochs):
+            own, items = self._items(spec)
+        else:
+            own = self._sampler(spec)
+            items = ShardItems(own.sampler, self._rows, lambda: self._receipts)
+        sampler = own.prepared(None, policy)
+        return getattr(items, method)(*arguments), sampler.policy_version
 
     def draw(
         self,
@@ -171,7 +217,7 @@ class Shard:
         sampler = self._sampler(spec).prepared(seed, policy)
         while True:
             items, _, _ = supply = sampler._supply()
-            if not (items and spec.order.replace):
+            if not (items and spec.replaces):
                 n = min(n, items)
             try:
                 rows = self._rows(_core.draw_coded(sampler._native, n, self._number))

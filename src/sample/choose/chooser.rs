@@ -235,6 +235,36 @@ impl Chooser {
     }
 }
 
+/// For a cluster, whose learner chooses the items.
+#[cfg(feature = "python")]
+impl Chooser {
+    pub fn taker(&mut self) -> Option<&mut Taker> {
+        if let OrderKind::Queue(taker) = &mut self.kind { Some(taker) } else { None }
+    }
+
+    /// Goes on as if it had chosen `picks` itself. A pass stays where it is.
+    pub fn follow(&mut self, pool: &mut ItemPool, picks: &[Pick]) {
+        self.next = self.now.position.clone();
+        match &mut self.kind {
+            OrderKind::Fifo { .. } => {
+                self.next.fifo.count_missed(pool);
+                self.next.fifo.turn_after(picks);
+            }
+            OrderKind::Queue(taker) => taker.catch_up(pool),
+            _ => {}
+        }
+    }
+
+    /// The items of a pass that began now. The caller has refreshed the pool.
+    pub fn runs_of_a_pass(
+        &mut self,
+        pool: &ItemPool,
+    ) -> Result<Vec<crate::sample::stored::StoredRun>> {
+        let OrderKind::Epochs(order) = &mut self.kind else { return Ok(Vec::new()) };
+        Ok(order.list(pool)?.stored())
+    }
+}
+
 /// The tree that a uniform draw must use, if there are holes now. Without any it is only kept up to
 /// date, so that the batches depend on the rows, and not on the holes that they once had.
 #[inline]

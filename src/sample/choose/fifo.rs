@@ -104,6 +104,13 @@ impl FifoPosition {
         }
     }
 
+    /// Gives the next turn to the lane after those of `picks`, which someone else has chosen.
+    #[cfg(feature = "python")]
+    pub(super) fn turn_after(&mut self, picks: &[Pick]) {
+        self.turn =
+            picks.last().map_or(self.turn, |it| (it.view as usize + 1) % self.cursors.len());
+    }
+
     pub fn stored(&self) -> StoredFifo {
         let cursors = self.cursors.iter().map(|it| StoredCursor { row: it.row, steps: it.steps });
         StoredFifo {

@@ -29,7 +29,7 @@ impl Taker {
     }
 
     /// Reads the position, and has the views look again so that they are no older than it.
-    fn catch_up(&mut self, pool: &mut ItemPool) {
+    pub(super) fn catch_up(&mut self, pool: &mut ItemPool) {
         self.totals = queue(&pool.lanes).read(&mut self.next.cursors);
         (self.next.turn, self.next.passed_over) = (self.totals.turn as usize, 0);
         pool.next_draw();
@@ -106,6 +106,48 @@ impl Taker {
             }
         }
         has_moved
+    }
+}
+
+/// For a cluster, whose learner chooses the items.
+#[cfg(feature = "python")]
+impl Taker {
+    /// Moves the position past the rows that can never be items.
+    pub fn pass_over_now(&mut self, pool: &mut ItemPool) -> Result<()> {
+        loop {
+            self.catch_up(pool);
+            pool.refresh(|_| {});
+            if !self.pass_over(pool) || self.take(&pool.lanes)? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Takes the picks of `plan`, which come lane after lane, unless any has been taken or cleared.
+    pub fn claim(
+        &mut self,
+        pool: &mut ItemPool,
+        plan: &mut Plan,
+        receipt: Option<u64>,
+    ) -> Result<bool> {
+        loop {
+            self.catch_up(pool);
+            pool.refresh(|_| {});
+            let is_untaken = |at: usize, row: u64| {
+                let (cursor, view) = (self.next.cursors[at], &pool.views[at]);
+                (cursor.row.max(view.held.first)..view.end).contains(&row)
+            };
+            if !plan.picks.iter().all(|pick| is_untaken(pick.view as usize, pick.row)) {
+                return Ok(false);
+            }
+            plan.lay_out(pool)?;
+            self.next.turn_after(&plan.picks);
+            self.move_past(pool, plan);
+            self.totals.receipt = receipt.unwrap_or(self.totals.receipt);
+            if self.take(&pool.lanes)? {
+                return Ok(true);
+            }
+        }
     }
 }
 

@@ -83,6 +83,12 @@ impl Totals {
         !self.has_refused
     }
 
+    /// The summed length by each key.
+    #[cfg(feature = "python")]
+    pub fn sums(&self) -> impl Iterator<Item = u64> {
+        self.totals.iter().map(|total| total.sum)
+    }
+
     /// Whether the batch has ended before an item.
     #[inline]
     pub fn has_refused(&self) -> bool {

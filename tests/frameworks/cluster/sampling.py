@@ -360,8 +360,8 @@ def test_bad_input_is_named(nodes, buffer):
         stepring.ray.create("a/b", SCHEMA, 2000)
     with pytest.raises(sr.NotFound, match="resource 'gpu'"):
         stepring.ray.create("other", SCHEMA, 2000, resource="gpu")
-    with pytest.raises(sr.SchemaError, match="local"):
-        buffer.sampler(order=sr.Fifo())
+    with pytest.raises(sr.SchemaError, match="the order must be"):
+        buffer.sampler(order="fifo")
     with pytest.raises(sr.SchemaError, match="velocity"):
         buffer.sampler(fields=["velocity"])
     with stepring.ray.create("replay", SCHEMA, 2000, lanes=2, exist_ok=True) as same:
