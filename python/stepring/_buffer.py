@@ -166,7 +166,7 @@ class Buffer:
 
         `fields` picks keys, those of `read` too. `newest` keeps to each lane's newest steps, and
         `skip_newest` leaves them out. No item is drawn more than `max_uses` times. `max_staleness`
-        leaves out steps whose integer field `version_key` is further behind `policy_version`.
+        leaves out each step whose integer field `version_key` is further behind `policy_version`.
 
         With Fifo or Epochs, `max_total={"tokens": m}` ends a batch before the item that would take
         that field's summed length past `m`. Such a batch has at least one item, and is not short

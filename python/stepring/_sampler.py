@@ -85,7 +85,7 @@ class Sampler:
         """The steps that a Fifo has moved past although they were held, as no item could have them.
 
         They were stale or disabled, or their episode was cut short. A queue's `stats()` has the
-        sum over all of its consumers.
+        sum over all of its consumers. In other orders, it counts each step that a draw found stale.
         """
         return self._native.passed_over()
 

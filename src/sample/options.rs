@@ -226,8 +226,8 @@ impl SamplerOptions {
         hindsight(hindsight: Hindsight) = Some(hindsight);
     }
 
-    /// Leaves out steps whose integer field `key` is more than `lag` behind the
-    /// [policy version](Sampler::set_policy_version), and all before them in their lane.
+    /// Leaves out the items that have a step whose integer field `key` is more than `lag` behind
+    /// the [policy version](Sampler::set_policy_version). [`Sampler::passed_over`] counts them.
     #[must_use]
     pub fn max_staleness(self, key: &str, lag: u64) -> Self {
         Self { max_staleness: Some((key.into(), lag)), ..self }

@@ -137,9 +137,13 @@ impl Sampler {
     }
 
     /// The steps that a [`Fifo`](crate::Fifo) has moved past although they were held, since no item
-    /// could have them: they were stale or disabled, or their episode was cut short.
+    /// could have them: they were stale or disabled, or their episode was cut short. In other orders,
+    /// the steps that its draws have found stale, each counted once.
     pub fn passed_over(&self) -> u64 {
-        self.chooser.passed_over(&self.delivered().position)
+        match (self.options.order, &self.pool.filter.staleness) {
+            (Order::Fifo(_), _) => self.chooser.passed_over(&self.delivered().position),
+            (_, staleness) => staleness.as_ref().map_or(0, |it| it.stale_steps),
+        }
     }
 
     /// The passes that [`Epochs`](crate::Epochs) has done; 0 in other orders.

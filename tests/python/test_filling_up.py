@@ -66,3 +66,11 @@ def test_a_sampler_without_weight_does_not_fill_up():
 def test_fill_up_is_a_bool():
     with pytest.raises(sr.SchemaError, match="fill_up"):
         sr.mix([table().sampler()], fill_up="no")
+
+
+def test_a_queue_gives_each_of_its_rows_once():
+    queue = sr.create(None, table().schema, 8, queue=True)
+    queue.writer().extend({"x": np.arange(3)})
+    mixed = sr.mix([queue.sampler(order=sr.Fifo()), table(5).sampler()], [1, 1], fill_up=True)
+    batches = [mixed.sample(4) for _ in range(3)]
+    assert [batch.x[batch.source == 0].tolist() for batch in batches] == [[0, 1], [2], []]

@@ -76,8 +76,7 @@ def test_staleness_agrees_with_a_plain_list(events, lag, order):
                 newest, highest_stored = max(newest, version), version
         fresh = set()
         for lane in lanes:
-            stale = [at + 1 for at, (_, version) in enumerate(lane) if version < newest - lag]
-            fresh |= {id for id, _ in lane[max([0, len(lane) - 6, *stale]) :]}
+            fresh |= {id for id, version in lane[-6:] if version >= newest - lag}
         if fresh:
             n = 400 if order.replace else len(fresh)
             assert set(sampler.sample(n).id.tolist()) == fresh
@@ -109,6 +108,65 @@ def test_no_step_of_an_item_is_stale():
     assert every(buffer, sr.Episodes(), **options).obs.tolist() == [[10, 11]]
     sequences = every(buffer, sr.Sequences(1, burn_in=1), **options)
     assert sequences.obs.tolist() == [[2, 3], [0, 10], [10, 11]]
+
+
+UNITS = [
+    sr.Transitions(),
+    sr.Transitions(n_step=3, gamma=0.5),
+    sr.Sequences(2, burn_in=1),
+    sr.Sequences(3, stride=2, pad=True, closing_rows="rlds"),
+    sr.Sequences(3, cross_episodes=True),
+    sr.Episodes(),
+    sr.Windows({"obs": [-2, 0, 1]}),
+]
+
+
+def items_of(sampler):
+    """All that it can draw now, each as the bytes of its ids."""
+    items = set()
+    with contextlib.suppress(sr.NotEnoughData):
+        items = {ids[ids >= 0].tobytes() for ids in sampler.sample(600).id.reshape(600, -1)}
+    return items
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=5), min_size=1, max_size=4),
+    st.sampled_from(UNITS),
+    st.sampled_from([sr.Uniform(), sr.Prioritized(0)]),
+)
+def test_a_stale_step_is_left_out_as_a_disabled_one_is(episodes, unit, order):
+    buffer, twin = versioned(*episodes), versioned(*episodes)
+    sampler = buffer.sampler(unit, order, max_staleness=0, version_key="version", seed=0)
+    rows = twin.read()
+    for version in (0, 1, 2, 1, 3):
+        sampler.policy_version = version
+        twin.enable(rows.id), twin.disable(rows.id[rows.version < version])
+        assert items_of(sampler) == items_of(twin.sampler(unit, seed=0))
+    assert sampler.passed_over == (rows.version < 3).sum()
+
+
+@pytest.mark.parametrize("queue", [None, True])
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_late_stale_row_hides_no_other_and_is_counted(order, queue):
+    buffer = sr.create(
+        None, sr.Schema.table({"x": sr.Field((), "int64"), **VERSION}), 9, queue=queue
+    )
+    buffer.writer().extend({"x": np.arange(7), "policy_version": [1, 5, 5, 1, 1, 4, 5]})
+    sampler = buffer.sampler(order=order, max_staleness=1, max_uses=1)
+    assert (drain(sampler), sampler.passed_over, sampler.missed) == ([1, 2, 5, 6], 3, 0)
+    with pytest.raises(sr.NotEnoughData, match="stale"):
+        sampler.sample(1)
+
+
+def test_a_pass_loses_only_the_rows_that_become_stale_in_it():
+    buffer = sr.create(None, sr.Schema.table(VERSION), 100)
+    ids = buffer.writer().extend({"policy_version": [2, 1] * 20})
+    sampler = buffer.sampler(order=sr.Epochs(), max_staleness=1, seed=0)
+    batches = sampler.batches(4)
+    first = next(batches).id.tolist()
+    sampler.policy_version = 3
+    assert sorted(first + sr.Batch.cat(batches).id.tolist()) == sorted({*first, *ids[::2]})
 
 
 def test_the_version_is_kept_in_the_state_and_can_end_a_pass():

@@ -3,7 +3,6 @@
 import contextlib
 import json
 
-import numpy as np
 import pytest
 
 import stepring as sr
@@ -82,4 +81,4 @@ def test_a_learner_can_go_back_to_an_older_policy(order, has_drawn):
         assert set(it.sample(500).id) == set(buffer.read().id[8:])
         assert it.policy_version == 10
     buffer.writer().add({"x": 20})
-    assert np.all(sampler.sample(9).x == 20)
+    assert set(sampler.sample(500).x) == {18, 19, 20}

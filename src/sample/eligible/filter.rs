@@ -57,9 +57,11 @@ impl ItemFilter {
         Ok(Self { staleness, uses, disabled, changed_steps, changed, revivals: 0 })
     }
 
-    /// Moves the start of each refreshed view past the steps that are left out.
+    /// Moves the start of each refreshed view past its oldest steps that are stale, and bars the others.
     pub fn narrow(&mut self, values: &Values, views: &mut [LaneView]) {
-        self.staleness.iter_mut().for_each(|staleness| staleness.narrow(values, views));
+        if let Some(staleness) = &mut self.staleness {
+            staleness.narrow(values, views, |view, rows| self.changed_steps.push((view, rows)));
+        }
     }
 
     /// Finds the steps of the narrowed views that were disabled or enabled since the last draw.
@@ -83,7 +85,7 @@ impl ItemFilter {
     /// False if there are no holes, whatever the views would show once they are refreshed.
     #[inline]
     pub fn may_have_holes(&self, lanes: &Lanes) -> bool {
-        self.uses.is_some() || lanes.disablings() > 0
+        self.uses.is_some() || self.staleness.is_some() || lanes.disablings() > 0
     }
 
     /// Whether the refreshed views may have holes. Without any, orders need not ask for each item.
@@ -94,13 +96,20 @@ impl ItemFilter {
 
     #[inline]
     pub fn has_barred_steps(&self) -> bool {
-        !self.disabled.is_empty()
+        !self.disabled.is_empty() || self.staleness.as_ref().is_some_and(Staleness::has_holes)
     }
 
     /// Whether a step among `rows` of the view at position `at` is barred.
     #[inline]
     pub fn bars(&self, views: &[LaneView], at: u32, rows: Range<u64>) -> bool {
-        self.disabled.has_any(&views[at as usize], rows)
+        self.staleness.as_ref().is_some_and(|it| it.any_stale(at as usize, rows.clone()))
+            || self.disabled.has_any(&views[at as usize], rows)
+    }
+
+    /// A row from `row` on, before which every step of the view at position `at` is barred.
+    pub fn past_barred(&self, views: &[LaneView], at: u32, row: u64) -> u64 {
+        let enabled = self.disabled.first_enabled(&views[at as usize], row);
+        self.staleness.as_ref().map_or(enabled, |it| it.first_fresh(at as usize, enabled))
     }
 
     /// How often the item at `row` of `view` may still be drawn, if it has no barred step.
@@ -130,10 +139,11 @@ impl ItemFilter {
     /// Why there are holes, if there can be any.
     pub fn reason_for_holes(&self) -> Option<Exclusion> {
         let used_up = self.uses.as_ref().map(|uses| Exclusion::UsedUp { limit: uses.limit });
-        used_up.or((!self.disabled.is_empty()).then_some(Exclusion::Disabled))
+        let stale = self.reason_for_narrowing().filter(|_| self.has_barred_steps());
+        used_up.or((!self.disabled.is_empty()).then_some(Exclusion::Disabled)).or(stale)
     }
 
-    /// Why views were narrowed, if any was.
+    /// Why steps are stale, if any is.
     pub fn reason_for_narrowing(&self) -> Option<Exclusion> {
         let Staleness { lag, version, highest_stale, .. } = *self.staleness.as_ref()?;
         Some(Exclusion::Stale { lag, version: highest_stale.and(version)? })

@@ -105,18 +105,18 @@ impl ItemPool {
             }
     }
 
-    /// The items with these ranks in a view's index that may be drawn. It leaps over runs of disabled
+    /// The items with these ranks in a view's index that may be drawn. It leaps over runs of barred
     /// steps, which a Fifo would otherwise go through at every draw.
     pub fn allowed(&self, view: u32, mut ranks: Range<u64>) -> impl Iterator<Item = Pick> {
-        let (index, visible) = (&self.indexes[view as usize], &self.views[view as usize]);
+        let index = &self.indexes[view as usize];
         std::iter::from_fn(move || {
             loop {
                 let pick = Pick { view, row: index.row(ranks.next()?) };
                 if self.draws_left(pick) > 0 {
                     return Some(pick);
                 }
-                let enabled = self.filter.disabled.first_enabled(visible, pick.row);
-                ranks.start = ranks.start.max(index.below(enabled));
+                let next = self.filter.past_barred(&self.views, view, pick.row);
+                ranks.start = ranks.start.max(index.below(next));
             }
         })
     }
@@ -282,6 +282,7 @@ impl ItemPool {
         let (lanes, chosen, rule) = (self.lanes.clone(), self.chosen_lanes.clone(), self.rule);
         let (Scope { newest, skip_newest, .. }, stale) =
             (self.scope, self.filter.reason_for_narrowing());
+        let stale = stale.filter(|_| !matches!(because, Some(Exclusion::Stale { .. })));
         let selection = self.selection.clone();
         let disabled =
             !self.filter.disabled.is_empty() && !matches!(because, Some(Exclusion::Disabled));
