@@ -41,7 +41,7 @@ class NetworkedNodes(Nodes):
         (self.folder / name).mkdir()
         self.count += 1
         address, setup, under = HEAD, "", []
-        role = ["--head", f"--port={PORT}", "--include-dashboard=false"]
+        role = ["--head", f"--port={PORT}", "--include-dashboard=false", "--no-monitor"]
         if name != "head":
             address, under = f"10.77.0.{self.count}", ["unshare", "--net"]
             role = [f"--address={HEAD}:{PORT}"]
@@ -53,6 +53,7 @@ class NetworkedNodes(Nodes):
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role]
         start += [f"--node-ip-address={address}", "--num-cpus=0", "--disable-usage-stats"]
         start += [f'--resources={{"{name}": 100}}', "--object-store-memory=100000000"]
+        start += ["--include-log-monitor=false"]
         env = os.environ | {"STEPRING_DIR": str(self.folder / name), "RAY_worker_niceness": "0"}
         env |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "2000"}
         self.running[name] = node = subprocess.Popen(

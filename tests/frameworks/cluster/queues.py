@@ -20,6 +20,7 @@ import stepring.ray
 from stepring.ray import _items
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+pytestmark = pytest.mark.timeout(400)
 NUMBER = sr.Field((), "int64")
 TOKENS = sr.Field((None,), "int32", max_length=20_000)
 ROLLOUTS = sr.Schema.table({"x": NUMBER, "policy_version": NUMBER, "tokens": TOKENS})
@@ -133,7 +134,7 @@ def test_a_draw_that_fails_takes_nothing_and_a_later_sampler_goes_on(nodes, queu
 
 def test_a_full_node_holds_its_producers_back_and_its_batch_is_short(nodes, queue):
     assert nodes.run("one", produce, queue, np.arange(50), 0, 0.2) == 32
-    waiting = nodes.start("one", lambda: queue.writer(0).add(queue.local().read()[0]))
+    waiting = nodes.start("one", lambda it: it.writer(0).add(it.local().read()[0]), queue)
     assert xs_of(queue.sampler(order=sr.Fifo()).sample(50, timeout=60)) == list(range(32))
     ray.get(waiting, timeout=60)
 
@@ -258,7 +259,7 @@ def test_a_pass_skips_the_items_that_are_gone(nodes, ring):
     xs, sampler = fill(nodes, ring, 10), ring.sampler(order=sr.Epochs(), seed=0)
     batches = sampler.batches(4)
     first = xs_of(next(batches))
-    nodes.run("one", lambda: ring.local().clear())
+    nodes.run("one", lambda it: it.local().clear(), ring)
     assert {*first, *xs_of(*batches)} == {*first, *xs[:10], *xs[20:]}
 
 
