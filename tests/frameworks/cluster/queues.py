@@ -132,9 +132,14 @@ def test_a_draw_that_fails_takes_nothing_and_a_later_sampler_goes_on(nodes, queu
     assert sorted(taken + xs_of(queue.sampler(order=sr.Fifo(partial=True)).sample(99))) == xs
 
 
+def add_to_the_full_lane(queue):
+    row = queue.local().read()[0]
+    queue.writer(row.lane).add(row)
+
+
 def test_a_full_node_holds_its_producers_back_and_its_batch_is_short(nodes, queue):
     assert nodes.run("one", produce, queue, np.arange(50), 0, 0.2) == 32
-    waiting = nodes.start("one", lambda it: it.writer(0).add(it.local().read()[0]), queue)
+    waiting = nodes.start("one", add_to_the_full_lane, queue)
     assert xs_of(queue.sampler(order=sr.Fifo()).sample(50, timeout=60)) == list(range(32))
     ray.get(waiting, timeout=60)
 
@@ -280,7 +285,10 @@ def test_a_queue_of_episodes_keeps_its_position_in_a_snapshot(nodes, tmp_path):
             queue.sampler(sr.Episodes(), sr.Fifo()).batches(1, prefetch=1)
         with pytest.raises(sr.AlreadyExists, match="queue"):
             create("episodes", schema=SCHEMA, exist_ok=True)
-    with create("episodes", schema=SCHEMA, queue=sr.Episodes(), restore=tmp_path) as queue:
+    options = {"schema": SCHEMA, "queue": sr.Episodes(), "restore": tmp_path}
+    with pytest.raises(sr.SchemaError, match="a node for each shard"):
+        create("episodes", resource="one", **options)
+    with create("episodes", **options) as queue:
         batch = queue.sampler(sr.Episodes(), sr.Fifo(partial=True)).sample(9)
         assert sorted(batch.obs[:, 0]) == [101, 202, 303]
     assert len(list(nodes.folder.glob("*/*episodes*"))) == 0
