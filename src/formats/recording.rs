@@ -16,6 +16,7 @@ use super::background::{Background, Routine};
 use super::snapshot::SaveOptions;
 use super::snapshot::file::SnapshotFile;
 use super::snapshot::folder::{self, PARTS};
+use super::snapshot::late_disabled::StoredDisabled;
 use super::snapshot::layout;
 use super::snapshot::manifest::{Manifest, StoredQueue, StoredRecording};
 use super::snapshot::write::write;
@@ -74,6 +75,7 @@ impl RecorderOptions {
             options: *self,
             row_bytes: layout::row_bytes(&layout::columns(&lanes.schema)) as u64,
             number: 0,
+            disablings: 0,
             totals: Recorded { steps: 0, missed: 0 },
             cursors: vec![RecordedLane::default(); lanes.count()],
             queue: None,
@@ -163,6 +165,8 @@ pub(crate) struct Recording {
     row_bytes: u64,
     /// The number of the newest file; 0 without one.
     number: u64,
+    /// The buffer's `disablings` as of that file.
+    disablings: u64,
     totals: Recorded,
     cursors: Vec<RecordedLane>,
     /// A queue's position, as the newest file has it.
@@ -188,6 +192,9 @@ impl Recording {
             let (moment, is_newest) = (part.moment(), number == self.number);
             if is_newest {
                 self.totals = self.totals_by(&part)?;
+                let recording = part.manifest.recording.as_ref();
+                let own = recording.filter(|it| it.incarnation == self.lineage.branch());
+                self.disablings = own.map_or(0, |it| it.disablings);
                 self.queue = part.manifest.queue.clone();
             } else if moment.lineage.origin != self.lineage.origin {
                 break;
@@ -323,7 +330,7 @@ impl Routine for Recording {
 
     fn is_due(&mut self) -> bool {
         let header = &self.lanes.segment().header;
-        let (mut bytes, mut is_urgent) = (0_u64, false);
+        let (mut bytes, mut is_urgent) = (u64::from(self.has_late_disablings()), false);
         for (lane, cursor) in self.lanes.iter().zip(&mut self.cursors) {
             let end = lane.held().end;
             bytes = bytes.saturating_add((!cursor.late_end(lane).is_empty()).into());
@@ -357,11 +364,18 @@ impl Routine for Recording {
             self.folder
         );
         (self.lanes, self.buffer, self.pins) = (moved.lanes.clone(), moved, None);
+        // The new buffer counts anew.
+        self.disablings = 0;
         Ok(self.write_unrecorded()?.or(rest))
     }
 }
 
 impl Recording {
+    /// Whether steps that are in a file may have been disabled or enabled since.
+    fn has_late_disablings(&self) -> bool {
+        self.number > 0 && self.lanes.disablings() != self.disablings
+    }
+
     fn write_unrecorded(&mut self) -> Result<Option<(PathBuf, Recorded)>> {
         let mut pins = self.pins.take().filter(Pins::were_kept).map_or_else(|| self.pin(), Ok)?;
         let written = self.write_pinned(&mut pins);
@@ -386,7 +400,16 @@ impl Recording {
         let late_ends: BTreeMap<_, _> = late_ends.filter(|&(_, flags)| flags != 0).collect();
         let queue = self.lanes.queue().map(|queue| StoredQueue::new(queue, &saved_lanes));
         let has_same_queue = queue == self.queue || self.number == 0;
-        if totals == self.totals && has_same_queue && late_ends.is_empty() {
+        let disablings = self.lanes.disablings();
+        let has_changed = self.has_late_disablings();
+        let earlier = self.lanes.iter().zip(&saved_lanes).filter(|_| has_changed);
+        let late_disabled: Vec<_> =
+            earlier.map(|(lane, it)| StoredDisabled::of(lane, it.first)).collect();
+        if totals == self.totals
+            && has_same_queue
+            && late_ends.is_empty()
+            && late_disabled.is_empty()
+        {
             return Ok(None);
         }
         let continues = lanes().zip(&saved_lanes).map(|((lane, cursor), saved)| {
@@ -402,6 +425,8 @@ impl Recording {
             missed: totals.missed,
             continues: continues.collect(),
             late_ends,
+            disablings,
+            late_disabled,
         };
         let mut manifest = Manifest::new(&self.lanes, self.lineage.clone(), saved_lanes);
         manifest.recording = Some(recording);
@@ -425,6 +450,7 @@ impl Recording {
         }
         self.queue = manifest.queue;
         (self.number, self.totals, self.written) = (self.number + 1, totals, Instant::now());
+        self.disablings = disablings;
         Ok(Some((path, totals)))
     }
 }

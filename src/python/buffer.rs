@@ -189,11 +189,11 @@ impl PyBuffer {
     }
 
     fn disable(&self, ids: &Object<'_>) -> Result<usize> {
-        self.0.disable(Loans::new().value(ids, "ids")?)
+        self.0.disable(&episodes::owned_ids(ids, "ids")?)
     }
 
     fn enable(&self, ids: &Object<'_>) -> Result<usize> {
-        self.0.enable(Loans::new().value(ids, "ids")?)
+        self.0.enable(&episodes::owned_ids(ids, "ids")?)
     }
 
     fn is_enabled<'py>(&self, ids: &Object<'py>) -> PyResult<Object<'py>> {

@@ -1,14 +1,17 @@
 """Schemas without a reward, and writing, listing and describing whole episodes."""
 
+import contextlib
 import pickle
 
 import cv2
+import gymnasium
 import h5py
 import numpy as np
 import pytest
 
 import stepring as sr
 from notation import assert_same, every, filled, go_on, pairs, scalar_schema, table
+from stepring.gymnasium import Record, RecordVector
 
 NUMBER = sr.Field((), "int32")
 
@@ -32,11 +35,24 @@ def test_without_a_reward_batches_lack_it_and_step_ignores_it(tmp_path):
         with pytest.raises(sr.SchemaError, match='no place for "reward"'):
             writer.add_episode(steps())
     buffer.save(tmp_path / "steps.h5")
-    for copy in buffer, sr.load(tmp_path / "steps.h5"), sr.load(tmp_path / "steps.h5", lanes=2):
+    buffer.export(tmp_path / "flat.h5", "d4rl")
+    copies = [sr.load(tmp_path / "steps.h5", lanes=lanes) for lanes in (1, 2)]
+    for copy in buffer, *copies, sr.load(tmp_path / "flat.h5"):
         assert pairs(every(copy)) == [(0, 1), (1, 2), (2, 3)]
         for batch in copy.sample(2), copy.read(), every(copy, sr.Episodes()), copy.episodes():
             assert not {"reward", "total_reward"} & set(batch.keys())
     assert (buffer.stats()["mean_return"], buffer.stats()["mean_length"]) == (None, 3)
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_an_environments_rewards_can_be_dropped(vector):
+    env = gymnasium.make_vec("CartPole-v1", 4) if vector else gymnasium.make("CartPole-v1")
+    schema = sr.Schema.from_env(env)
+    buffer = sr.create(None, sr.Schema(schema.obs, schema.action, None), 100, lanes=4)
+    with contextlib.closing((RecordVector if vector else Record)(env, buffer)) as recorded:
+        recorded.reset(seed=0)
+        recorded.step(recorded.action_space.sample())
+    assert len(buffer) == (4 if vector else 1) and "reward" not in buffer.read()
 
 
 def test_what_needs_a_reward_says_so(tmp_path):
@@ -51,7 +67,7 @@ def test_what_needs_a_reward_says_so(tmp_path):
         lambda: buffer.export(tmp_path / "steps", "ding"),
         lambda: buffer.export(tmp_path / "steps-v0", "minari"),
     ]:
-        with pytest.raises(sr.SchemaError, match='needs a reward|under "reward"'):
+        with pytest.raises(sr.SchemaError, match=r'needs a reward|under "reward"'):
             call()
     assert not list(tmp_path.iterdir())
 

@@ -1,5 +1,7 @@
 """Disabled steps, and samplers that keep to some episodes or steps. See test_model_episodes too."""
 
+import threading
+
 import h5py
 import numpy as np
 import pytest
@@ -44,6 +46,28 @@ def test_samplers_follow_another_process(processes):
         assert sampler.sample(100).x.min() >= 49_990
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("order", ORDERS)
+def test_no_disabled_step_is_drawn_while_a_collector_laps_the_ring(order):
+    buffer, done = table(capacity=64), threading.Event()
+
+    def collect():
+        with buffer.writer() as writer:
+            while not done.wait(0.0001):
+                writer.extend({"x": np.zeros(3)})
+
+    collector, sampler = threading.Thread(target=collect), buffer.sampler(sr.Sequences(2), order)
+    collector.start()
+    try:
+        for _ in range(200):
+            disabled = buffer.read(fields=[]).id
+            buffer.disable(disabled := disabled[disabled % 5 == 0])
+            assert not np.isin(sampler.sample(8, timeout=60).id, disabled).any()
+    finally:
+        done.set()
+        collector.join()
+
+
 def test_a_sampler_whose_log_was_lapped_still_sees_it():
     buffer = table(10)
     sampler = buffer.sampler(seed=0)
@@ -84,7 +108,7 @@ def test_use_counts_and_disabled_steps_add_up():
     sampler = buffer.sampler(max_uses=2)
     buffer.disable([0, 1])
     assert sorted(sampler.sample(4).x) == [2, 2, 3, 3]
-    with pytest.raises(sr.NotEnoughData, match="at most 2 times.*disabled"):
+    with pytest.raises(sr.NotEnoughData, match=r"at most 2 times.*disabled"):
         sampler.sample(1)
     buffer.enable([1, 2])
     assert sampler.sample(2).x.tolist() == [1, 1]
@@ -161,6 +185,15 @@ def test_an_export_leaves_them_out_and_cuts_the_episode(format, tmp_path):
     assert steps.terminated.tolist() == [False, False, True, False]
 
 
+@pytest.mark.filterwarnings("ignore:.*no steps")
+@pytest.mark.parametrize("format", ["d4rl", "tianshou", "ding", "minari"])
+def test_with_all_disabled_an_export_is_that_of_an_empty_buffer(format, tmp_path):
+    buffer, _writer = filled("0 1 2T")
+    buffer.disable(buffer.read().id)
+    buffer.export(tmp_path / "steps-v0", format)
+    assert len(sr.load(tmp_path / "steps-v0")) == 0
+
+
 def test_a_snapshot_shows_them_to_h5py(tmp_path):
     buffer = table(3, priority=2)
     buffer.disable([1])
@@ -219,5 +252,5 @@ def test_a_few_items_among_many_are_drawn_alike(how, order):
     drawn = buffer.sampler(order=order, seed=0, **options[how]).sample(20_000).obs
     values, counts = np.unique(drawn, return_counts=True)
     assert values.tolist() == rare.tolist() and np.abs(counts - 1000).max() < 150
-    with pytest.raises(sr.NotEnoughData, match='20 items.*("rare" set|2 chosen|disabled)'):
+    with pytest.raises(sr.NotEnoughData, match=r'20 items.*("rare" set|2 chosen|disabled)'):
         buffer.sampler(order=sr.Uniform(replace=False), **options[how]).sample(21)

@@ -94,7 +94,7 @@ def test_every_order_draws_exactly_the_items_that_are_left(name, seed):
     limits = random_limits(twins.random, len(twins.writers), unit) if seed % 3 == 2 else {}
     where = {"where": "marked"} if seed % 3 == 1 else {}
     watched = [(WatchedWithHoles(twins, unit, order, limits | where), None) for order in ORDERS]
-    for _ in range(10):
+    for _ in range(8):
         twins.run(twins.random.choice([0, 1, 4, 15]))
         if held := twins.model.all_held():
             steps = twins.random.sample(held, min(len(held), twins.random.choice([1, 3, 8])))

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::late_disabled::StoredDisabled;
 use crate::dataset::{ArraySink, Group, SavedQueue};
 use crate::lane::{Finished, Lanes, Lineage, Place, Queue, QueueUnit, SavedCursor, SavedLane};
 use crate::schema::{QUEUE_FEATURE, check_features, limits};
@@ -119,6 +120,12 @@ pub(crate) struct StoredRecording {
     /// By lane, the flags that ended the last step of the earlier parts after it was recorded.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub late_ends: BTreeMap<usize, u8>,
+    /// The buffer's count of the calls that disabled or enabled steps.
+    #[serde(default)]
+    pub disablings: u64,
+    /// If that has changed since the part before, what each lane has disabled in the earlier parts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub late_disabled: Vec<StoredDisabled>,
 }
 
 impl Manifest {

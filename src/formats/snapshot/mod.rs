@@ -13,6 +13,7 @@ pub(super) mod file;
 pub(super) mod folder;
 mod heap_read;
 mod heap_write;
+pub(super) mod late_disabled;
 pub(super) mod layout;
 pub(super) mod manifest;
 mod metadata;

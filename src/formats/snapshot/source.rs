@@ -4,13 +4,15 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::path::Path;
+use std::rc::Rc;
 
 use serde_json::value::RawValue;
 
 use super::file::SnapshotFile;
 use super::folder::{self, PARTS, Prefer};
+use super::late_disabled::LateDisabled;
 use super::layout;
-use super::manifest::{StoredQueue, is_ours};
+use super::manifest::{StoredLane, StoredQueue, is_ours};
 use super::transitions::transitions;
 use crate::dataset::{
     Bound, Group, Restorable, SavedQueue, StepChunk, StepSource, Summary, ranges,
@@ -33,6 +35,9 @@ struct StepsInFile {
     continues: bool,
     /// The flag that a later file has for its last step.
     late_end: Flags,
+    late_disabled: LateDisabled,
+    /// The lane's steps ever, before its first and up to its last.
+    written: Range<u64>,
 }
 
 /// A snapshot or a recording in which every byte has been checked.
@@ -115,14 +120,35 @@ impl SnapshotSource {
                 last.late_end = Flags::from_bits_retain(flags) & Flags::ENDED;
             }
         }
+        let written = |saved: &StoredLane| {
+            saved.steps_written.saturating_sub(saved.steps)..saved.steps_written
+        };
+        let late_disabled = manifest.recording.iter().flat_map(|it| &it.late_disabled);
+        for ((disabled, saved), runs) in late_disabled.zip(&manifest.lanes).zip(&mut self.runs) {
+            let (disabled, mut next) = (Rc::new(disabled.clone()), written(saved).start);
+            // Before a gap or a restore, the same rows may have been other steps.
+            for run in runs.iter_mut().rev().take_while(|run| run.rows.end > disabled.first) {
+                if std::mem::replace(&mut next, run.written.start) != run.written.end {
+                    break;
+                }
+                run.late_disabled.push(&disabled);
+            }
+        }
         for (lane, saved) in manifest.lanes.iter().enumerate().filter(|(_, it)| it.steps > 0) {
             let continues = manifest.recording.as_ref().is_some_and(|it| it.continues[lane])
                 && self.runs[lane].last().is_some_and(|last| last.rows.end == saved.first);
             let (before, rows) = (self.summary.steps[lane], saved.first..saved.end);
             let steps = before..before + saved.steps as usize;
             self.summary.steps[lane] = steps.end;
-            let (at, late_end) = (self.parts.len(), Flags::empty());
-            self.runs[lane].push(StepsInFile { part: at, steps, rows, continues, late_end });
+            self.runs[lane].push(StepsInFile {
+                part: self.parts.len(),
+                steps,
+                rows,
+                continues,
+                late_end: Flags::empty(),
+                late_disabled: LateDisabled::default(),
+                written: written(saved),
+            });
             if part.schema.has_episodes() {
                 self.summary.episodes[lane] +=
                     usize::from(!continues) + later_episodes(&part, lane)?;
@@ -230,7 +256,9 @@ impl StepSource for SnapshotSource {
         let late_end = run.late_end.when(bookmark.0 == run.steps.end);
         let mut steps = transitions(part, lane, &rows, late_end, target)?;
         let disabled = part.disabled(lane, rows[0]..bookmark.1)?;
-        let disabled: Vec<_> = rows.iter().map(|row| disabled[row - rows[0]]).collect();
+        let late = |row: usize| run.late_disabled.get(saved.start + row as u64);
+        let disabled: Vec<_> =
+            rows.iter().map(|&row| late(row).unwrap_or(disabled[row - rows[0]])).collect();
         if disabled.contains(&true) {
             steps.insert(StepChunk::DISABLED_KEY, Column::new(&disabled)?)?;
         }
