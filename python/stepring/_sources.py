@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import _lerobot, _zarr
+from . import _imitation, _lerobot, _zarr
 from ._errors import SchemaError
 from ._trees import DataSet, Tree, is_group, is_list_of_groups
 
 #: Each gives None for a folder or a zip file that is not of its kind.
-READERS: list[Callable[[Path], DataSet | None]] = [_lerobot.read, _zarr.read]
+READERS: list[Callable[[Path], DataSet | None]] = [_lerobot.read, _zarr.read, _imitation.read]
 
 
 def source_of(source: Any) -> str | Tree:

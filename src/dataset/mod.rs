@@ -13,6 +13,7 @@ mod describe;
 pub(crate) mod export;
 pub(crate) mod fill;
 pub(crate) mod import;
+pub(crate) mod listing;
 mod placement;
 mod queue;
 pub(crate) mod resize;

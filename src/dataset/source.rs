@@ -60,7 +60,7 @@ pub(crate) trait StepSource {
     }
 
     /// Names the format that its arrays were taken from, and what was left out on the way.
-    fn relabel(&mut self, _format: &'static str, _left_out: Vec<String>) {}
+    fn relabel(&mut self, _format: Option<&'static str>, _left_out: Vec<String>) {}
 
     /// Where the buffer stood when it wrote this source, if one of ours did.
     fn moment(&self) -> Option<Moment> {

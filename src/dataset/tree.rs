@@ -4,6 +4,7 @@
 
 use std::fmt::Display;
 use std::ops::Range;
+use std::path::Path;
 use std::rc::Rc;
 
 use crate::batch::byte_count;
@@ -108,6 +109,11 @@ pub(crate) trait GroupSource {
     /// The size of all that the carrier holds. It bounds the work that a hostile file can cause.
     fn file_bytes(&self) -> u64;
 
+    /// The file that it is the root of, if the carrier tells.
+    fn file(&self) -> Option<&Path> {
+        None
+    }
+
     /// The names of its members, unless one cannot be given, as one that is not UTF-8 cannot.
     fn try_names(&self) -> Result<Readable<Vec<String>>>;
 
@@ -146,6 +152,19 @@ pub(crate) trait ArraySource {
 
     /// Rows of a [`ArrayKind::Fixed`] array, in native byte order. A scalar is its own row 0.
     fn read(&self, rows: Range<usize>) -> Result<Column>;
+
+    /// What each of `rows` has at position `at` of the second axis.
+    fn read_across(&self, rows: &[usize], at: usize) -> Result<Column> {
+        let one = |&row: &usize| self.read(row..row + 1)?.reshaped(&self.shape()[1..])?.take(&[at]);
+        let columns = rows.iter().map(one).collect::<Result<Vec<_>>>()?;
+        let Some(first) = columns.first() else { return self.read(0..0) };
+        first.joined(&Vec::from_iter(columns.iter().map(|column| (Some(column), 1))))
+    }
+
+    /// Whether it repeats one value, and so marks no step.
+    fn is_constant(&self) -> bool {
+        false
+    }
 
     /// Whether it can be decoded, and the file can back the size that it claims.
     fn readable(&self) -> Result<Readable<()>> {

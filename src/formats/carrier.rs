@@ -1,4 +1,4 @@
-//! Chooses the container that carries a file's arrays. So far that is always HDF5.
+//! Chooses the container that carries a file's arrays.
 
 use std::fs::File;
 use std::io::Read;
@@ -7,7 +7,16 @@ use std::path::Path;
 use crate::Result;
 use crate::dataset::{ArraySink, Group};
 
-/// The root group of the file at `path`.
+/// The root group of the file at `path`, whichever container it is.
+pub(super) fn open_any(path: &Path) -> Result<Group> {
+    match first_bytes(path) {
+        [b'P', b'K', ..] => super::npz::open(path),
+        [0x80, 2..=5, ..] => super::pickle::open(path),
+        _ => open(path),
+    }
+}
+
+/// The root group of the HDF5 file at `path`.
 pub(super) fn open(path: &Path) -> Result<Group> {
     #[cfg(feature = "hdf5")]
     return super::hdf5::open(path);

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use super::resume::sole_file;
 use super::snapshot::{Prefer, SnapshotSource};
-use super::{carrier, import, lerobot};
+use super::{carrier, folder, import, lerobot};
 use crate::Result;
 use crate::dataset::import::{Reading, lanes};
 use crate::dataset::{Group, StepSource, resize};
@@ -74,11 +74,15 @@ impl<'a> Input<'a> {
             UNREAD_FOLDERS.iter().find(|it| path.join(it.0).is_file())
         {
             bail!(Format, "the folder {path:?} is {kind}, which {remedy}");
+        } else if let Some((root, others)) = folder::open(path)? {
+            let mut source = import::open(&root, reading)?;
+            source.relabel(None, others);
+            return Ok(source);
         }
         bail!(
             Format,
-            "the folder {path:?} holds no snapshot, no recording and no Minari dataset in HDF5; \
-             give the path of a file in it"
+            "the folder {path:?} holds no snapshot, no recording and no files of arrays (.h5, \
+             .hdf5, .npz, .npy or .pkl); give the path of a file in it"
         )
     }
 }
@@ -101,13 +105,13 @@ pub(super) fn find(
             return lerobot::open(&root, reading, left_out).map(Some);
         }
         let mut source = import::open(&root, reading)?;
-        source.relabel(format, left_out);
+        source.relabel(Some(format), left_out);
         return Ok(Some(source));
     }
     let archive = match sole_file(path) {
         None => SnapshotSource::from_folder(path, prefer)?,
         Some(file) => {
-            let root = carrier::open(&file)?;
+            let root = carrier::open_any(&file)?;
             match SnapshotSource::from_file(&root, &file)? {
                 // The file of a Minari dataset has nothing in it before the first episode.
                 None if file != path && root.names()?.is_empty() => {

@@ -2,29 +2,37 @@
 //!
 //! It owns how files are laid out, recognised and put in place, and it uses `dataset` for what all
 //! formats share. A format sees a file only as a tree of arrays; `carrier` chooses the container,
-//! such as `hdf5`, that holds them.
+//! `hdf5`, `npz` or `pickle`, that holds them, and a `folder` of such files is a tree too.
 //!
-//! `load` opens a path, has `snapshot` or `import` make a source of steps of it, and fills a buffer.
+//! `input` has `snapshot` or `import` make a source of steps of a path, and `load` fills a buffer.
 //! `export`, `snapshot` and `recording` write a draft, which `atomic` then moves into place.
 
+mod aloha;
 pub(crate) mod atomic;
 mod background;
 mod carrier;
 mod d3rlpy;
 mod d4rl;
 mod ding;
+mod dreamer;
 mod export;
+mod folder;
 #[cfg(feature = "hdf5")]
 mod hdf5;
+mod imitation;
 mod import;
 mod input;
 pub(crate) mod lerobot;
 mod load;
+mod maniskill;
 mod minari;
+mod npz;
 mod pickle;
 mod recording;
 mod resume;
+mod robohive;
 mod robomimic;
+mod sb3;
 mod snapshot;
 #[cfg(test)]
 mod tests;

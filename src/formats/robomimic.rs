@@ -1,7 +1,12 @@
-//! robomimic's demonstrations: a group `demo_N` for each episode.
+//! The demonstrations of robomimic and Isaac Lab: a group `demo_N` for each episode.
 
 use crate::dataset::import::assign::assign;
-use crate::dataset::import::episodes::EpisodeRules;
+use crate::Result;
+use crate::dataset::import::Reading;
+use crate::dataset::import::episodes::{EpisodeRules, PLAIN};
+use crate::dataset::import::layout::{StepGroups, in_order_of_numbers};
+use crate::dataset::import::values::{ColumnData, row_of};
+use crate::dataset::{Group, Member};
 use crate::dataset::import::marks::{TERMINATED, TRUNCATED};
 use crate::dataset::import::spelling::{self, StepPart};
 use crate::schema::top_key;
@@ -21,9 +26,37 @@ pub(super) const RULES: EpisodeRules = EpisodeRules {
         })
     },
     ending: |table| {
-        let dones = table.markers().find(|it| spelling::part_of(&it.name) == StepPart::Done);
-        let last = table.rows - 1..table.rows;
-        let is_set = dones.map(|it| table.test(it, &[last], |done| done != 0.0)).transpose()?;
-        Ok(if is_set.is_some_and(|it| it[0]) { TERMINATED } else { TRUNCATED })
+        Ok(if table.ends_with(StepPart::Done)? { TERMINATED } else { TRUNCATED })
     },
+    ..PLAIN
 };
+
+/// The demonstrations that a list under `mask` names, if the user has chosen one.
+pub(super) fn split(root: &Group, reading: &Reading) -> Result<Option<StepGroups>> {
+    let Some(choice) = reading.groups().map(|it| it.trim_matches('/')) else { return Ok(None) };
+    let path = format!("mask/{}", choice.strip_prefix("mask/").unwrap_or(choice));
+    if (path != choice && root.has(choice)?) || !root.has("mask")? || !root.has("data")? {
+        return Ok(None);
+    }
+    let list = match root.get(&path)? {
+        Some(Member::Array(list)) => ColumnData::Stored(list),
+        _ if path != choice => return Ok(None),
+        _ => {
+            let splits = root.group("mask")?.names()?;
+            return Err(root.error(format_args!("has no split {path:?}; it has {splits:?}")));
+        }
+    };
+    let field = list.field()?.ok().filter(|it| !it.dtype.is_number() && it.shape.is_empty());
+    let (Some(field), Some(count @ 1..)) = (field, list.rows()) else {
+        return Err(root.error(format_args!("has no names of demonstrations in {path:?}")));
+    };
+    let names = list.read(0..count, &field)?;
+    let holder = |row| {
+        let name = String::from_utf8_lossy(row_of(&names, row));
+        format!("data/{}", name.trim_end_matches('\0'))
+    };
+    let mut holders: Vec<_> = (0..count).map(holder).collect();
+    holders.sort_by_cached_key(|path| in_order_of_numbers(path));
+    holders.dedup();
+    Ok(Some(StepGroups { holders, others: Vec::new() }))
+}

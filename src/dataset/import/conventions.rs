@@ -1,4 +1,4 @@
-//! Layouts in which a row is not simply a step: those of d3rlpy, RLDS and dm_env.
+//! Layouts in which a row is not simply a step: those of d3rlpy, OGBench, RLDS and dm_env.
 
 use std::ops::Range;
 
@@ -42,7 +42,7 @@ pub(crate) fn time_steps(
                 *mark |= CUT;
             }
         }
-        close_every_end(marks);
+        close_at_ends(marks);
         return Ok(Some(&[StepPart::Action, StepPart::Reward, StepPart::Extra]));
     }
     let Some(input) = table.marker(spelling::IS_LAST) else { return Ok(None) };
@@ -66,8 +66,15 @@ pub(crate) fn time_steps(
 
 /// Before 1.0, d3rlpy stored a reward and a flag with the observation that came with them.
 pub(crate) fn early_d3rlpy(marks: &mut [Mark]) -> Late {
-    close_every_end(marks);
+    close_at_ends(marks);
     &[StepPart::Reward]
+}
+
+/// OGBench sets `terminals` on an episode's last observation, and has no task that could end.
+pub(crate) fn ogbench(marks: &mut [Mark]) -> Late {
+    marks.iter_mut().filter(|mark| **mark == TERMINATED).for_each(|mark| *mark = TRUNCATED);
+    close_at_ends(marks);
+    &[]
 }
 
 /// d3rlpy ends episodes at `episode_terminals` alone. Its replay buffer of 1.1 sets `terminals`
@@ -100,7 +107,7 @@ pub(crate) fn d3rlpy(
 }
 
 /// Whether the rows that are `chosen` have only 0 or NaN as actions and rewards.
-fn are_blank(table: &Table, rows: &[Range<usize>], chosen: &[bool]) -> Result<bool> {
+pub(crate) fn are_blank(table: &Table, rows: &[Range<usize>], chosen: &[bool]) -> Result<bool> {
     for input in
         table.inputs.iter().filter(|it| matches!(it.part, StepPart::Action | StepPart::Reward))
     {
@@ -112,7 +119,8 @@ fn are_blank(table: &Table, rows: &[Range<usize>], chosen: &[bool]) -> Result<bo
     Ok(true)
 }
 
-fn close_every_end(marks: &mut [Mark]) {
+/// Makes the last row of each episode its last observation.
+pub(crate) fn close_at_ends(marks: &mut [Mark]) {
     for row in 0..marks.len() {
         if marks[row] & END != 0 || row + 1 == marks.len() {
             close(marks, row);

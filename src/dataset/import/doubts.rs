@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::marks::{self, END, Mark, TERMINATED, TRUNCATED};
+use super::padded;
 use super::reading::{EPISODE_LENGTH, Reading, key_option};
 use super::spelling::{self, Hint, StepPart};
 use super::table::{Table, TableColumn};
@@ -19,10 +20,7 @@ pub(crate) fn refuse_unmarked(table: &Table, marks: &[Mark], reading: &Reading) 
         && second_axis(StepPart::Obs).is_some_and(|own| (width..width + 2).contains(&own))
         && !table.inputs.iter().any(|input| input.part.is_end_flag())
     {
-        return Err(table.origin.error(format_args!(
-            "has {width} observations, actions and rewards in each row, as [episode, time] and \
-             [time, env] arrays do; save each episode in a group of its own, or one after another"
-        )));
+        return Err(padded::two_readings(&table.origin, width));
     } else if table.find(StepPart::NextObs).is_none() && reading.episode_length.is_none() {
         return Err(table.origin.error(format_args!(
             "has no next observations and no end flag that is ever set, so its {} steps may be many \

@@ -12,7 +12,8 @@ use super::reading::{Reading, key_option};
 use super::spelling::{self, StepPart};
 use super::table::Table;
 use super::values::{NamedData, common_field, stored};
-use super::{conventions, doubts};
+use super::conventions::{self, Late};
+use super::{constants, doubts};
 use crate::dataset::StepSource;
 use crate::dataset::{Group, Member};
 use crate::schema::top_key;
@@ -25,13 +26,33 @@ pub(crate) struct EpisodeRules {
     pub assign: fn(&Group, Vec<NamedData>, &Reading) -> Result<Vec<Assigned>>,
     /// How an episode that has steps ends, if no flag says so.
     pub ending: fn(&Table) -> Result<Mark>,
+    /// Corrects the marks that the flags gave the rows of an episode that has some.
+    pub rows: fn(&mut Table, &mut [Mark], &Reading) -> Result<Late>,
+    /// Whether an episode has a group of its own, whose attributes are about it.
+    pub has_attributes: bool,
+    /// The attributes that are the format's bookkeeping, and become no extras.
+    pub own_attributes: &'static [&'static str],
 }
+
+/// The rules for episodes in which each row is a step.
+pub(crate) const PLAIN: EpisodeRules = EpisodeRules { rows: |_, _, _| Ok(&[]), ..HAND_MADE };
 
 /// The rules for a file of no known format, in which any extra may also mark ends.
 pub(crate) const HAND_MADE: EpisodeRules = EpisodeRules {
     format: "episodes",
     assign: |group, columns, reading| assign(group, columns, reading, spelling::part_of),
     ending: |_| Ok(0),
+    rows: |table, marks, reading| {
+        marks::cut_at_lists(table, marks)?;
+        marks::cut_at_markers(table, 0..table.rows, marks)?;
+        let late = conventions::time_steps(table, 0..table.rows, marks)?;
+        if late.is_none() {
+            doubts::refuse_unknown_flags(table, 0..table.rows, marks, false, reading)?;
+        }
+        Ok(late.unwrap_or_default())
+    },
+    has_attributes: true,
+    own_attributes: &[],
 };
 
 /// Gives an episode's group and columns, by its number.
@@ -95,6 +116,9 @@ fn name_others(root: &Group, layout: &StepGroups, reading: &Reading) -> Result<V
                     key_option(part.key(), "")
                 )));
             }
+            Some(Member::Group(_)) if path == "mask" => {
+                format!("its splits can be chosen, as with {}", key_option("", "mask/train"))
+            }
             _ => "beside the episodes that are loaded".into(),
         };
         left_out.push(format!("{path:?} ({reason})"));
@@ -114,9 +138,9 @@ pub(crate) fn open(
     let (mut lane, mut held) = (MarkedLane::default(), None::<(Group, BTreeMap<String, Field>)>);
     for number in 0..episodes {
         host::check()?;
-        let (table, ending) = episode(rules, columns(number)?, reading)?;
-        left_out.extend(table.left_out());
+        let (mut table, ending) = episode(rules, columns(number)?, reading)?;
         if table.rows == 0 {
+            left_out.extend(table.left_out());
             continue;
         }
         let own = table.fields().map(|(key, field)| (key.to_owned(), field.clone())).collect();
@@ -124,21 +148,15 @@ pub(crate) fn open(
             Some((_, fields)) => left_out.extend(merge(&table.origin, fields, &own)?),
             none => *none = Some((table.origin.clone(), own)),
         }
-        let (rows, is_hand_made) = (0..table.rows, rules.format == HAND_MADE.format);
+        let (rows, is_hand_made) = (0..table.rows, matches!(rules.format, "episodes" | "padded"));
         let all = slice::from_ref(&rows);
         let mut marks = marks::from_flags(&table, all, is_hand_made)?;
         if let Some(last) = marks.last_mut().filter(|last| **last & (TERMINATED | TRUNCATED) == 0) {
             *last |= ending;
         }
-        let mut late = None;
-        if is_hand_made {
-            marks::cut_at_markers(&table, rows.clone(), &mut marks)?;
-            late = conventions::time_steps(&table, rows.clone(), &mut marks)?;
-            if late.is_none() {
-                doubts::refuse_unknown_flags(&table, rows.clone(), &marks, false, reading)?;
-            }
-        }
-        lane.push((number, &table), all, marks, late.unwrap_or_default(), reading)?;
+        let late = (rules.rows)(&mut table, &mut marks, reading)?;
+        left_out.extend(table.left_out());
+        lane.push((number, &table), all, marks, late, reading)?;
     }
     let left_out = Vec::from_iter(left_out);
     let Some((origin, fields)) = held else { return Ok(lanes::empty(rules.format, 1, left_out)) };
@@ -155,6 +173,11 @@ fn episode(
 ) -> Result<(Table, Mark)> {
     let mut found = (rules.assign)(&group, columns, reading)?;
     let stated = take_ending(&group, &mut found, reading)?;
+    constants::refuse_single_step(&group, &found, reading)?;
+    constants::repeat_scalars(&mut found)?;
+    if rules.has_attributes {
+        constants::add_attributes(&group, &mut found, rules.own_attributes)?;
+    }
     let table = Table::new(&group, found, true, reading)?;
     let ending = if stated == 0 && table.rows > 0 { (rules.ending)(&table)? } else { stated };
     Ok((table, ending))

@@ -11,11 +11,12 @@ use super::reading::Reading;
 use super::spelling::{self, StepPart};
 use super::table::Table;
 use super::values::{ColumnData, NamedData, stored};
-use super::{conventions, doubts};
+use super::{conventions, doubts, padded};
+use crate::dataset::views::View;
 use crate::dataset::StepSource;
 use crate::dataset::{Group, Member};
 use crate::schema::{is_under, top_key};
-use crate::{Error, Result, Value, host};
+use crate::{Column, DType, Error, Result, Value, host};
 
 /// The scalars that d3rlpy saves beside its columns.
 const D3RLPY_SETTINGS: [&str; 4] = ["discrete_action", "version", "create_mask", "mask_size"];
@@ -47,6 +48,8 @@ pub(crate) fn open(
         has(&["observations", "terminals", "discrete_action"]) && !has(&["version"]);
     let format = if is_early_d3rlpy || has(&["observations", "actions", "episode_terminals"]) {
         "d3rlpy"
+    } else if is_ogbench(&group)? && reading.paths().all(|(_, path)| path != "terminals") {
+        "ogbench"
     } else if has(&["observations", "actions", "rewards", "terminals"]) {
         "d4rl"
     } else if has(&["obs", "action", "reward", "done", "next_obs"]) {
@@ -64,8 +67,12 @@ pub(crate) fn open(
             .retain(|(name, values)| !(D3RLPY_SETTINGS.contains(&&**name) && values.is_scalar()));
     }
     let counts = counts(&group, &columns)?;
-    let mut table =
-        Table::new(&group, assign(&group, columns, reading, spelling::part_of)?, false, reading)?;
+    let reading = &diffusion_policy(&group, &mut columns, reading)?;
+    let found = assign(&group, columns, reading, spelling::part_of)?;
+    if let Some(padded) = padded::find(&group, &found, reading)? {
+        return padded::open(&group, found, padded, reading, left_out);
+    }
+    let mut table = Table::new(&group, found, false, reading)?;
     let rows = 0..filled_rows(&table, &counts, &mut left_out)?;
     let all = slice::from_ref(&rows);
 
@@ -73,7 +80,9 @@ pub(crate) fn open(
     let is_listed = marks::cut_at_lists(&mut table, &mut marks)?;
     let is_stated = marks::cut_at_markers(&table, rows.clone(), &mut marks)? || is_listed;
     let mut late = conventions::time_steps(&table, rows.clone(), &mut marks)?;
-    if late.is_none() && format == "d3rlpy" && table.find(StepPart::NextObs).is_none() {
+    if format == "ogbench" {
+        late = Some(conventions::ogbench(&mut marks));
+    } else if late.is_none() && format == "d3rlpy" && table.find(StepPart::NextObs).is_none() {
         if is_early_d3rlpy {
             late = Some(conventions::early_d3rlpy(&mut marks));
         } else if let Some((terminals, ends)) =
@@ -98,6 +107,55 @@ pub(crate) fn open(
     let mut lane = MarkedLane::default();
     lane.push((0, &table), all, marks, late.unwrap_or_default(), reading)?;
     lanes::of_one_table(format, table, vec![lane], 1, left_out)
+}
+
+/// Its few names are anybody's, so it is told by the simulator's state or by the file's name.
+pub(crate) fn is_ogbench(root: &Group) -> Result<bool> {
+    let Some(file) = root.file().and_then(|it| it.file_name()?.to_str()) else { return Ok(false) };
+    let tasks = ["maze", "antsoccer", "cube", "scene", "puzzle", "powderworld"];
+    let is_named = file.contains("-v0") && tasks.iter().any(|task| file.contains(task));
+    if !file.ends_with(".npz") || !(is_named || root.has("qpos")? && root.has("qvel")?) {
+        return Ok(false);
+    }
+    let mut names = root.names()?;
+    names.retain(|name| !matches!(&**name, "qpos" | "qvel" | "button_states"));
+    Ok(names == ["actions", "observations", "terminals"])
+}
+
+/// Beside Diffusion Policy's list of ends, the observations have names of their own, and UMI stores
+/// no actions. Gives the reading that says so.
+fn diffusion_policy(
+    group: &Group,
+    columns: &mut Vec<NamedData>,
+    reading: &Reading,
+) -> Result<Reading> {
+    let Some((_, ends)) = columns.iter().find(|(name, _)| name == layout::EPISODE_ENDS) else {
+        return Ok(reading.clone());
+    };
+    let own = || columns.iter().filter(|(name, it)| !is_under(name, "meta") && !it.is_scalar());
+    let rows = own().find_map(|(_, values)| values.rows()).unwrap_or(0);
+    let last = ends.numbers(usize::MAX)?.and_then(|it| Value::from(&it).floats().last());
+    if let Some(last) = last.filter(|&last| last != rows as f64) {
+        let name = own().next().map_or("", |(name, _)| name);
+        return Err(group.error(format_args!(
+            "has columns of unequal length: {name:?} has {rows} rows, and {:?} counts {last}",
+            layout::EPISODE_ENDS
+        )));
+    }
+    let names: Vec<_> = own().map(|(name, _)| top_key(name)).collect();
+    let has = |part| {
+        let mut chosen = reading.paths().map(|(ours, _)| top_key(ours));
+        chosen.any(|it| spelling::part_of(it) == part)
+            || names.iter().any(|it| spelling::part_of(it) == part)
+    };
+    let mut others = names.clone();
+    others.retain(|name| spelling::part_of(name) == StepPart::Extra);
+    let reading = if has(StepPart::Obs) { reading.clone() } else { reading.with_observations(&others) };
+    if !has(StepPart::Action) && !others.iter().any(|name| name.contains("action")) {
+        let empty = View::constant(Column::zeros(DType::F32, &[0])?, rows)?;
+        columns.push(("action".into(), ColumnData::Stored(Box::new(empty))));
+    }
+    Ok(reading)
 }
 
 /// The columns of a member beside the holder, unless the holder has its `own` of that meaning.

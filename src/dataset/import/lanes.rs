@@ -149,8 +149,8 @@ impl StepSource for TableSource {
         &self.summary
     }
 
-    fn relabel(&mut self, format: &'static str, left_out: Vec<String>) {
-        self.summary.format = format;
+    fn relabel(&mut self, format: Option<&'static str>, left_out: Vec<String>) {
+        self.summary.format = format.unwrap_or(self.summary.format);
         self.summary.left_out.extend(left_out);
     }
 

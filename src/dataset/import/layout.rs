@@ -12,6 +12,9 @@ use crate::{Result, host};
 /// No link takes fewer bytes of a file. Links can make a small file an endless tree.
 const LINK_BYTES: u64 = 8;
 
+/// Diffusion Policy and UMI have this list beside their steps, which are in `data`.
+pub(crate) const EPISODE_ENDS: &str = "meta/episode_ends";
+
 /// All members of a file, by their paths.
 #[derive(Default)]
 pub(crate) struct StepGroups {
@@ -49,6 +52,9 @@ impl StepGroups {
                 choice.join("/"),
                 listing(&root.names()?)
             )));
+        } else if layout.holders.is_empty() && root.has(EPISODE_ENDS)? && root.has("data")? {
+            layout.holders.push("data".into());
+            layout.others = root.names()?.into_iter().filter(|name| name != "data").collect();
         } else if layout.holders.is_empty() {
             layout.holders.push(String::new());
         }
@@ -174,7 +180,7 @@ pub(crate) fn is_numbered(path: &str) -> bool {
 }
 
 /// Sorts `episode_2` before `episode_10`.
-fn in_order_of_numbers(path: &str) -> Vec<(usize, Vec<u8>)> {
+pub(crate) fn in_order_of_numbers(path: &str) -> Vec<(usize, Vec<u8>)> {
     let pieces = path.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
     let key = |piece: &[u8]| {
         let digits = &piece[piece.iter().take_while(|&&digit| digit == b'0').count()..];

@@ -1,6 +1,9 @@
 //! What a user says about a file, and how errors advise it.
 
+use std::collections::BTreeSet;
+
 use super::spelling::{self, StepPart};
+use crate::schema::top_key;
 
 /// How errors name [`Reading::episode_length`], for Python and for the command line.
 pub(crate) const EPISODE_LENGTH: &str = "episode_length=N (--episode-length N)";
@@ -32,6 +35,17 @@ impl Reading {
     /// Whether the user said that no column plays `part`.
     pub(crate) fn denies(&self, part: StepPart) -> bool {
         self.keys.iter().any(|(ours, theirs)| theirs.is_empty() && spelling::part_of(ours) == part)
+    }
+
+    /// The same, with each of `names` as a part of the observation, unless the user has named one.
+    pub(crate) fn with_observations(&self, names: &[&str]) -> Self {
+        let mut reading = self.clone();
+        if self.paths().all(|(ours, _)| spelling::part_of(top_key(ours)) != StepPart::Obs) {
+            let is_free = |name: &&&str| !self.paths().any(|(_, path)| top_key(path) == **name);
+            let names: BTreeSet<_> = names.iter().filter(is_free).collect();
+            reading.keys.extend(names.iter().map(|name| (format!("obs/{name}"), name.to_string())));
+        }
+        reading
     }
 
     /// The same, with the paths that lead into `group` given from there.

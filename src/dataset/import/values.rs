@@ -9,7 +9,7 @@ use crate::{Column, DType, Error, Field, Result};
 /// The longest string that becomes a field; every row pays for it.
 const TEXT_BYTES: usize = 1 << 16;
 
-const RECORDS: &str =
+pub(crate) const RECORDS: &str =
     "a table of records or complex numbers, in a compound type; save each field as a dataset";
 
 /// Where a column's values are.

@@ -14,17 +14,15 @@ use rust_hdf5::{FileLocking, H5Attribute, H5File};
 use super::{Failure, attempt};
 use crate::dataset::{Attr, Readable};
 use crate::error::ensure;
-use crate::{DType, Error, Result};
+use crate::{Column, DType, Error, Result};
 
 /// How other files begin that people keep steps in, and what to say of them.
-const OTHER_KINDS: [(&[u8], &str); 9] = [
+const OTHER_KINDS: [(&[u8], &str); 7] = [
     (b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to get the data"),
     (b"/annex/objects/", "a git-annex pointer; run `git annex get` to get the data"),
     (b"\x1f\x8b", "compressed with gzip; unpack it first"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"),
-    (b"PK\x03\x04", "a zip archive, as .npz and PyTorch files are; save its arrays with h5py"),
-    (b"\x93NUMPY", "one NumPy array; save all the arrays in one file with h5py"),
-    (b"\x80", "a Python pickle; save its arrays with h5py"),
+    (b"\x93NUMPY", "one NumPy array; give the folder that has one for each key"),
     (b"PAR1", "a Parquet table; save its columns with h5py"),
     (b"MATLAB 5", "a MATLAB file of before version 7.3; save it with -v7.3"),
 ];
@@ -146,6 +144,29 @@ impl Hdf5File {
             })
         })
     }
+}
+
+/// An attribute of numbers in its own type and shape, or of one string as text.
+pub(super) fn attr_values(attr: &H5Attribute) -> Option<Column> {
+    let datatype = attr.datatype().ok().filter(|_| attr.is_null().is_ok_and(|is_null| !is_null))?;
+    let shape: Vec<_> = attr.shape().ok()?.iter().map(|&axis| axis as usize).collect();
+    let is_text = matches!(datatype, rust_hdf5::DatatypeMessage::VarLenString { .. });
+    let column = match super::dtype(&datatype) {
+        None if !is_text => return None,
+        None | Some(DType::Bytes(_)) => {
+            let [text] = &attr.read_strings_lossy().ok()?[..] else { return None };
+            return Column::new(text).ok();
+        }
+        Some(DType::Bool) => {
+            Column::new(&Vec::from_iter(attr.read_raw().ok()?.iter().map(|&byte| byte != 0)))
+        }
+        Some(DType::U64) => Column::new(&attr.read_numeric_as::<u64>().ok()?),
+        Some(dtype) if dtype.is_float() => {
+            Column::new(&attr.read_numeric_as::<f64>().ok()?).ok()?.cast(dtype, "")
+        }
+        Some(dtype) => Column::new(&attr.read_numeric_as::<i64>().ok()?).ok()?.cast(dtype, ""),
+    };
+    column.ok()?.reshaped(&shape).ok()
 }
 
 /// The first bytes from `offset` on. Zeros stand for those that cannot be read, and match nothing.

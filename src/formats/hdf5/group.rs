@@ -6,9 +6,9 @@ use std::rc::Rc;
 use rust_hdf5::{H5Dataset, H5Group, LinkClass, StorageLayout};
 
 use super::dataset::Hdf5Dataset;
-use super::file::Hdf5File;
+use super::file::{Hdf5File, attr_values};
 use crate::dataset::{Attr, Group, GroupSource, Member, Readable};
-use crate::{Result, host};
+use crate::{Column, Result, host};
 
 /// Soft links followed to reach one member.
 const LINK_HOPS: usize = 16;
@@ -66,6 +66,10 @@ impl GroupSource for Hdf5Group {
 
     fn attr(&self, name: &str) -> Result<Option<Attr>> {
         self.file.attr(&self.place, name, || self.inner.attr_names(), || self.inner.attr(name))
+    }
+
+    fn attr_values(&self, name: &str) -> Result<Option<Column>> {
+        self.file.call(&self.place, || Ok(self.inner.attr(name).ok().as_ref().and_then(attr_values)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Minari's images: one JPEG file in each row.
+//! The images of Minari and ALOHA: one JPEG file in each row.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use crate::schema::Picture;
 use crate::values::codec::jpeg;
 use crate::{Column, DType, Error, Result};
 
-/// How Pillow starts a file. An observation of raw bytes could begin with just the first two.
+/// How Pillow and OpenCV start a file. An observation of raw bytes could begin with just the first two.
 const SIGNATURE: &[u8] = b"\xff\xd8\xff\xe0\x00\x10JFIF\0";
 /// No byte of a Huffman-coded JPEG file stands for more bytes of pixels.
 const EXPANSION: usize = 1024;
@@ -18,10 +18,12 @@ struct JpegFrames {
     /// Rows, height, width, and 3 if in colour.
     shape: Vec<usize>,
     picture: Picture,
+    /// Whether the channels are given in reverse.
+    is_reversed: bool,
 }
 
 /// The frames in `files` if it holds JPEG files, and else the array as it is.
-pub(super) fn decoded(files: Array) -> Result<Array> {
+pub(crate) fn decoded(files: Array, is_reversed: bool) -> Result<Array> {
     let may_be = matches!(
         (files.kind(), files.shape()),
         (ArrayKind::Blobs, [(1..)]) | (ArrayKind::Fixed(DType::U8), [(1..), _])
@@ -33,7 +35,7 @@ pub(super) fn decoded(files: Array) -> Result<Array> {
     let picture = picture_in(&first).ok_or_else(|| damaged(&files, 0))?;
     let mut shape = vec![files.rows(), picture.height, picture.width];
     shape.extend((picture.channels > 1).then_some(picture.channels));
-    Ok(Box::new(JpegFrames { files, shape, picture }))
+    Ok(Box::new(JpegFrames { files, shape, picture, is_reversed }))
 }
 
 impl ArraySource for JpegFrames {
@@ -54,6 +56,9 @@ impl ArraySource for JpegFrames {
         for (at, row) in rows.enumerate() {
             jpeg::decode(self.picture, &file(&self.files, row)?, frames.row_mut(at))
                 .map_err(|_| damaged(&self.files, row))?;
+        }
+        if self.is_reversed {
+            frames.bytes_mut().chunks_exact_mut(self.picture.channels).for_each(<[u8]>::reverse);
         }
         Ok(frames)
     }

@@ -7,9 +7,9 @@
 pub(super) mod export;
 #[cfg(feature = "hdf5")]
 mod id;
-mod jpeg;
+pub(super) mod jpeg;
 
-use crate::dataset::import::episodes::{EpisodeRules, HAND_MADE};
+use crate::dataset::import::episodes::{EpisodeRules, PLAIN};
 use crate::dataset::import::values::ColumnData;
 use crate::schema::top_key;
 
@@ -17,11 +17,11 @@ use crate::schema::top_key;
 pub(super) const RULES: EpisodeRules = EpisodeRules {
     format: "minari",
     assign: |group, columns, reading| {
-        let columns = (HAND_MADE.assign)(group, columns, reading)?.into_iter().map(|mut column| {
+        let columns = (PLAIN.assign)(group, columns, reading)?.into_iter().map(|mut column| {
             if matches!(top_key(&column.name), "observations" | "actions")
                 && let ColumnData::Stored(array) = column.values
             {
-                column.values = ColumnData::Stored(jpeg::decoded(array)?);
+                column.values = ColumnData::Stored(jpeg::decoded(array, false)?);
             }
             let names = column.below.split('/').map(|it| it.strip_prefix("_index_").unwrap_or(it));
             column.below = names.collect::<Vec<_>>().join("/");
@@ -29,5 +29,6 @@ pub(super) const RULES: EpisodeRules = EpisodeRules {
         });
         columns.collect()
     },
-    ..HAND_MADE
+    own_attributes: &["id", "seed", "rewards_sum", "rewards_mean", "rewards_std", "rewards_min", "rewards_max"],
+    ..PLAIN
 };

@@ -25,9 +25,19 @@ impl<'p, 'a> Pickled<'p, 'a> {
 
     /// The elements of a NumPy array of Python objects that has one axis.
     pub fn objects(self) -> Option<impl ExactSizeIterator<Item = Self> + Clone> {
+        self.object_array().filter(|(shape, _)| shape.len() == 1).map(|(_, elements)| elements)
+    }
+
+    /// The shape and the elements of a NumPy array of Python objects.
+    pub fn object_array(self) -> Option<(Shape, impl ExactSizeIterator<Item = Self> + Clone)> {
         let state = self.state().filter(|_| matches!(self.call(), Some(("_reconstruct", _))))?;
-        let elements = state.member(4)?.items();
-        (state.member(1)?.counts()?[..] == [elements.len()]).then_some(elements)
+        let (shape, elements) = (state.member(1)?.counts()?, state.member(4)?.items());
+        (byte_count(DType::U8, &shape) == Some(elements.len())).then_some((shape, elements))
+    }
+
+    /// Whether it is an array or a tensor, even if of a type that we lack.
+    pub fn is_array(self) -> bool {
+        matches!(self.call(), Some(("_reconstruct" | "_frombuffer" | "_rebuild_tensor_v2", _)))
     }
 
     fn single_value(self) -> Option<Value<'a>> {
@@ -91,23 +101,15 @@ impl<'p, 'a> Pickled<'p, 'a> {
             Some(text) => text.split_at_checked(1)?,
             None => (self.state()?.member(1)?.text()?, self.call()?.1.member(0)?.text()?),
         };
-        let (kind, size) = code.split_at_checked(1)?;
-        let bits = size.parse::<u32>().ok()?.checked_mul(8)?;
-        let name = match kind {
-            "b" => "bool".into(),
-            "i" => format!("int{bits}"),
-            "u" => format!("uint{bits}"),
-            "f" => format!("float{bits}"),
-            _ => code.to_owned(),
-        };
-        Some((name.parse().ok()?, order == ">"))
+        Some((numpy_type(code)?, order == ">"))
     }
 
+    /// Python 2 has one type for bytes and text.
     fn bytes(self) -> Option<&'a [u8]> {
-        if let PickleNode::Bytes(bytes) = self.node() { Some(bytes) } else { None }
+        if let PickleNode::Bytes(bytes) = self.node() { Some(bytes) } else { self.text().map(str::as_bytes) }
     }
 
-    fn count(self) -> Option<usize> {
+    pub fn count(self) -> Option<usize> {
         if let PickleNode::Int(count) = *self.node() { count.try_into().ok() } else { None }
     }
 
@@ -115,6 +117,31 @@ impl<'p, 'a> Pickled<'p, 'a> {
     fn counts(self) -> Option<Shape> {
         (self.items().len() <= limits::AXES).then(|| self.items().map(Self::count).collect())?
     }
+}
+
+/// Our type for NumPy's code without its byte order, such as `f4`.
+pub(crate) fn numpy_type(code: &str) -> Option<DType> {
+    let (kind, size) = code.split_at_checked(1)?;
+    let bits = size.parse::<u32>().ok()?.checked_mul(8)?;
+    let name = match kind {
+        "b" => "bool".into(),
+        "i" => format!("int{bits}"),
+        "u" => format!("uint{bits}"),
+        "f" => format!("float{bits}"),
+        _ => code.to_owned(),
+    };
+    name.parse().ok()
+}
+
+/// An array whose first axis is the fastest in `bytes`, in row-major order.
+pub(crate) fn from_fortran<'a>(
+    dtype: DType,
+    is_swapped: bool,
+    shape: &[usize],
+    bytes: &'a [u8],
+) -> Option<Value<'a>> {
+    let (shape, strides) = (Shape::from_slice(shape), packed_strides(shape, true));
+    Strided { dtype, is_swapped, shape, strides, bytes }.into_value()
 }
 
 /// The type and the elements of a storage in torch's older format: five pickles, of which the

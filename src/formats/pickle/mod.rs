@@ -8,8 +8,11 @@ mod columns;
 mod machine;
 #[cfg(test)]
 mod tests;
+mod tree;
 
+pub(super) use arrays::{from_fortran, numpy_type};
 pub(super) use columns::{ColumnBuilder, with_pickle};
+pub(super) use tree::{member, open};
 
 use crate::Result;
 
@@ -120,6 +123,10 @@ impl<'p, 'a> Pickled<'p, 'a> {
     pub fn call(self) -> Option<(&'a str, Self)> {
         let PickleNode::Object(object) = self.node() else { return None };
         Some((self.at(object.callee).global()?, self.at(object.args)))
+    }
+
+    fn is_empty_dict(self) -> bool {
+        matches!(self.node(), PickleNode::Dict(entries) if entries.is_empty())
     }
 
     fn global(self) -> Option<&'a str> {

@@ -10,7 +10,7 @@ use super::reading::{Reading, key_option};
 use super::spelling::{self, StepPart};
 use super::values::{ColumnData, NOT_FOR_EACH_STEP, common_field};
 use crate::dataset::Group;
-use crate::dataset::views::Repeated;
+use crate::dataset::views::View;
 use crate::schema::{BATCH_KEYS, IMPLIED_KEYS, limits, top_key};
 use crate::{Column, DType, Error, Field, Result};
 
@@ -33,9 +33,10 @@ impl TableColumn {
         spelling::is_one_of(self.key.strip_prefix("info/").unwrap_or(&self.key), spellings)
     }
 
-    /// Whether each row has one element.
+    /// Whether each row has one element of its own.
     pub fn is_single(&self) -> bool {
         self.field.width() == self.field.dtype.size()
+            && !self.values.array().is_some_and(|array| array.is_constant())
     }
 }
 
@@ -92,7 +93,7 @@ impl Table {
         }
         table.pair_observations()?;
         if table.find(StepPart::Reward).is_none() && reading.denies(StepPart::Reward) {
-            let zeros = Repeated::new(Column::new(0.0_f32)?, rows)?;
+            let zeros = View::constant(Column::new(0.0_f32)?, rows)?;
             let (part, values) = (StepPart::Reward, ColumnData::Stored(Box::new(zeros)));
             let (below, name) = (String::new(), part.key().into());
             table.accept(Assigned { part, below, name, values, is_chosen: true }, "", &taken)?;
@@ -218,6 +219,14 @@ impl Table {
     /// The first of [`markers`](Self::markers) that has one of these spellings, in `info` or not.
     pub fn marker(&self, spellings: &str) -> Option<&TableColumn> {
         self.markers().find(|input| input.is_spelled(spellings))
+    }
+
+    /// Whether an extra that is spelled as `part` is set in the last row.
+    pub fn ends_with(&self, part: StepPart) -> Result<bool> {
+        let Some(flag) = self.markers().find(|it| spelling::part_of(&it.name) == part) else {
+            return Ok(false);
+        };
+        Ok(self.test(flag, &[self.rows - 1..self.rows], |value| value != 0.0)?[0])
     }
 
     /// A marker that numbers something. Gymnasium's mask `_episode`, say, does not.
