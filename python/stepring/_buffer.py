@@ -336,8 +336,8 @@ class Buffer:
     ) -> None:
         """Write every enabled step for another library, and replace `path` atomically.
 
-        `format` is "tianshou", "tianshou-frames", "d4rl", "ding", or for a folder "minari" or
-        "lerobot". What it cannot hold is refused, unless `without` names it: extras, fields of
+        `format` is "tianshou", "tianshou-frames", "d4rl", "npz", "ding", or for a folder "minari"
+        or "lerobot". What it cannot hold is refused, unless `without` names it: extras, fields of
         varying length, or "next_obs" for the last observation of each episode.
 
         "lerobot" leaves out the last observations with a warning. Its `fps` is by default 30, or

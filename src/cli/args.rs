@@ -43,8 +43,16 @@ pub(super) enum Command {
     Load(LoadArgs),
     /// Write a buffer in another library's format
     Export(ExportArgs),
+    /// Write a data set as a snapshot, or in another library's format
+    Convert(super::convert::ConvertArgs),
     /// Say what a file or folder holds, and check a snapshot or a recording
-    Inspect(FileArgs),
+    Inspect {
+        #[command(flatten)]
+        input: FileArgs,
+        /// Load it, and add the mean, deviation and range of each numeric field
+        #[arg(long)]
+        values: bool,
+    },
     /// Show an episode's frames and curves in Rerun
     View(super::view::ViewArgs),
     /// Remove buffers; processes that have them open go on
@@ -161,7 +169,7 @@ pub(super) struct RecordArgs {
 
 #[derive(Args)]
 pub(super) struct FileArgs {
-    /// A file, or a folder with snapshots, a recording or a Minari dataset
+    /// A file, or a folder with snapshots, a recording or a data set
     pub file: PathBuf,
     /// Say which dataset of a flat file is one of our keys, as in obs=sensors/joints
     #[arg(long = "key", value_name = "OURS=THEIRS", value_parser = pair)]
@@ -213,7 +221,7 @@ pub(super) struct LoadArgs {
 }
 
 /// `jpeg`, `obs/depth=lossless` or `obs/mask=none`.
-fn codec_choice(text: &str) -> crate::Result<(Option<String>, Option<Codec>)> {
+pub(super) fn codec_choice(text: &str) -> crate::Result<(Option<String>, Option<Codec>)> {
     match text.rsplit_once('=') {
         None => Ok((None, Some(text.parse()?))),
         Some((key, "none")) => Ok((Some(key.into()), None)),
@@ -227,7 +235,7 @@ pub(super) struct ExportArgs {
     pub target: BufferArgs,
     /// The file to write; for minari and lerobot, the folder
     pub file: PathBuf,
-    /// tianshou, tianshou-frames, d4rl, ding, minari or lerobot
+    /// tianshou, tianshou-frames, d4rl, npz, ding, minari or lerobot
     #[arg(long, value_name = "F")]
     pub format: ExportFormat,
     /// Leave out an extra, or with next_obs the last observation of each episode

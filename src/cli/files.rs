@@ -7,8 +7,9 @@ use serde_json::json;
 use super::args::{ExportArgs, FileArgs, LoadArgs, RecordArgs, SnapshotArgs};
 use super::console::Console;
 use super::text::{self, count, counted, safe};
+use super::values;
 use crate::formats::Routine;
-use crate::{Buffer, Error, Recorded, Recorder, Result, Snapshotter};
+use crate::{Buffer, Error, Location, Recorded, Recorder, Result, Snapshotter};
 
 fn shown(path: &Path) -> String {
     safe(&path.to_string_lossy())
@@ -84,10 +85,12 @@ pub(super) fn export(args: &ExportArgs, console: &Console) -> Result<()> {
     console.report(&json!({ "path": args.file.to_string_lossy() }), || shown(&args.file))
 }
 
-pub(super) fn inspect(input: &FileArgs, console: &Console) -> Result<()> {
+pub(super) fn inspect(input: &FileArgs, with_values: bool, console: &Console) -> Result<()> {
     let info = input.options().inspect(&input.file)?;
     let steps = info.steps.iter().sum::<usize>() as u64;
-    let value = json!({
+    let describe = || input.options().load(&input.file, Location::Temporary)?.describe(None, None);
+    let summaries = with_values.then(describe).transpose()?;
+    let mut value = json!({
         "format": info.format,
         "steps": steps,
         "episodes": info.episodes,
@@ -97,16 +100,21 @@ pub(super) fn inspect(input: &FileArgs, console: &Console) -> Result<()> {
         "fields": info.schema.fields_by_key(),
         "left_out": info.left_out,
     });
+    if let Some(summaries) = &summaries {
+        value["values"] = json!(summaries);
+    }
     console.report(&value, || {
+        let values = summaries.iter().map(|it| format!("\n\n{}", values::shown(it)));
         let left_out = info.left_out.iter().map(|it| format!("\nleft out: {}", safe(it)));
         format!(
-            "format: {}\nsteps: {}\nepisodes: {}\nlanes: {}{}\n\n{}",
+            "format: {}\nsteps: {}\nepisodes: {}\nlanes: {}{}\n\n{}{}",
             info.format,
             count(steps),
             count(info.episodes as u64),
             count(info.steps.len() as u64),
             left_out.collect::<String>(),
-            text::fields(&info.schema)
+            text::fields(&info.schema),
+            values.collect::<String>()
         )
     })
 }

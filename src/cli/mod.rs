@@ -7,11 +7,13 @@
 mod args;
 mod buffers;
 mod console;
+mod convert;
 mod files;
 pub(crate) mod progress;
 mod quantity;
 mod text;
 mod top;
+mod values;
 pub(crate) mod view;
 
 use std::ffi::OsString;
@@ -59,7 +61,8 @@ fn dispatch(command: Command, console: &Console) -> Result<()> {
         Command::Record(args) => files::record(&args, console),
         Command::Load(args) => files::load(&args, console),
         Command::Export(args) => files::export(&args, console),
-        Command::Inspect(input) => files::inspect(&input, console),
+        Command::Convert(args) => convert::run(&args, console),
+        Command::Inspect { input, values } => files::inspect(&input, values, console),
         Command::View(args) => view::run(&args, console),
         Command::Rm { names, force } => buffers::rm(&names, force, console),
         Command::Gc { dry_run } => buffers::gc(dry_run, console),

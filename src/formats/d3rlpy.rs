@@ -7,8 +7,12 @@ use crate::dataset::import::episodes::{self, EpisodeRules, PLAIN};
 use crate::dataset::import::{Reading, marks, values::ColumnData};
 use crate::dataset::{Group, StepSource};
 
-const RULES: EpisodeRules =
-    EpisodeRules { format: "d3rlpy", ending: |_| Ok(marks::TRUNCATED), has_attributes: false, ..PLAIN };
+const RULES: EpisodeRules = EpisodeRules {
+    format: "d3rlpy",
+    ending: |_| Ok(marks::TRUNCATED),
+    has_attributes: false,
+    ..PLAIN
+};
 const SETTINGS: [&str; 3] = ["columns", "num_episodes", "version"];
 
 pub(super) fn is_its(root: &Group) -> Result<bool> {

@@ -1,4 +1,4 @@
-//! D4RL's flat file, with one array for each key. `dataset::import::flat` reads it.
+//! D4RL's flat file, with one array for each key, in HDF5 or npz. `dataset::import::flat` reads it.
 
 use crate::Result;
 use crate::dataset::ArraySink;
@@ -6,8 +6,12 @@ use crate::dataset::export::{GrowingArrays, LastObservations, StepReader, below,
 use crate::dataset::import::spelling::is_plain_extra;
 use crate::schema::{Role, is_under, top_key};
 
-pub(super) fn write(steps: &mut StepReader<'_>, output: &dyn ArraySink) -> Result<()> {
-    refuse_varying(steps, "d4rl", true)?;
+pub(super) fn write(
+    steps: &mut StepReader<'_>,
+    output: &dyn ArraySink,
+    format: &str,
+) -> Result<()> {
+    refuse_varying(steps, format, true)?;
     let has_successors = steps.last_observations() != LastObservations::None;
     let mut arrays = GrowingArrays::new(output, &[]);
     for leaf in steps.leaves() {

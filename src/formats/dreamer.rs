@@ -59,7 +59,9 @@ pub(super) fn rules(
     let has = |name: &str| names.iter().any(|it| it == name);
     let is_foreign = |name: &String| {
         let part = spelling::part_of(name);
-        part == StepPart::NextObs || name == "step_type" || part.is_end_flag() && name != "is_terminal"
+        part == StepPart::NextObs
+            || name == "step_type"
+            || part.is_end_flag() && name != "is_terminal"
     };
     let is_chosen = |(_, path): (&str, &str)| matches!(path, "is_first" | "is_last" | "discount");
     if !(has("action") && has("reward") && (has("discount") || has("is_first") && has("is_last")))
@@ -71,14 +73,17 @@ pub(super) fn rules(
     if has("is_last") && (has("stepid") || successor(&name).is_some()) {
         let goes_on = |it: &&String| successor(it).is_some_and(|it| it.contains(|it| it != '0'));
         let cut = holders.iter().filter(goes_on).count();
-        let loss = format!("the step from each of {cut} chunks to its next (episodes are cut there)");
+        let loss =
+            format!("the step from each of {cut} chunks to its next (episodes are cut there)");
         return Ok(Some((&CHUNKS, Vec::from_iter((cut > 0).then_some(loss)))));
     }
     // Whether the action and the reward are 0 in the first row of every episode, and in the last.
     let (mut blank, mut rows) = ([[true; 2]; 2], 0);
     for holder in holders.iter().take(SAMPLE) {
         for (column, name) in ["action", "reward"].into_iter().enumerate() {
-            let Some(Member::Array(array)) = root.group(holder)?.get(name)? else { return Ok(None) };
+            let Some(Member::Array(array)) = root.group(holder)?.get(name)? else {
+                return Ok(None);
+            };
             rows = array.rows();
             if array.dtype().is_err() || array.readable()?.is_err() {
                 return Ok(None);
@@ -89,7 +94,8 @@ pub(super) fn rules(
         }
     }
     let length = name.rsplit(['_', '-']).next().and_then(|it| it.parse::<usize>().ok());
-    let is_named = length.is_some_and(|length| rows == length || rows.checked_sub(1) == Some(length));
+    let is_named =
+        length.is_some_and(|length| rows == length || rows.checked_sub(1) == Some(length));
     let rules = match blank {
         [[_, true], [true, false]] if has("is_last") && blank[0] != [true; 2] => Some(&CHUNKS),
         // These are the rows of RLDS.

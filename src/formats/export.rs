@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use super::{atomic, carrier, d4rl, ding, lerobot, tianshou};
+use super::{atomic, carrier, d4rl, ding, lerobot, npz, tianshou};
 use crate::dataset::ArraySink;
 use crate::dataset::export::StepReader;
 use crate::error::{bail, ensure};
@@ -19,6 +19,8 @@ pub enum ExportFormat {
     TianshouFrames,
     /// D4RL's flat file.
     D4rl,
+    /// The same arrays in NumPy's archive.
+    Npz,
     /// For DI-engine's `HDF5Dataset`.
     Ding,
     /// A Minari dataset: a folder with `data/` in it.
@@ -54,13 +56,14 @@ impl FromStr for ExportFormat {
             "tianshou" => Self::Tianshou,
             "tianshou-frames" => Self::TianshouFrames,
             "d4rl" => Self::D4rl,
+            "npz" => Self::Npz,
             "ding" => Self::Ding,
             "minari" => Self::Minari,
             "lerobot" => Self::LeRobot { fps: None, video: false },
             _ => bail!(
                 Schema,
-                "there is no format {name:?}; use tianshou, tianshou-frames, d4rl, ding, minari or \
-                 lerobot"
+                "there is no format {name:?}; use tianshou, tianshou-frames, d4rl, npz, ding, \
+                 minari or lerobot"
             ),
         })
     }
@@ -108,7 +111,10 @@ fn write(steps: &mut StepReader<'_>, path: &Path, format: ExportFormat) -> Resul
     match format {
         ExportFormat::Tianshou => file(&|steps, to| tianshou::export::write(steps, to, false)),
         ExportFormat::TianshouFrames => file(&|steps, to| tianshou::export::write(steps, to, true)),
-        ExportFormat::D4rl => file(&d4rl::write),
+        ExportFormat::D4rl => file(&|steps, to| d4rl::write(steps, to, "d4rl")),
+        ExportFormat::Npz => atomic::replace_file(path, |draft| {
+            npz::NpzSink::create(draft, path, |to| d4rl::write(steps, to, "npz"))
+        }),
         ExportFormat::Ding => file(&ding::export::write),
         ExportFormat::LeRobot { fps, video } => lerobot::export::write(steps, path, fps, video),
         #[cfg(feature = "hdf5")]

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::{carrier, import, npz};
-use crate::dataset::listing::{Listed, Listing};
 use crate::dataset::Group;
+use crate::dataset::listing::{Listed, Listing};
 use crate::{Error, Result, host};
 
 const EXTENSIONS: [&str; 7] = ["h5", "hdf5", "hdf", "npz", "npy", "pkl", "pickle"];

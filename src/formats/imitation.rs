@@ -52,7 +52,8 @@ pub(super) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn StepSource
     }
     let root = root.clone();
     let columns = move |number: usize| {
-        let (first, rows) = (bounds[number] as usize, (bounds[number + 1] - bounds[number]) as usize);
+        let (first, rows) =
+            (bounds[number] as usize, (bounds[number + 1] - bounds[number]) as usize);
         let column = |(name, array): &(String, Readable<SharedArray>)| {
             let (first, rows) = match top_key(name) {
                 "obs" => (first + number, rows + 1),

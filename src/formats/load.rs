@@ -77,6 +77,8 @@ pub struct LoadOptions {
     pub(crate) codecs: Vec<(Option<String>, Option<Codec>)>,
     pub(crate) reading: Reading,
     pub(crate) exist_ok: bool,
+    /// Whether a source is refused if a part of it would be left out, as `convert` wants.
+    pub(crate) needs_all: bool,
 }
 
 impl LoadOptions {
@@ -185,6 +187,13 @@ impl LoadOptions {
                 (None, Input::Arrays(_)) if !self.exist_ok => resume::unknown(input, reading),
                 (None, _) => identify()?,
             };
+            let losses = &source.summary().left_out;
+            ensure!(
+                !self.needs_all || losses.is_empty(),
+                Format,
+                "{path:?} would be loaded without {}; allow that with --partial",
+                losses.join(", ")
+            );
             let schema = &self.compressed(&source.summary().schema)?;
             let transfer = Transfer { source: &*source, path, schema };
             transfer.check_fields(false)?;

@@ -11,7 +11,11 @@ use crate::schema::top_key;
 pub(super) fn is_trajectory(name: &str, group: &Group) -> Result<bool> {
     let has_outcome = || Ok(group.has("success")? && group.has("terminated")?);
     let has_states = group.has("env_states")? || group.has("env_init_state")?;
-    if name.starts_with("traj_") && !has_states { has_outcome() } else { Ok(name.starts_with("traj_")) }
+    if name.starts_with("traj_") && !has_states {
+        has_outcome()
+    } else {
+        Ok(name.starts_with("traj_"))
+    }
 }
 
 pub(super) const RULES: EpisodeRules = EpisodeRules {

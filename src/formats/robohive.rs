@@ -14,9 +14,9 @@ pub(super) fn is_trial(name: &str, group: &Group) -> Result<bool> {
 pub(super) const RULES: EpisodeRules = EpisodeRules {
     format: "robohive",
     rows: |table, marks, _| {
-        let last = table.rows - 1;
+        let (last, last_row) = (table.rows - 1, table.rows - 1..table.rows);
         let Some(action) = table.find(StepPart::Action) else { return Ok(&[]) };
-        if table.has_closing_row || !table.test(action, &[last..table.rows], f64::is_nan)?[0] {
+        if table.has_closing_row || !table.test(action, &[last_row], f64::is_nan)?[0] {
             return Ok(&[]);
         }
         // The group ends the episode. A rollout that is not done has reached its horizon.

@@ -1,14 +1,14 @@
 //! The demonstrations of robomimic and Isaac Lab: a group `demo_N` for each episode.
 
-use crate::dataset::import::assign::assign;
 use crate::Result;
 use crate::dataset::import::Reading;
+use crate::dataset::import::assign::assign;
 use crate::dataset::import::episodes::{EpisodeRules, PLAIN};
 use crate::dataset::import::layout::{StepGroups, in_order_of_numbers};
-use crate::dataset::import::values::{ColumnData, row_of};
-use crate::dataset::{Group, Member};
 use crate::dataset::import::marks::{TERMINATED, TRUNCATED};
 use crate::dataset::import::spelling::{self, StepPart};
+use crate::dataset::import::values::{ColumnData, row_of};
+use crate::dataset::{Group, Member};
 use crate::schema::top_key;
 
 pub(super) const RULES: EpisodeRules = EpisodeRules {
@@ -25,9 +25,7 @@ pub(super) const RULES: EpisodeRules = EpisodeRules {
             part => part,
         })
     },
-    ending: |table| {
-        Ok(if table.ends_with(StepPart::Done)? { TERMINATED } else { TRUNCATED })
-    },
+    ending: |table| Ok(if table.ends_with(StepPart::Done)? { TERMINATED } else { TRUNCATED }),
     ..PLAIN
 };
 

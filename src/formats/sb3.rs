@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::slice;
 
+use crate::Result;
 use crate::dataset::import::assign::assign;
 use crate::dataset::import::lanes::{self, MarkedLane};
 use crate::dataset::import::table::Table;
@@ -11,7 +12,6 @@ use crate::dataset::import::{Reading, marks, spelling};
 use crate::dataset::views::{Part, SharedArray, View};
 use crate::dataset::{Attr, Group, Readable, StepSource};
 use crate::schema::{limits, top_key};
-use crate::Result;
 
 /// Members that have axes or are objects, and hold nothing of a step.
 const BOOKKEEPING: &str = "observation_space action_space obs_shape device env ep_start ep_length \

@@ -51,7 +51,7 @@ pub(crate) fn refuse_varying(steps: &StepReader<'_>, format: &str, holds_text: b
     let leaving = leaving.then(|| format!(", or leave it out with {}", without(key)));
     bail!(
         Schema,
-        "a {format} file has no place for {what} such as {key:?}; {remedy}{}",
+        "the format {format} has no place for {what} such as {key:?}; {remedy}{}",
         leaving.unwrap_or_default()
     )
 }
@@ -63,7 +63,7 @@ pub(crate) fn texts<'c>(key: &str, column: &'c Column, rows: Range<usize>) -> Re
     ensure!(
         !texts.iter().any(|text| text.contains('\0')),
         Schema,
-        "a text of {key:?} has a NUL character, at which HDF5 would cut it short; save a snapshot, \
+        "a text of {key:?} has a NUL character, at which this format may cut it short; save a snapshot, \
          or leave it out with {}",
         without(key)
     );

@@ -6,8 +6,8 @@ use super::assign::Assigned;
 use super::reading::{Reading, key_option};
 use super::spelling::{self, StepPart};
 use super::values::ColumnData;
-use crate::dataset::{ArrayKind, Group};
 use crate::dataset::views::{Part, View};
+use crate::dataset::{ArrayKind, Group};
 use crate::schema::top_key;
 use crate::{DType, Field, Result, Schema};
 
@@ -22,7 +22,11 @@ fn action_shape(found: &[Assigned]) -> &[usize] {
 }
 
 /// In a list of transitions, the elements of one action would pass for an episode's steps.
-pub(super) fn refuse_single_step(group: &Group, found: &[Assigned], reading: &Reading) -> Result<()> {
+pub(super) fn refuse_single_step(
+    group: &Group,
+    found: &[Assigned],
+    reading: &Reading,
+) -> Result<()> {
     let is_one_reward = |it: &Assigned| {
         it.values.is_scalar() && !it.is_chosen && spelling::part_of(&it.name) == StepPart::Reward
     };

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::slice;
 
 use super::assign::{Assigned, assign};
+use super::conventions::{self, Late};
 use super::lanes::{self, MarkedLane};
 use super::layout::{self, StepGroups};
 use super::marks::{self, Mark, TERMINATED, TRUNCATED};
@@ -12,7 +13,6 @@ use super::reading::{Reading, key_option};
 use super::spelling::{self, StepPart};
 use super::table::Table;
 use super::values::{NamedData, common_field, stored};
-use super::conventions::{self, Late};
 use super::{constants, doubts};
 use crate::dataset::StepSource;
 use crate::dataset::{Group, Member};

@@ -12,8 +12,8 @@ use super::spelling::{self, StepPart};
 use super::table::Table;
 use super::values::{ColumnData, NamedData, stored};
 use super::{conventions, doubts, padded};
-use crate::dataset::views::View;
 use crate::dataset::StepSource;
+use crate::dataset::views::View;
 use crate::dataset::{Group, Member};
 use crate::schema::{is_under, top_key};
 use crate::{Column, DType, Error, Result, Value, host};
@@ -150,7 +150,8 @@ fn diffusion_policy(
     };
     let mut others = names.clone();
     others.retain(|name| spelling::part_of(name) == StepPart::Extra);
-    let reading = if has(StepPart::Obs) { reading.clone() } else { reading.with_observations(&others) };
+    let reading =
+        if has(StepPart::Obs) { reading.clone() } else { reading.with_observations(&others) };
     if !has(StepPart::Action) && !others.iter().any(|name| name.contains("action")) {
         let empty = View::constant(Column::zeros(DType::F32, &[0])?, rows)?;
         columns.push(("action".into(), ColumnData::Stored(Box::new(empty))));

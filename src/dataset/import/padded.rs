@@ -36,7 +36,7 @@ pub(super) fn find(
     let shapes = |wanted: fn(StepPart) -> bool| {
         found.iter().filter(move |it| wanted(it.part)).map(shape_of).filter(|it| !it.is_empty())
     };
-    let Some(action @ &[episodes, room @ 1.., ..]) = shapes(|it| it == StepPart::Action).next()
+    let Some(action @ &[episodes, room @ (1..), ..]) = shapes(|it| it == StepPart::Action).next()
     else {
         return Ok(None);
     };
@@ -58,7 +58,9 @@ pub(super) fn find(
     }
     let padded = |lengths, told_by| Ok(Some(Padded { room, lengths, told_by }));
     for column in found.iter().filter(|it| it.part == StepPart::Extra) {
-        let lengths = if is_lengths(&column.below, !has_flat_flags) && column.values.rows() == Some(episodes) {
+        let lengths = if is_lengths(&column.below, !has_flat_flags)
+            && column.values.rows() == Some(episodes)
+        {
             let numbers = column.values.numbers(episodes)?;
             numbers.map(|it| Value::from(&it).floats().collect())
         } else if is_suspect
@@ -159,9 +161,10 @@ fn flagged_lengths(found: &[Assigned], episodes: usize, room: usize) -> Result<V
         Ok(length)
     };
     // The count is believed only of arrays that the file can hold.
-    found.iter().filter(|it| it.part == StepPart::Action).try_for_each(|it| {
-        it.values.array().map_or(Ok(()), |array| array.verify())
-    })?;
+    found
+        .iter()
+        .filter(|it| it.part == StepPart::Action)
+        .try_for_each(|it| it.values.array().map_or(Ok(()), |array| array.verify()))?;
     (0..episodes).map(length).collect()
 }
 

@@ -69,7 +69,8 @@ impl GroupSource for Hdf5Group {
     }
 
     fn attr_values(&self, name: &str) -> Result<Option<Column>> {
-        self.file.call(&self.place, || Ok(self.inner.attr(name).ok().as_ref().and_then(attr_values)))
+        self.file
+            .call(&self.place, || Ok(self.inner.attr(name).ok().as_ref().and_then(attr_values)))
     }
 }
 

@@ -29,6 +29,14 @@ pub(super) const RULES: EpisodeRules = EpisodeRules {
         });
         columns.collect()
     },
-    own_attributes: &["id", "seed", "rewards_sum", "rewards_mean", "rewards_std", "rewards_min", "rewards_max"],
+    own_attributes: &[
+        "id",
+        "seed",
+        "rewards_sum",
+        "rewards_mean",
+        "rewards_std",
+        "rewards_min",
+        "rewards_max",
+    ],
     ..PLAIN
 };

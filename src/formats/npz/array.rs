@@ -65,7 +65,15 @@ pub(super) fn open(extent: Extent, file: &Path, place: &str) -> Result<Listed> {
         };
     }
     let bytes = RefCell::new(bytes);
-    Ok(Listed::Array(Rc::new(NpyArray { label, bytes, start, dtype, is_swapped, characters, shape })))
+    Ok(Listed::Array(Rc::new(NpyArray {
+        label,
+        bytes,
+        start,
+        dtype,
+        is_swapped,
+        characters,
+        shape,
+    })))
 }
 
 impl ArraySource for NpyArray {

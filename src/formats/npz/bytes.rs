@@ -54,7 +54,8 @@ impl MemberBytes {
     pub fn new(extent: Extent) -> Result<Self> {
         let ratio = if extent.is_deflated { DEFLATE_RATIO } else { 1 };
         let most = extent.stored.end.saturating_sub(extent.stored.start).saturating_mul(ratio);
-        let bytes = Self { extent, stream: None, kept: VecDeque::new(), summed: Default::default() };
+        let bytes =
+            Self { extent, stream: None, kept: VecDeque::new(), summed: Default::default() };
         if bytes.extent.bytes > most { Err(bytes.damaged("it is cut short")) } else { Ok(bytes) }
     }
 

@@ -25,7 +25,8 @@ use crate::{Error, Result, host};
 
 fn open_file(path: &Path) -> Result<(Rc<File>, u64)> {
     let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
-    let (bytes, file) = opened.map_err(|error| Error::io(format!("cannot open {path:?}"), error))?;
+    let (bytes, file) =
+        opened.map_err(|error| Error::io(format!("cannot open {path:?}"), error))?;
     Ok((Rc::new(file), bytes))
 }
 

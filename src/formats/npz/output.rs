@@ -87,7 +87,8 @@ impl NpzSink {
             host::check()?;
             let mut text = String::new();
             archive.check(file.read_exact(&mut length))?;
-            archive.check((&mut file).take(u64::from_ne_bytes(length)).read_to_string(&mut text))?;
+            archive
+                .check((&mut file).take(u64::from_ne_bytes(length)).read_to_string(&mut text))?;
             let mut codes: Vec<_> = text.chars().map(u32::from).collect();
             codes.resize(characters, 0);
             archive.append(bytemuck::cast_slice(&codes))?;

@@ -106,7 +106,11 @@ impl<'p, 'a> Pickled<'p, 'a> {
 
     /// Python 2 has one type for bytes and text.
     fn bytes(self) -> Option<&'a [u8]> {
-        if let PickleNode::Bytes(bytes) = self.node() { Some(bytes) } else { self.text().map(str::as_bytes) }
+        if let PickleNode::Bytes(bytes) = self.node() {
+            Some(bytes)
+        } else {
+            self.text().map(str::as_bytes)
+        }
     }
 
     pub fn count(self) -> Option<usize> {

@@ -53,8 +53,8 @@ impl<'a> Machine<'a> {
             0x8a => long(self.counted(1)?),                    // LONG1
             0x8b => long(self.counted(4)?),                    // LONG4
             b'G' => PickleNode::Float(f64::from_be_bytes(self.array()?)), // BINFLOAT
-            0x8c | b'U' => text(self.counted(1)?), // SHORT_BINUNICODE, SHORT_BINSTRING
-            b'X' | b'T' => text(self.counted(4)?), // BINUNICODE, BINSTRING
+            0x8c | b'U' => text(self.counted(1)?),             // SHORT_BINUNICODE, SHORT_BINSTRING
+            b'X' | b'T' => text(self.counted(4)?),             // BINUNICODE, BINSTRING
             0x8d => text(self.counted(8)?),                    // BINUNICODE8
             b'C' => PickleNode::Bytes(self.counted(1)?),       // SHORT_BINBYTES
             b'B' => PickleNode::Bytes(self.counted(4)?),       // BINBYTES

@@ -16,7 +16,7 @@ use crate::schema::limits;
 use crate::{Column, DType, Error, Result, Value, host};
 
 /// What a value costs to visit, counted as bytes of an array.
-const VISIT_BYTES: usize = 16;
+const VISIT_BYTES: usize = 64;
 const OBJECTS: &str = "it holds None, Python objects or values of several shapes";
 
 /// The root group of the pickle at `path`.
@@ -44,7 +44,9 @@ pub(crate) fn member(bytes: Vec<u8>, size: u64, file: &Path, place: &str) -> Res
     let (whole, listing) = (Rc::new(bytes), Listing::new(file, size.max(1 << 20)));
     let label = listing.label(place);
     let pickle = Pickle::parse(&mut &whole[..], whole.len()).map_err(|error| match error {
-        Error::Format(_) if whole.windows(19).take(1 << 16).any(|it| it == b"joblib.numpy_pickle") => {
+        Error::Format(_)
+            if whole.windows(19).take(1 << 16).any(|it| it == b"joblib.numpy_pickle") =>
+        {
             Error::Format(format!("{label} is a file of joblib; load a mapping of its arrays"))
         }
         Error::Format(reason) => Error::Format(format!("{label} is no whole pickle: {reason}")),
@@ -167,7 +169,9 @@ impl Walk {
         self.spend(value.bytes.len())?;
         let inside = self.whole.as_ptr_range();
         Ok(Listed::Array(match value.bytes {
-            Bytes::Borrowed(bytes) if value.dtype != DType::Str && inside.contains(&bytes.as_ptr()) => {
+            Bytes::Borrowed(bytes)
+                if value.dtype != DType::Str && inside.contains(&bytes.as_ptr()) =>
+            {
                 Rc::new(PickledArray {
                     whole: self.whole.clone(),
                     start: bytes.as_ptr().addr() - inside.start.addr(),
@@ -181,7 +185,12 @@ impl Walk {
     }
 
     fn spend(&mut self, bytes: usize) -> Result<()> {
-        ensure!(bytes <= self.budget, Format, "{} stands for far more data than it holds", self.label);
+        ensure!(
+            bytes <= self.budget,
+            Format,
+            "{} stands for far more data than it holds",
+            self.label
+        );
         let before = self.budget;
         self.budget -= bytes;
         if before >> 20 == self.budget >> 20 { Ok(()) } else { host::check() }

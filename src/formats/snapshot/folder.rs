@@ -217,7 +217,10 @@ pub(crate) fn newest_snapshot(folder: &Path) -> Result<Option<SnapshotFile>> {
         Ok(None)
     })?;
     match (&found, failures.first()) {
-        (None, Some(failure)) => bail!(Format, "{folder:?} has a file that is not whole, and no snapshot that is: {failure}"),
+        (None, Some(failure)) => bail!(
+            Format,
+            "{folder:?} has a file that is not whole, and no snapshot that is: {failure}"
+        ),
         (Some(SnapshotFile { path, .. }), Some(_)) => {
             let failures = failures.join(". ");
             host::warn(&format!("{path:?} is used, as newer files are not whole: {failures}"))?;

@@ -226,7 +226,8 @@ impl Table {
         let Some(flag) = self.markers().find(|it| spelling::part_of(&it.name) == part) else {
             return Ok(false);
         };
-        Ok(self.test(flag, &[self.rows - 1..self.rows], |value| value != 0.0)?[0])
+        let last = self.rows - 1..self.rows;
+        Ok(self.test(flag, &[last], |value| value != 0.0)?[0])
     }
 
     /// A marker that numbers something. Gymnasium's mask `_episode`, say, does not.
