@@ -57,6 +57,7 @@ class Tree:
         #: For each name, its key or, of keys that are paths, the rest of each with its key.
         self._keys: dict[str, dict[str, Any]] = {}
         self._kept: dict[str, Any] = {}
+        self._newest = "/"
         for key in group.keys():  # noqa: SIM118 (a Batch iterates over rows)
             name, _, rest = str(key).strip("/").partition("/")
             below = self._keys.setdefault(name, {})
@@ -113,9 +114,13 @@ class Tree:
             return None
         is_inner = is_group(value) or is_list_of_groups(value)
         member = Tree(value, self._source, place) if is_inner else as_array(value)
-        # What was converted or read whole is kept. The handles of a file are not, as they are many.
+        # What was converted or read whole is kept. A file has too many groups to keep all open,
+        # but listing one again for each episode in it would take quadratic time.
         if isinstance(value, dict | list | tuple | np.ndarray):
             self._kept[name] = member
+        elif is_inner:
+            self._kept.pop(self._newest, None)
+            self._kept[name], self._newest = member, name
         return member
 
 

@@ -13,11 +13,12 @@ use crate::formats::atomic;
 use crate::{Codec, ExportFormat, Location, Result};
 
 #[derive(Args)]
-#[command(mut_arg("file", |it| it.value_name("SOURCE")))]
+#[command(mut_arg("file", |it| it.value_name("SOURCE").index(1)))]
 pub(super) struct ConvertArgs {
     #[command(flatten)]
     input: FileArgs,
     /// The file to write; for minari and lerobot, the folder
+    #[arg(index = 2)]
     target: PathBuf,
     /// snapshot, or a format of `export` [default: npz for a TARGET that ends so, else snapshot]
     #[arg(long, value_name = "F", value_parser = target_format)]

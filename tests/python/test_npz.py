@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stepring as sr
-from filing import assert_holds, leaves, transitions
+from filing import assert_holds, leaves, load_quietly, transitions
 
 STEPS = transitions()
 
@@ -78,16 +78,14 @@ def test_nothing_is_executed(path, tmp_path):
 
 @pytest.mark.parametrize("kind", ["stored", "deflated", "pickle"])
 def test_damage_is_an_error_or_harmless(path, kind):
-    {"stored": np.savez, "deflated": np.savez_compressed}.get(kind, np.savez)(path, **STEPS)
+    (np.savez_compressed if kind == "deflated" else np.savez)(path, **STEPS)
     whole = pickle.dumps(STEPS) if kind == "pickle" else path.read_bytes()
     path.write_bytes(whole[: len(whole) // 2])
     refused(path, "truncated|cut short")
     for at in np.random.default_rng(0).integers(0, len(whole), 60):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :])
         try:
-            with np.testing.suppress_warnings() as quiet:
-                quiet.filter(UserWarning)
-                steps = sr.load(path).read()
+            steps = load_quietly(path).read()
         except sr.FormatError:
             continue
         if kind != "pickle":

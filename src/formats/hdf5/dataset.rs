@@ -204,7 +204,10 @@ impl Hdf5Dataset {
         }
         let (starts, counts) = self.block(&(0..self.array().rows()))?;
         // Many references to one large array would multiply it.
-        let references = self.file.read_raw(&self.place, &starts, &counts)?;
+        let references = match counts[..] {
+            [] => Vec::new(),
+            _ => self.file.read_raw(&self.place, &starts, &counts)?,
+        };
         let mut seen = HashSet::new();
         let mut targets =
             references.chunks_exact(REFERENCE_BYTES).map(|it| &it[size_of::<u32>()..]);
