@@ -48,7 +48,7 @@ pub(super) fn open(path: &Path) -> Result<Group> {
             Error::Format(format!("{path:?} is a kind of zip archive that is not read: {kind}"))
         }
         other => Error::Format(format!(
-            "{path:?} begins as a zip archive or .npz does, but is truncated or damaged ({other}); \
+            "{path:?} begins as a zip archive or .npz does, but is truncated or corrupt ({other}); \
              copy the file again"
         )),
     };
