@@ -92,8 +92,7 @@ fn interrupt(
     println!("{role:?} at {point} in {storage:?} after {visits} visits, fatally: {fatally}");
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let stage = &Stage::create_queue(folder.path(), 4, 24, storage);
-    let mut other = Actor::start(stage, Collector(1));
-    other.advance(0);
+    let other = Actor::start(stage, Collector(1));
     let is_collector = role == Collector(0);
     // A collector comes to most of its points only while somebody draws.
     let victim = Actor::stopped_while(stage, role, point, visits, || {
@@ -157,6 +156,7 @@ pub fn round(seed: u64, kills: u64, tally: &mut Tally) {
     let stage = &Stage::create_queue(folder.path(), width, lane_rows, STORAGES[seed as usize % 3]);
     let roles = [Consumer, Consumer, LeasingConsumer, Collector(0), Collector(1), Sampler];
     let mut actors: Vec<_> = roles.into_iter().map(|role| Actor::start(stage, role)).collect();
+    actors.iter_mut().for_each(|actor| actor.advance(0));
     let (goal, mut dead_consumers) = (tally.kills + kills, 3);
     while tally.kills < goal {
         sleep(Duration::from_micros(random.random_range(0..3000)));
@@ -176,7 +176,9 @@ pub fn round(seed: u64, kills: u64, tally: &mut Tally) {
         actor.kill();
         dead_consumers += u64::from(matches!(role, Consumer | LeasingConsumer));
         tally.kills += 1;
-        actors.push(Actor::start(stage, role));
+        let mut successor = Actor::start(stage, role);
+        successor.advance(0);
+        actors.push(successor);
         let written = stage.buffer.steps_written();
         wait_until("a queue to move", || stage.buffer.steps_written() > written + 2);
     }
