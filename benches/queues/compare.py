@@ -19,7 +19,7 @@ import numpy as np
 import contenders
 from contenders import BATCH, CAPACITY, PRODUCERS
 
-MEAN, CONSUMERS, GROUPS, DELAYS = 2000, (1, 2, 4), (1, BATCH), 2000
+MEAN, CONSUMERS, GROUPS = 2000, (1, 2, 4), (1, BATCH)
 
 
 def rollouts(group):
@@ -35,11 +35,12 @@ class Worker:
 
     def __init__(self, context):
         self.is_sending, self.received = context.RawValue("b"), context.RawValue("q")
-        self.sent_at = context.RawValue("d")
+        self.sent_at, self.counts = context.RawValue("d"), context.RawArray("q", max(CONSUMERS))
         # These can reach a process only as it starts.
         self.queues = {group: context.Queue(CAPACITY // group) for group in GROUPS}
 
-    def serve(self, pipe):
+    def serve(self, pipe, number):
+        self.number = number
         for method, *arguments in iter(pipe.recv, None):
             pipe.send(getattr(self, method)(*arguments))
 
@@ -74,16 +75,17 @@ class Worker:
             for ids, logprobs, offsets in groups:
                 assert ids[0] == offsets[1] == logprobs[0]
                 rows, tokens, last = rows + len(offsets) - 1, tokens + len(ids), time.monotonic()
+            self.counts[self.number - PRODUCERS] = rows
 
     def send_singly(self, seconds):
         """Sends each row a millisecond or more after the one before has arrived."""
         self.received.value, end = 0, time.monotonic() + seconds
-        for sent, (group, *_) in zip(range(DELAYS), itertools.cycle(self.groups), strict=False):
+        for sent, (group, *_) in enumerate(itertools.cycle(self.groups)):
             while True:
                 time.sleep(0.001)
                 if self.received.value == sent:
                     break
-            if time.monotonic() > end:
+            if time.monotonic() > end and sent > 0:
                 break
             self.sent_at.value = time.monotonic()
             self.call(group)
@@ -118,9 +120,9 @@ class Worker:
 class Pool:
     def __init__(self, context):
         self.shared, self.pipes = Worker(context), []
-        for _ in range(PRODUCERS + max(CONSUMERS)):
+        for number in range(PRODUCERS + max(CONSUMERS)):
             ours, theirs = context.Pipe()
-            context.Process(target=self.shared.serve, args=(theirs,), daemon=True).start()
+            context.Process(target=self.shared.serve, args=(theirs, number), daemon=True).start()
             theirs.close()
             self.pipes.append(ours)
         self.producers, self.consumers = self.pipes[:PRODUCERS], self.pipes[PRODUCERS:]
@@ -137,8 +139,12 @@ class Pool:
 
     def rate(self, consumers, seconds, is_lossy):
         self.shared.is_sending.value, start = True, time.monotonic() + 0.02
+        self.shared.counts[:] = [0] * max(CONSUMERS)
         consumed = self.start(self.consumers[:consumers], "consume")
         sent = np.sum(self.start(self.producers, "produce", start, seconds)(), axis=0)
+        deadline = time.monotonic() + (0 if is_lossy else 30)
+        while sum(self.shared.counts) < sent[0] and time.monotonic() < deadline:
+            time.sleep(0.01)
         self.shared.is_sending.value = False
         rows, tokens, ends = np.transpose(consumed())
         assert is_lossy or [rows.sum(), tokens.sum()] == sent.tolist(), "rows were lost"
@@ -179,6 +185,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=1, help="for each figure")
     parser.add_argument("--without-ray", action="store_true")
     options = parser.parse_args()
+    if not options.without_ray and "LOOPBACK_ONLY" not in os.environ:
+        raise SystemExit("Ray probes outside addresses when it starts: use scripts/loopback")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([] if options.without_ray else ["ray", "transfer_queue"])
     pool, seconds = Pool(context), options.seconds
@@ -197,8 +205,6 @@ def main():
     # Ray starts only now, so that its own processes take no time from the others.
     import ray
 
-    if "LOOPBACK_ONLY" not in os.environ:
-        raise SystemExit("Ray probes outside addresses when it starts: use scripts/loopback")
     paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     os.environ["PYTHONPATH"] = paths
     started = ray.init(

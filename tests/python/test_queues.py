@@ -136,6 +136,21 @@ def test_stale_rows_are_passed_over_by_a_draw_that_fails():
     assert sampler.sample(4).x.tolist() == [4, 5, 6, 7] and sampler.passed_over == 4
 
 
+def test_an_episode_that_is_ended_later_or_added_whole_is_an_item():
+    queue = sr.create(None, STEPS, 6, queue=sr.Episodes())
+    writer, sampler = queue.writer(timeout=0), queue.sampler(sr.Episodes(), sr.Fifo())
+    play(writer, 0, 3, terminated=False)
+    with pytest.raises(sr.NotEnoughData):
+        sampler.sample(1)
+    writer.end()
+    episode = {"obs": [7, 8, 9], "action": [7, 8], "reward": [0.0, 0.0]}
+    with pytest.raises(sr.Timeout):
+        writer.add_episode(episode)
+    assert sampler.sample(1).action.tolist() == [[0, 1, 2]]
+    writer.add_episode(episode)
+    assert sampler.sample(1).action.tolist() == [[7, 8]]
+
+
 def test_clearing_makes_room():
     queue, writer = filled(8)
     queue.clear()
@@ -368,6 +383,23 @@ def test_a_dead_writers_episode_is_passed_over(processes):
     with pytest.raises(sr.NotEnoughData):
         sampler.sample(1)
     assert sampler.passed_over == 3 and queue.stats()["queue"]["depth"] == 0
+
+
+def own_a_full_queue(ready):
+    queue = sr.create("run", ROWS, 2, queue=True, owned=True)
+    queue.writer().extend({"x": [0, 1]})
+    ready()
+    time.sleep(100)
+
+
+def test_a_waiting_producer_learns_that_the_queues_owner_is_gone(processes):
+    owner, queue = processes.start_and_wait(own_a_full_queue), sr.attach("run")
+    with ThreadPoolExecutor() as pool:
+        added = pool.submit(queue.writer(timeout=60).add, {"x": 2})
+        until(lambda: queue.stats()["queue"]["waiting_lanes"])
+        processes.kill(owner)
+        with pytest.raises(sr.Closed):
+            added.result()
 
 
 def test_a_waiting_producer_says_why_and_stops_at_ctrl_c():
