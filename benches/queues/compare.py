@@ -1,6 +1,6 @@
 """Rollouts a second from two producers to 1, 2 and 4 consumers, each in a process of its own.
 
-    scripts/loopback python benches/queues/compare.py [--seconds 1] [--without-ray]
+    python benches/queues/compare.py [--seconds 1] [--without-ray]
 
 A rollout has 2,000 tokens on average, as int32 ids and float32 log-probabilities. Producers send
 one at a time, or 32 in one call. Every lossless queue must deliver just the rows and tokens that
@@ -11,6 +11,8 @@ import argparse
 import itertools
 import multiprocessing
 import os
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -180,13 +182,36 @@ def measure(pool, kind, seconds):
     print(f"| {kind.name} | {' | '.join(cells)} | {waiting} |", flush=True)
 
 
+def measure_on_ray(pool, seconds):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster, paths = Cluster(), [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(RAY_TMPDIR=folder, RAY_worker_niceness="0")
+        os.environ.update(PYTHONPATH=os.pathsep.join(paths))
+        try:
+            # TransferQueue reserves a CPU for each of its two actors.
+            options = {"num_cpus": 2, "object_store_memory": 1 << 30, "include_dashboard": False}
+            cluster.add_node(node_ip_address="127.0.0.1", **options)
+            ray.init(cluster.address, logging_level="error", log_to_driver=False)
+            pool.start(pool.pipes, "join_ray", cluster.address)()
+            for kind in contenders.RayActor, contenders.TransferQueue:
+                measure(pool, kind, seconds)
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1, help="for each figure")
     parser.add_argument("--without-ray", action="store_true")
     options = parser.parse_args()
     if not options.without_ray and "LOOPBACK_ONLY" not in os.environ:
-        raise SystemExit("Ray probes outside addresses when it starts: use scripts/loopback")
+        # Ray probes outside addresses when it starts.
+        loopback = Path(__file__).parents[2] / "scripts/loopback"
+        os.execv(sys.executable, [sys.executable, loopback, sys.executable, *sys.argv])
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([] if options.without_ray else ["ray", "transfer_queue"])
     pool, seconds = Pool(context), options.seconds
@@ -200,24 +225,9 @@ def main():
         copied = pool.start(pool.producers, "copy", group, time.monotonic() + 0.1, seconds)()
         copies += [f"{sum(copied) / seconds:,.0f}", "-", "-"]
     print(f"| a bare copy in and out, in each of 2 processes | {' | '.join(copies)} | - | - | - |")
-    if options.without_ray:
-        return
     # Ray starts only now, so that its own processes take no time from the others.
-    import ray
-
-    paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    os.environ["PYTHONPATH"] = paths
-    started = ray.init(
-        num_cpus=8,
-        include_dashboard=False,
-        object_store_memory=1 << 30,
-        logging_level="error",
-        log_to_driver=False,
-        _node_ip_address="127.0.0.1",
-    )
-    pool.start(pool.pipes, "join_ray", started.address_info["gcs_address"])()
-    for kind in contenders.RayActor, contenders.TransferQueue:
-        measure(pool, kind, seconds)
+    if not options.without_ray:
+        measure_on_ray(pool, seconds)
 
 
 if __name__ == "__main__":
