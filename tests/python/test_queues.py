@@ -151,6 +151,19 @@ def test_an_episode_that_is_ended_later_or_added_whole_is_an_item():
     assert sampler.sample(1).action.tolist() == [[7, 8]]
 
 
+def test_disabled_rows_are_passed_over_for_good():
+    queue, writer = filled(8)
+    sampler = queue.sampler(order=sr.Fifo())
+    ids = queue.read().id
+    queue.disable(ids[[0, 1, 3]])
+    with pytest.raises(sr.NotEnoughData):
+        sampler.sample(6)
+    writer.extend({"x": [8, 9]})
+    assert sampler.sample(2).x.tolist() == [2, 4] and sampler.passed_over == 3
+    queue.enable(ids)
+    assert take(queue) == [5, 6, 7, 8, 9]
+
+
 def test_clearing_makes_room():
     queue, writer = filled(8)
     queue.clear()
@@ -207,6 +220,7 @@ def test_a_mix_takes_from_a_queue_only_when_it_succeeds():
     ("options", "cause"),
     [
         ({"lanes": [0]}, "lanes"),
+        ({"episodes": [0]}, "episodes"),
         ({"newest": 2}, "newest"),
         ({"skip_newest": 1}, "skip_newest"),
         ({"rate_limit": sr.RateLimit(1, 10)}, "rate_limit"),
