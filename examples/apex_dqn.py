@@ -1,6 +1,6 @@
 """Ape-X DQN on CartPole: collector processes feed a prioritized n-step learner.
 
-    pip install 'stepring[torch,gymnasium]' matplotlib
+    pip install torch gymnasium matplotlib
     python examples/apex_dqn.py runs/apex
 
 Watch it with `stepring top`. Kill a collector, and another takes over its lane. Stop the learner,

@@ -1,6 +1,6 @@
 """Two Ray nodes on this machine: collectors on each write to their node, and a learner samples all.
 
-    pip install 'stepring[ray,gymnasium]'
+    pip install ray gymnasium
     python examples/ray_cluster.py
 
 On a real cluster, `ray.init(address="auto")` takes the place of `two_local_nodes`.

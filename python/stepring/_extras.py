@@ -21,20 +21,27 @@ OLDEST = {
     "torchrl": "0.15",
     "zarr": "2.16",
 }
-#: What to install for an extra.
-PACKAGES = {"lerobot": "av pyarrow", "view": "rerun-sdk"}
+#: What to install for an extra that is not named after its package. Messages name these, since
+#: stepring itself is in no package index.
+PACKAGES = {
+    "bfloat16": "ml_dtypes",
+    "ding": "DI-engine",
+    "lerobot": "av pyarrow",
+    "sb3": "stable-baselines3",
+    "view": "rerun-sdk",
+}
 
 
 def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or raise an ImportError that names the extra which installs it."""
-    packages = PACKAGES.get(extra, f"'stepring[{extra}]'")
-    package, remedy = module.partition(".")[0], f"run `pip install {packages}`"
+    package, packages = module.partition(".")[0], PACKAGES.get(extra, extra)
+    remedy = f"for the extra {extra!r}, run `pip install {packages}"
     try:
         version = str(getattr(importlib.import_module(package), "__version__", ""))
         if () < _numbers(version) < _numbers(OLDEST.get(package, "")):
             raise ImportError(
                 f"this part of stepring needs {package} {OLDEST[package]} or newer, and "
-                f"{version} is installed: {remedy}",
+                f"{version} is installed: {remedy} --upgrade`",
                 name=module,
             )
         return importlib.import_module(module)
@@ -43,7 +50,7 @@ def require(module: str, extra: str) -> ModuleType:
         if (error.name or "").partition(".")[0] != package:
             raise
         raise ModuleNotFoundError(
-            f"this part of stepring needs {module}, which is not installed: {remedy}", name=module
+            f"this part of stepring needs {module}, which is not installed: {remedy}`", name=module
         ) from error
 
 

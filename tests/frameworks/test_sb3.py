@@ -187,7 +187,10 @@ def test_a_missing_framework_names_its_extra(module):
     packages = ["ding", "stable_baselines3", "tensordict", "tianshou", "torch"]
     hide = f"import sys; sys.modules.update(dict.fromkeys({packages}))"
     program = [sys.executable, "-c", f"{hide}; import stepring.{module}"]
-    assert f"stepring[{module}]" in subprocess.run(program, capture_output=True, text=True).stderr
+    assert (
+        f"extra {module!r}, run `pip install"
+        in subprocess.run(program, capture_output=True, text=True).stderr
+    )
 
 
 def test_a_framework_that_is_too_old_names_the_version_needed(monkeypatch):

@@ -120,4 +120,4 @@ def test_without_ml_dtypes_the_error_names_the_extra():
         "import sys; sys.modules['ml_dtypes'] = None; import stepring as s; s.Field(1, 'bfloat16')"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert "pip install 'stepring[bfloat16]'" in run.stderr
+    assert "`pip install ml_dtypes`" in run.stderr
