@@ -104,7 +104,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             )
         samplers = {}
         if sampler_state is not None:
-            lanes = self._lanes_of(worker, workers)
+            lanes = None if self._takes else self._lanes_of(worker, workers)
             samplers[os.getpid()] = self.buffer.sampler(lanes=lanes, **self._options)
             samplers[os.getpid()].load_state_dict(sampler_state)
         self._sampler_by_pid, self._starts[worker] = samplers, starts

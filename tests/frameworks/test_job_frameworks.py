@@ -91,6 +91,15 @@ def test_a_stateful_loader_finishes_its_pass_and_has_the_same_next_one(rows, wor
     assert taken(resumed) == taken(first)
 
 
+def test_on_a_queue_the_position_stays_the_buffers(rows):
+    queue = sr.create(None, rows.schema, 24, queue=True)
+    queue.writer().extend({"x": np.arange(8)})
+    dataset, resumed = (Dataset(queue, 4, order=sr.Fifo()) for _ in range(2))
+    taken(dataset, 1)
+    resumed.load_state_dict(dataset.state_dict())
+    assert taken(resumed, 1) == [[4, 5, 6, 7]]
+
+
 def test_a_state_that_the_workers_would_not_have_is_refused(rows):
     dataset, other = (Dataset(rows, 4, order=sr.Epochs()) for _ in range(2))
     taken(DataLoader(dataset, batch_size=None, num_workers=1))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stepring as sr
-from notation import assert_same, filled, go_on, table
+from notation import assert_same, filled, go_on, scalar_schema, table, write
 from programs import running
 
 METADATA = {"z": 1, "rng": 2**127 + 1, "text": "é\0\ud800", "list": [0.1, None, True, {"a": []}]}
@@ -97,6 +97,29 @@ def test_a_resumed_run_falls_back_on_the_metadata_that_it_was_restored_with(tmp_
     with pytest.raises(sr.SchemaError, match="ZeroDivisionError"):
         sr.Snapshotter(sr.load(tmp_path), tmp_path, keep=1, metadata=lambda: 1 / 0).close()
     assert [sr.load(path).metadata for path in snapshots(tmp_path)] == [{"update": 7}] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*were overwritten since the last clear")
+@pytest.mark.parametrize("order", [sr.Uniform(), sr.Prioritized(), sr.Epochs()])
+def test_with_collectors_paused_a_resumed_learner_draws_the_very_batches(order, tmp_path):
+    buffer, rng = sr.create(None, scalar_schema(), 80, lanes=2), np.random.default_rng(0)
+    writers, sampler = [buffer.writer(), buffer.writer()], buffer.sampler(order=order, seed=1)
+
+    def learn(sampler):
+        batch = sampler.sample(8)
+        sampler.update_priorities(batch.id, np.sin(batch.id + batch.obs.sum()))
+        return batch
+
+    for _ in range(30):
+        for writer in writers:
+            write(writer, " ".join(map(str, rng.integers(99, size=rng.integers(2, 9)))))
+        learn(sampler)
+    buffer.save(tmp_path / "saved.h5", {"sampler": sampler.state_dict()})
+    restored = sr.create(None, buffer.schema, 80, lanes=2, restore=tmp_path / "saved.h5")
+    resumed = restored.sampler(order=order)
+    resumed.load_state_dict(restored.metadata["sampler"])
+    for _ in range(50):
+        assert_same(learn(resumed), learn(sampler))
 
 
 def mixed(one, other):
