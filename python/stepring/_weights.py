@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from . import _arrays, _core
+from . import _arrays
 from ._buffer import Name, attach, create
 from ._errors import SchemaError
 from ._extras import require
@@ -44,7 +44,6 @@ class Weights:
     ) -> None:
         self._version: int | None = None
         self._fetched = 0
-        self._writer: _core.Writer | None = None
         if state is None:
             if name is None:
                 raise SchemaError("give a state to publish, or the name of weights to attach to")
@@ -85,9 +84,9 @@ class Weights:
             )
         parts = np.split(packed.to_bytes(room), range(_PART_BYTES, room, _PART_BYTES))
         row = {"layout": packed.layout_range, "parts": dict(zip(sizes, parts, strict=True))}
-        if self._writer is None:
-            self._writer = self._buffer.writer()
-        self._writer.add(row | {"version": version})
+        # The one lane is held only for the write, so that any process may publish.
+        with self._buffer.writer() as writer:
+            writer.add(row | {"version": version})
         self._version = int(version)
 
     def fetch(self) -> Any:
@@ -107,9 +106,6 @@ class Weights:
 
     def close(self) -> None:
         """Let go of the weights. In their creator, it ends them for everyone."""
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.close()
         self._buffer.close()
 
     def __enter__(self) -> Weights:
@@ -119,7 +115,7 @@ class Weights:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_version": None, "_fetched": 0, "_writer": None}
+        return self.__dict__ | {"_version": None, "_fetched": 0}
 
     def __repr__(self) -> str:
         name = "temporary" if self._buffer.name is None else repr(self._buffer.name)

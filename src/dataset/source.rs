@@ -1,6 +1,7 @@
 //! What loading needs from a file, whatever its format.
 
 use std::ops::Range;
+use std::path::Path;
 
 use super::SavedQueue;
 use crate::lane::{Lanes, Moment};
@@ -64,6 +65,11 @@ pub(crate) trait StepSource {
 
     /// Where the buffer stood when it wrote this source, if one of ours did.
     fn moment(&self) -> Option<Moment> {
+        None
+    }
+
+    /// The one snapshot that it reads, which may have been chosen from a folder.
+    fn snapshot_file(&self) -> Option<&Path> {
         None
     }
 

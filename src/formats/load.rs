@@ -179,13 +179,20 @@ impl LoadOptions {
         };
         find_or_make(&location, self.exist_ok, accept, || {
             // A file is known as it was before it was read. The others take long to go through.
-            let identify = || resume::identify(input, reading);
-            let file = input.path().is_file().then(identify).transpose()?;
+            let identify = |input| resume::identify(input, reading);
+            let file = input.path().is_file().then(|| identify(input)).transpose()?;
             let (source, path) = (input.open(reading)?, input.path());
             let file = match (file, input) {
                 (Some(file), _) => file,
                 (None, Input::Arrays(_)) if !self.exist_ok => resume::unknown(input, reading),
-                (None, _) => identify()?,
+                // Rotation may have removed a folder's snapshot since it was opened.
+                (None, _) => match source
+                    .snapshot_file()
+                    .map(|it| resume::identify(Input::Path(it), reading))
+                {
+                    Some(Ok(file)) => file,
+                    _ => identify(input)?,
+                },
             };
             let losses = &source.summary().left_out;
             ensure!(

@@ -53,7 +53,13 @@ fn load(word: &AtomicU64) -> f64 {
 impl Lanes {
     #[inline]
     pub fn is_rate_limited(&self) -> bool {
-        self.control().rate_ratio.load(Relaxed) != 0 && self.rate_limit().writers_wait
+        self.control().rate_ratio.load(Relaxed) != 0
+    }
+
+    /// Whether a rate limit can make writers wait.
+    #[cfg(feature = "cli")]
+    pub fn limits_writers(&self) -> bool {
+        self.is_rate_limited() && self.rate_limit().writers_wait
     }
 
     fn rate_limit(&self) -> RateLimit {

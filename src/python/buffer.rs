@@ -217,7 +217,7 @@ impl PyBuffer {
         let mut batch = match flat.len().saturating_mul(row_bytes) >= DETACH_BYTES {
             // Another Python thread could change the caller's array.
             true => {
-                let own = flat.to_vec();
+                let own = crate::batch::memory::collect(flat.iter().copied())?;
                 py.detach(|| get(&own))?
             }
             false => get(&flat)?,

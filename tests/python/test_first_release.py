@@ -171,8 +171,9 @@ def test_a_segment_that_needs_an_unknown_feature_is_refused_by_its_name(tmp_path
     start = 1024 + schema_bytes
     assert start + len(feature) <= field_table, "the name must fit in the padding"
     data[start : start + len(feature)] = feature
-    struct.pack_into("2Q", data, 160, len(feature), 0)
-    struct.pack_into("Q", data, 168, zlib.crc32(data[:176] + data[1024:heads]))
+    struct.pack_into("Q", data, 160, len(feature))
+    struct.pack_into("Q", data, 200, 0)
+    struct.pack_into("Q", data, 200, zlib.crc32(data[:208] + data[1024:heads]))
     ring.write_bytes(data)
     with pytest.raises(sr.FormatError, match=r'the feature "holograms"'):
         sr.attach(ring)

@@ -36,6 +36,12 @@ def test_only_a_newer_state_is_fetched_until_the_creator_closes():
         theirs.fetch()
 
 
+def test_another_handle_than_the_creators_may_publish():
+    with sr.Weights("policy", np.zeros(3)) as creator:
+        sr.Weights("policy").publish(np.ones(3))
+        assert creator.fetch().tolist() == [1, 1, 1] and creator.version == 1
+
+
 def test_a_state_larger_than_a_field_lies_in_several(monkeypatch):
     monkeypatch.setattr("stepring._weights._PART_BYTES", 1000)
     with sr.Weights(None, [np.arange(5000)]) as weights:

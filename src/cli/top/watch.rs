@@ -116,7 +116,7 @@ impl BufferSummary {
                 / capacity as f64,
             steps_per_second: rate(steps_written, before.as_ref().map(|it| it.steps_written)),
             samples_per_second: rate(samples, before.as_ref().map(|it| it.samples)),
-            is_rate_limited: buffer.lanes.is_rate_limited(),
+            is_rate_limited: buffer.lanes.limits_writers(),
             lanes: lanes.collect(),
             capacity,
             nbytes,

@@ -275,6 +275,10 @@ impl StepSource for SnapshotSource {
         self.parts.last().map(SnapshotFile::moment)
     }
 
+    fn snapshot_file(&self) -> Option<&Path> {
+        if let [only] = &self.parts[..] { Some(&only.path) } else { None }
+    }
+
     fn metadata(&self) -> Option<Box<RawValue>> {
         self.parts.last()?.manifest.metadata.clone()
     }
