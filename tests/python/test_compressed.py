@@ -236,3 +236,18 @@ def test_a_codec_goes_to_images_or_by_key():
     ]
     with pytest.raises(sr.SchemaError, match="gray"):
         codecs({"gray": "jpeg"})
+
+
+def test_a_keyframe_stays_for_an_episodes_first_frame_when_its_first_step_begins_another():
+    frame = sr.Field((64, 64), "uint8", compression="lossless")
+    schema = sr.Schema(frame, sr.Field((), "int64"))
+    buffer = sr.create(None, schema, 1000, max_bytes=310_000)
+    noise = np.random.default_rng(0).integers(256, size=(200, 64, 64), dtype=np.uint8)
+    with buffer.writer() as writer:
+        for episode in range(len(noise) - 1):
+            # It begins with the frame that the last one ended with, which is a tiny patch.
+            writer.reset(noise[episode])
+            writer.step(episode, noise[episode + 1], 0, True, False)
+            steps = buffer.read()
+            assert np.array_equal(steps.obs, noise[steps.action])
+    assert len(buffer) < 100

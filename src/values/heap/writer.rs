@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use smallvec::SmallVec;
+
 use super::space::{HeapBlock, Space};
 use super::{ALIGNMENT, Extent, HeapDemand, HeapRecord, growth};
 use crate::batch::memory;
@@ -36,6 +38,9 @@ struct FieldWriter {
     encoder: FieldEncoder,
     /// The newest of a lossless field.
     keyframe: Option<Extent>,
+    /// The offsets of the keyframes that uncommitted rows refer to. An episode's first frame may
+    /// need one that its first step has replaced by the time both are committed.
+    needed: SmallVec<[u64; 2]>,
     /// An observation's last stack as it was given, newest first. The heap may have it only as JPEG.
     recent: VecDeque<Vec<u8>>,
     /// How many of the oldest of those were read back from the heap instead.
@@ -82,7 +87,7 @@ impl FieldWriter {
         let encoder = FieldEncoder::new(field)?;
         let frames = if *role == Role::Obs { field.stack } else { 0 };
         let recent = (0..frames).map(|_| memory::with_capacity(*width)).collect::<Result<_>>()?;
-        Ok(Self { encoder, keyframe: None, recent, recalled: 0 })
+        Ok(Self { encoder, keyframe: None, needed: SmallVec::new(), recent, recalled: 0 })
     }
 }
 
@@ -282,6 +287,9 @@ impl HeapWriter {
             field.keyframe = Some(extent);
         }
         let keyframe = field.keyframe.filter(|_| coding.needs_keyframe()).unwrap_or_default();
+        if coding.needs_keyframe() && field.needed.last() != Some(&keyframe.offset) {
+            field.needed.push(keyframe.offset);
+        }
         values.set_record(leaf, self.lane, slot, HeapRecord { value: extent, keyframe });
     }
 
@@ -289,8 +297,11 @@ impl HeapWriter {
     #[inline]
     pub fn commit(&mut self, end_row: u64) {
         self.space.commit(end_row);
-        for keyframe in self.fields.iter().flatten().filter_map(|field| field.keyframe) {
-            self.space.keep(keyframe.offset, end_row);
+        for field in self.fields.iter_mut().flatten() {
+            // The newest keyframe is kept for the next rows, whether or not these need it.
+            let newest = field.keyframe.map(|keyframe| keyframe.offset);
+            let replaced = field.needed.drain(..).filter(|&offset| Some(offset) != newest);
+            replaced.chain(newest).for_each(|offset| self.space.keep(offset, end_row));
         }
     }
 
@@ -301,6 +312,7 @@ impl HeapWriter {
                 if let FieldEncoder::Lossless(encoder) = &mut field.encoder {
                     encoder.restart();
                     field.keyframe = None;
+                    field.needed.clear();
                 }
             }
         }
