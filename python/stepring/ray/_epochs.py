@@ -120,7 +120,7 @@ class EpochsDraws:
 
     def _next_items(self, items: _Pass, start: int, n: int) -> tuple[Ids, Ids, Ids]:
         """The places, ids and lengths of the next `n` items, or of enough to pass `max_total`."""
-        found = [self._measure(items, start, start)[2:]]
+        found: list[tuple[Ids, ...]] = [self._measure(items, start, start)[2:]]
         while start < len(items.ranks):
             window = items.window
             if window is None or not window.start <= start < window.end:
@@ -152,7 +152,11 @@ class EpochsDraws:
 
     def stored(self, progress: Progress) -> dict[str, Any]:
         items, spec = progress.items, self.calls.client.spec
-        stored = {"seed": progress.seed, "epoch": progress.epoch, "done": progress.done}
+        stored: dict[str, Any] = {
+            "seed": progress.seed,
+            "epoch": progress.epoch,
+            "done": progress.done,
+        }
         if items is not None:
             stored |= {"runs": items.runs.tolist(), "step": items.step}
             stored |= {"lineage": spec.lineage, "origin": spec.origin}

@@ -48,6 +48,7 @@ class OrderedSampler(Sampler):
     def _next(self, n: int, timeout: float | None, epoch: int | None = None) -> Batch | None:
         """None if the pass `epoch` has ended."""
         wait = _calls.Wait(timeout)
+        batch: Batch | None
         while True:
             try:
                 with self._lock:
@@ -151,8 +152,8 @@ class _Prefetch:
         before = self._position
         if _epoch_of(before) != self._epoch:
             return None
+        batch: Batch | None
         try:
-            batch: Batch | None
             batch, self._position = self._loop.sampler._draws.draw(before, self._loop.n)
         except NotEnoughData:
             return None
