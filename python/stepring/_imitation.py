@@ -37,7 +37,7 @@ def _values(key: str, cell: Any) -> Any:
             return None if any(name.startswith("py/") for name in members) else members
 
         return [json.loads(text, object_hook=inert) or {} for text in cell.as_py()]
-    values = getattr(cell, "values", None)
+    values: Any = getattr(cell, "values", None)
     if not hasattr(values, "to_numpy"):
         return cell.as_py()
     shape = [len(values)]

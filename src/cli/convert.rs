@@ -4,13 +4,15 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::json;
+use serde_json::value::RawValue;
 
 use super::args::{FileArgs, VideoArgs, codec_choice};
 use super::console::Console;
 use super::text::{counted, safe};
+use crate::dataset::export::{LastObservations, StepReader};
 use crate::error::ensure;
 use crate::formats::atomic;
-use crate::{Codec, ExportFormat, Location, Result};
+use crate::{Buffer, Codec, ExportFormat, Location, Result, SaveOptions};
 
 #[derive(Args)]
 #[command(mut_arg("file", |it| it.value_name("SOURCE").index(1)))]
@@ -46,6 +48,22 @@ fn target_format(name: &str) -> Result<Target> {
     if name == "snapshot" { Ok(Target::Snapshot) } else { name.parse().map(Target::Export) }
 }
 
+/// An export to LeRobot only warns that it has no place for them.
+fn keep_last_observations(buffer: &Buffer, without: &[String]) -> Result<()> {
+    if buffer.is_empty() || !buffer.schema().has_episodes() {
+        return Ok(());
+    }
+    let without: Vec<_> = without.iter().map(String::as_str).collect();
+    ensure!(
+        StepReader::new(buffer, &without, String::new())?.last_observations()
+            == LastObservations::None,
+        Schema,
+        "LeRobot has no place for the observation after an episode's last action; leave those out \
+         with --without next_obs"
+    );
+    Ok(())
+}
+
 pub(super) fn run(args: &ConvertArgs, console: &Console) -> Result<()> {
     let ConvertArgs { input, target, without, video, .. } = args;
     let is_npz = target.extension().is_some_and(|it| it == "npz");
@@ -71,9 +89,15 @@ pub(super) fn run(args: &ConvertArgs, console: &Console) -> Result<()> {
     let mut options = input.options();
     (options.codecs, options.needs_all) = (args.compression.clone(), !args.partial);
     let buffer = options.load(&input.file, Location::Temporary)?;
-    match export {
-        Some(format) => buffer.export_without(target, format, without)?,
-        None => buffer.save(target)?,
+    if matches!(export, Some(ExportFormat::LeRobot { .. })) {
+        keep_last_observations(&buffer, without)?;
+    }
+    match (export, buffer.metadata::<Box<RawValue>>()?) {
+        (Some(format), _) => buffer.export_without(target, format, without)?,
+        (None, Some(metadata)) => {
+            SaveOptions::new().save_with_metadata(&buffer, target, &metadata)?
+        }
+        (None, None) => buffer.save(target)?,
     }
     let (path, steps) = (target.to_string_lossy(), buffer.len());
     let line = || format!("{}: {}", safe(&path), counted(steps as u64, "step"));

@@ -37,6 +37,7 @@ impl Listing {
     /// How a message names the member at `place`.
     pub fn label(&self, place: &str) -> String {
         match place {
+            "" if self.file.is_dir() => format!("the folder {:?}", self.file),
             "" => format!("{:?}", self.file),
             _ => format!("{place:?} in {:?}", self.file),
         }

@@ -46,8 +46,15 @@ def test_nothing_is_dropped_unasked(source, tmp_path):
         assert done.returncode == 1 and " ".join(asking) in done.stderr and not target.exists()
         assert run("convert", *words, *asking).returncode == 0
         target.unlink()
+    assert "--without next_obs" in run("convert", source, target, "--format", "lerobot").stderr
     assert "source itself" in run("convert", source, source).stderr
     assert "--format" in run("convert", source, target, "--without", "task").stderr
+
+
+def test_a_snapshot_keeps_its_metadata(source, tmp_path):
+    sr.load(source).save(tmp_path / "a.h5", metadata={"update": 7})
+    assert run("convert", tmp_path / "a.h5", tmp_path / "b.h5").returncode == 0
+    assert sr.load(tmp_path / "b.h5").metadata == {"update": 7}
 
 
 def test_inspect_describes_the_values(tmp_path):

@@ -14,7 +14,7 @@ FILES = {
     path.name: path
     for folder in FOLDERS
     for path in sorted(folder.glob("*"))
-    if path.suffix not in (".npz", ".md")
+    if path.suffix not in (".npz", ".md") and not path.name.startswith("lerobot")
 }
 OUR_NAMES = {"act": "action", "rew": "reward", "obs_next": "next_obs"}
 

@@ -69,7 +69,7 @@ def test_a_pickle_as_a_codec_is_not_executed(replay, tmp_path):
     stated = replay / "data/state/.zarray"
     stated.write_text(json.dumps(json.loads(stated.read_text()) | {"compressor": {"id": "pickle"}}))
     (replay / "data/state/0.0").write_bytes(pickle.dumps(Touch()))
-    with pytest.raises(sr.FormatError, match="pickle'|never executed"):
+    with pytest.raises(sr.FormatError, match=r"pickle'|never executed"):
         sr.load(replay)
     assert not (tmp_path / "witness").exists()
 

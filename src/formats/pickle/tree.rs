@@ -33,8 +33,8 @@ pub(crate) fn open(path: &Path) -> Result<Group> {
         Listed::Group(root) => Ok(root),
         _ => bail!(
             Format,
-            "{path:?} is a Python pickle with no dict, object or list of them that holds arrays; \
-             open it with its own library, and load a mapping of its arrays"
+            "{path:?} is not an HDF5 file but a Python pickle, and has no dict or object that holds \
+             arrays; open it with its own library, and load a mapping of its arrays"
         ),
     }
 }
