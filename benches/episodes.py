@@ -61,7 +61,6 @@ def main():
         "read of the reward and both flags": partial(
             buffer.read, fields=["reward", "terminated", "truncated"]
         ),
-        "describe()": buffer.describe,
     }.items():
         print(f"| {name} | {milliseconds(work):.0f} |")
 

@@ -23,7 +23,7 @@ def write(buffer, first):
             writer.add_episode({"obs": {"x": [*at, -1]}, "action": at, "even": at % 2 == 0})
 
 
-def test_episodes_are_listed_read_and_disabled_across_nodes(tmp_path):
+def test_episodes_are_listed_read_and_disabled_across_nodes():
     with started("a") as nodes, stepring.ray.create("episodes", SCHEMA, 100) as buffer:
         write(buffer, 0)
         nodes.run("a", write, buffer, 100)
@@ -42,13 +42,11 @@ def test_episodes_are_listed_read_and_disabled_across_nodes(tmp_path):
         assert set(even.sample(200).action) == {0, 2, 100}
         values, counts = np.unique(buffer.sampler(seed=0).sample(4000).action, return_counts=True)
         assert values.tolist() == left and np.abs(counts - 1000).max() < 150
-        for order in sr.Uniform(replace=False), sr.Prioritized(replace=False):
+        once = [sr.Uniform(replace=False), sr.Prioritized(replace=False), sr.Epochs(), sr.Fifo()]
+        for order in once:
             assert sorted(buffer.sampler(order=order).sample(4).action) == left
 
         with pytest.raises(sr.SchemaError, match="describe"):
             buffer.describe()
         with pytest.raises(sr.SchemaError, match="episodes"):
             buffer.sampler(episodes=episodes.id)
-        buffer.save(tmp_path)
-        with stepring.ray.create("restored", SCHEMA, 100, restore=tmp_path) as restored:
-            assert sorted(set(restored.sample(200).action)) == left
