@@ -18,7 +18,7 @@ from pathlib import Path
 import bare
 import contenders
 from shapes import WIDTHS, Shape
-from timing import Contest
+from timing import Contest, figure
 
 ENVS = [1, 16, 256, 4096]
 WORK = ["step", "32", "256", "4096", "32768"]
@@ -74,7 +74,7 @@ def chart(times: Times, path: Path) -> None:
         f"Against {rival}": [[speedup(cell, rival) for cell in row] for row in cells]
         for rival in RIVALS
     }
-    figure, grid = plt.subplots(2, 2, figsize=(12.5, 10.5), layout="constrained")
+    picture, grid = plt.subplots(2, 2, figsize=(12.5, 10.5), layout="constrained")
     for axes, (title, ratios) in zip(grid.flat, panels.items(), strict=True):
         axes.imshow(np.log2(ratios), cmap="RdBu", vmin=-5, vmax=5, aspect="auto")
         for (row, column), ratio in np.ndenumerate(ratios):
@@ -89,8 +89,8 @@ def chart(times: Times, path: Path) -> None:
         for row in range(len(ENVS), len(rows), len(ENVS)):
             axes.axhline(row - 0.5, color="white", linewidth=3)
         axes.set(title=title, ylabel="row width x envs")
-    figure.suptitle("How many times as fast stepring is. In red cells, below 1, it loses.")
-    figure.savefig(path, dpi=80)
+    picture.suptitle("How many times as fast stepring is. In red cells, below 1, it loses.")
+    picture.savefig(path, dpi=80)
 
 
 def main() -> None:
@@ -126,7 +126,7 @@ def main() -> None:
                 {it: partial(contender, it, folders.get(it), *cell) for it in names}
             )
             times[f"{width} {envs} {work} {kind}"] = found
-            figures = " | ".join(f"{it:.0f}" if it >= 100 else f"{it:.3g}" for it in found.values())
+            figures = " | ".join(map(figure, found.values()))
             print(f"| {width} | {envs} | {work} | {kind} | {figures} |", flush=True)
             if kept:
                 kept.write_text(json.dumps(times, indent=1))

@@ -13,7 +13,7 @@ import numpy as np
 import bare
 import contenders
 from shapes import Shape, check
-from timing import Contest
+from timing import Contest, figure
 from workloads import ALPHA, BETA, WORKLOADS, priorities
 
 EXTENDED, LOADED = 10_000, 1_000_000
@@ -154,8 +154,9 @@ def main() -> None:
             seats = [(None, 0), (first, 0), (None, 1)][: 1 + len(ways)]
             entries = {it: partial(contender, it[0], folder, row, it[1]) for it in seats}
             now, old, *floor = contest.run(entries).values()
-            ending = f"{floor[0]:,.4g} | {now / floor[0]:.2f}" if floor else " | "
-            print(f"| {row} | {now:,.4g} | {old:,.4g} | {old / now:.2f} | {ending} |", flush=True)
+            ending = f"{figure(floor[0])} | {now / floor[0]:.2f}" if floor else " | "
+            times = f"{figure(now)} | {figure(old)} | {old / now:.2f}"
+            print(f"| {row} | {times} | {ending} |", flush=True)
 
 
 if __name__ == "__main__":

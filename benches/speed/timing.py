@@ -54,6 +54,10 @@ def microseconds(work: Work, check: Check = None, seconds: float = 0.4) -> float
     return statistics.median(rounds(work, check, seconds))
 
 
+def figure(microseconds: float) -> str:
+    return f"{microseconds:,.0f}" if microseconds >= 100 else f"{microseconds:.3g}"
+
+
 _entry: list[Any] = []
 
 
