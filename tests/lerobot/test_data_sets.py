@@ -28,7 +28,7 @@ def exported(tmp_path, monkeypatch):
     random, lengths = np.random.default_rng(0), [7, 1, 12]
     obs = {
         "state": sr.Field((3,), "float32"),
-        "touch": sr.Field((2, 4), "int16"),
+        "touch": sr.Field((2, 4), "float32"),
         "images": {
             "top": sr.Field((64, 96, 3), "uint8", compression="jpeg"),
             "wrist": sr.Field((15, 17, 3), "uint8"),

@@ -120,6 +120,13 @@ def test_a_loaded_data_set_keeps_its_rate_and_flags_and_is_numbered_anew(tmp_pat
     assert steps.episode_index.tolist() == [0, 0, 0, 1, 1] and steps.task[-1] == "Push."
 
 
+def test_the_rate_is_kept_where_frames_are_so_large_that_steps_come_singly(tmp_path):
+    buffer = sr.load(write(tmp_path / "first", [1, 2], size=(800, 1024)))
+    buffer.export(tmp_path / "second", "lerobot", video=True)
+    assert info_of(tmp_path / "second")["fps"] == 10
+    assert shown_steps(sr.load(tmp_path / "second").read().obs.images.top) == [0, 1, 2]
+
+
 def test_statistics_are_those_of_all_steps_and_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(_statistics, "_SAMPLE", 8000)
     values = np.random.default_rng(0).normal([1e6, 0], [1, 3], (50_000, 2))

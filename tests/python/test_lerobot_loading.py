@@ -96,7 +96,7 @@ def test_each_frame_is_decoded_once(tmp_path, monkeypatch, how):
 
 
 def test_a_load_takes_little_memory_beyond_the_buffer(tmp_path):
-    write(tmp_path, [400], size=(480, 640))
+    write(tmp_path, [300], size=(480, 640))
     program = f"""
 import resource, av, pyarrow.parquet, stepring as sr
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
@@ -171,6 +171,13 @@ def test_image_files_in_parquet_or_beside_it(tmp_path, suffix, shape, dtype):
 def test_what_no_field_holds_is_named(tmp_path):
     write(tmp_path, [2], columns={"language_events": [[{"role": "user"}], []]})
     with pytest.warns(UserWarning, match='without "language_events"'):
+        assert len(sr.load(tmp_path)) == 2
+
+
+def test_a_column_that_is_no_feature_is_named(tmp_path):
+    features = json.loads((write(tmp_path, [2]) / "meta/info.json").read_text())["features"]
+    change_info(tmp_path, features={key: it for key, it in features.items() if key != "index"})
+    with pytest.warns(UserWarning, match='without "index"'):
         assert len(sr.load(tmp_path)) == 2
 
 

@@ -77,6 +77,8 @@ def _stream(
             block = np.empty((min(at_once, steps - start), *shape), dtype)
             for row, (file, frame) in zip(block, remaining, strict=False):
                 with reading(file):
+                    if frame.is_corrupt:
+                        raise ValueError("a frame is damaged")
                     if (size := (frame.height, frame.width)) != shape[:2]:
                         raise ValueError(f"it has a frame of {size}, and the first is {shape[:2]}")
                     image = converter.reformat(frame, format=pixels).to_ndarray().reshape(shape)

@@ -61,9 +61,8 @@ def _spans(folder: Folder, step: int) -> Iterator[tuple[Path, int, int]]:
 def column(folder: Folder, name: str) -> Stream | str:
     """A feature of numbers or text, or the reason why it cannot be a field."""
     feature, file = folder.features[name], folder.episodes[0].file
-    with reading(file), open_parquet(file) as parquet:
-        if name not in parquet.schema_arrow.names:
-            return "the Parquet files lack it"
+    if name not in folder.columns:
+        return "the Parquet files lack it"
     rows = cells(folder, name, 0, 1)
     _, values = next(rows)
     rows.close()

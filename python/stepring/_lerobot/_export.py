@@ -23,6 +23,9 @@ _VIDEOS = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 #: Sizes after which the next episode begins a new file, and the files in a folder, as in lerobot.
 _DATA_MB, _VIDEO_MB, _CHUNK = 100, 200, 1000
 _ROW_GROUP_BYTES = 8 << 20
+_USUAL_FPS = 30
+#: So many calls' steps may wait for one that tells the rate.
+_MOST_WAITING = 8
 #: What has pandas take the texts for the index of the frame of tasks, as lerobot expects.
 _TASKS_FRAME = {
     "index_columns": ["task"],
@@ -71,6 +74,7 @@ class Export:
         self._folder, self._fps = folder, fps
         self._features, self._is_numbered = features_of(schema, video)
         self._tasks: dict[str, int] = {}
+        self._waiting: list[tuple[Batch, list[int]]] = []
         self._steps = self._episodes = 0
         self._totals = self._statistics()
         #: The open file of "data" and of each "videos/NAME", and how many each has finished.
@@ -81,15 +85,13 @@ class Export:
 
     def append(self, steps: Batch, ends: list[int]) -> None:
         """`ends` has the row after each step that is the last of its episode."""
+        self._waiting.append((steps, ends))
         self._fps = self._fps or self._rate_of(steps)
-        start = 0
-        for stop in sorted({*ends, len(steps)}):
-            self._add(steps, slice(start, stop), self._fps)
-            if stop in ends:
-                self._end_episode(self._fps)
-            start = stop
+        if self._fps or len(self._waiting) > _MOST_WAITING:
+            self._write_waiting()
 
     def finish(self) -> None:
+        self._write_waiting()
         for file in [*self._open.values(), self._listing]:
             file.finish()
         tasks = pa.table({"task_index": list(self._tasks.values()), "task": list(self._tasks)})
@@ -122,13 +124,23 @@ class Export:
             with contextlib.suppress(Exception):
                 file.close()
 
-    def _rate_of(self, steps: Batch) -> int:
-        """The rate of the LeRobot data set that the steps came from, or else 30."""
-        if self._is_numbered:
-            for frame, time in zip(steps["frame_index"], steps["timestamp"], strict=True):
-                if frame > 0 and time > 0:
-                    return max(1, round(float(frame / time)))
-        return 30
+    def _rate_of(self, steps: Batch) -> int | None:
+        """The rate of the LeRobot data set that the steps came from. A first step does not tell."""
+        if not self._is_numbered:
+            return _USUAL_FPS
+        places = zip(steps["frame_index"], steps["timestamp"], strict=True)
+        rates = (float(frame / time) for frame, time in places if frame > 0 and time > 0)
+        return next((round(rate) for rate in rates if 1 <= rate <= 5000), None)
+
+    def _write_waiting(self) -> None:
+        fps = self._fps = self._fps or _USUAL_FPS
+        while self._waiting:
+            (steps, ends), start = self._waiting.pop(0), 0
+            for stop in sorted({*ends, len(steps)}):
+                self._add(steps, slice(start, stop), fps)
+                if stop in ends:
+                    self._end_episode(fps)
+                start = stop
 
     def _statistics(self) -> dict[str, Statistics]:
         numeric = (it for it in self._features if it.dtype != "string")
@@ -148,7 +160,8 @@ class Export:
 
     def _add(self, steps: Batch, rows: slice, fps: int) -> None:
         count = rows.stop - rows.start
-        given = steps["task"][rows].tolist() if "task" in steps else [""] * count
+        has_task = "task" in steps and not isinstance(steps["task"], Batch)
+        given = steps["task"][rows].tolist() if has_task else [""] * count
         tasks = [it.decode(errors="replace") if isinstance(it, bytes) else it for it in given]
         self._own_tasks |= dict.fromkeys(tasks)
         index = np.arange(self._steps, self._steps + count)
@@ -168,10 +181,11 @@ class Export:
             if feature.dtype == "video":
                 self._add_frames(feature, values, fps)
             else:
-                columns[feature.name] = feature.cells(values)
+                columns[feature] = feature.cells(values)
         if "data" not in self._open:
             self._open["data"] = _Parquet(self._made(_DATA.format(**self._place("data"))))
-        self._open["data"].add(pa.table(columns))
+        schema = pa.schema(feature.field(cells) for feature, cells in columns.items())
+        self._open["data"].add(pa.table(list(columns.values()), schema=schema))
         self._steps += count
 
     def _add_frames(self, feature: Feature, images: Array, fps: int) -> None:

@@ -56,6 +56,15 @@ class Feature:
             cells = pa.FixedSizeListArray.from_arrays(cells, self.shape[0])
         return cells
 
+    def field(self, cells: pa.Array) -> pa.Field:
+        """Its column's type. lerobot's tools need a matrix to be marked as `datasets` marks it."""
+        marks = None
+        if len(self.shape) > 1 and self.dtype != "image":
+            kind = f"datasets.features.features.Array{len(self.shape)}DExtensionType"
+            layout = json.dumps([self.shape, self.dtype])
+            marks = {"ARROW:extension:name": kind, "ARROW:extension:metadata": layout}
+        return pa.field(self.name, cells.type, metadata=marks)
+
     def description(self, fps: int) -> dict[str, Any]:
         """Its entry in info.json."""
         entry: dict[str, Any] = {"dtype": self.dtype, "shape": self.shape or (1,), "names": None}

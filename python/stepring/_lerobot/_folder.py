@@ -87,6 +87,10 @@ class Folder:
         if not self.episodes:
             raise FormatError(f"{quoted(path)} has no episodes; record one, and call finalize()")
         self._find_rows(is_old)
+        with reading(file := self.episodes[0].file), open_parquet(file) as parquet:
+            self.columns: list[str] = parquet.schema_arrow.names
+        unlisted = (name for name in self.columns if name not in self.features)
+        self.left_out += [f"{quoted(name)} (the metadata lacks it)" for name in unlisted]
         #: The step at which each episode starts, and then the number of steps.
         self.starts = np.cumsum([0, *(episode.length for episode in self.episodes)])
 

@@ -41,8 +41,9 @@ class Statistics:
         self._count += len(rows)
         self._least = np.minimum(self._least, rows.min(0))
         self._most = np.maximum(self._most, rows.max(0))
-        self._sample.append(rows[self._random.random(len(rows)) < self._chance])
-        self._kept += len(self._sample[-1])
+        if len(chosen := rows[self._random.random(len(rows)) < self._chance]):
+            self._sample.append(chosen)
+            self._kept += len(chosen)
         if self._kept > max(64, _SAMPLE // rows.shape[1]):
             kept = self._random.permutation(np.concatenate(self._sample))[: self._kept // 2]
             self._sample, self._kept, self._chance = [kept], len(kept), self._chance / 2
