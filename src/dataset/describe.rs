@@ -95,28 +95,35 @@ impl<'s> FieldTotals<'s> {
 
     /// Adds values of the field's shape, which lie end to end.
     fn add(&mut self, bytes: &[u8]) {
-        // Constant types let the compiler make a tight loop of the usual cases.
+        // The usual types get a tight loop each.
         match self.leaf.field.dtype {
-            DType::U8 => self.add_as(DType::U8, bytes),
-            DType::F32 => self.add_as(DType::F32, bytes),
-            dtype => self.add_as(dtype, bytes),
+            DType::U8 => self.add_each(bytes, |[byte]| byte.into()),
+            DType::F32 => self.add_each(bytes, |bytes| f32::from_ne_bytes(bytes).into()),
+            DType::F64 => self.add_each(bytes, f64::from_ne_bytes),
+            dtype => {
+                let read = |bytes: &[u8]| Number::read(dtype, bytes).as_f64();
+                match dtype.size() {
+                    1 => self.add_each::<1>(bytes, |bytes| read(&bytes)),
+                    2 => self.add_each::<2>(bytes, |bytes| read(&bytes)),
+                    4 => self.add_each::<4>(bytes, |bytes| read(&bytes)),
+                    _ => self.add_each::<8>(bytes, |bytes| read(&bytes)),
+                }
+            }
         }
     }
 
-    #[inline(always)]
-    fn add_as(&mut self, dtype: DType, bytes: &[u8]) {
-        let (size, mut values) = (dtype.size(), Vec::new());
-        let width = (self.elements.len() * size).max(1);
-        let rows = bytes.len() / width;
+    fn add_each<const SIZE: usize>(&mut self, bytes: &[u8], read: impl Fn([u8; SIZE]) -> f64) {
+        let (values, width) = (bytes.as_chunks().0, self.elements.len().max(1));
+        let mut finite = vec![0.0; values.len() / width];
         for (at, moments) in self.elements.iter_mut().enumerate() {
-            let read = |row| Number::read(dtype, &bytes[row * width + at * size..][..size]);
-            values.clear();
-            values.extend((0..rows).map(|row| read(row).as_f64()));
-            if dtype.is_float() {
-                values.retain(|value| value.is_finite());
-                self.nonfinite += (rows - values.len()) as u64;
+            let mut count = 0;
+            for &value in values.iter().skip(at).step_by(width) {
+                let value = read(value);
+                finite[count] = value;
+                count += usize::from(value.is_finite());
             }
-            moments.add(&values);
+            self.nonfinite += (finite.len() - count) as u64;
+            moments.add(&finite[..count]);
         }
     }
 

@@ -11,6 +11,9 @@ use crate::error::{bail, ensure};
 use crate::segment::{Locks, Token, Wait, kill_point, prefetch, thread_mark};
 use crate::{Error, Result, host};
 
+/// A pin that lasts longer than this is taken for a lease.
+const LONGEST_DRAW: Duration = Duration::from_millis(100);
+
 /// The private state of a lane's one writer.
 pub(crate) struct Appender {
     pub lane: usize,
@@ -39,7 +42,7 @@ impl Appender {
         lane.forget_finished_after(end);
         lane.head.writer_pid.store(std::process::id().into(), Relaxed);
         lane.head.wanted_cursor.store(0, Relaxed);
-        lane.head.thread.store(0, Relaxed);
+        lane.head.thread.store(thread_mark(), Relaxed);
         let mut appender = Self {
             lane: lane.index,
             committed: end,
@@ -259,9 +262,15 @@ impl Appender {
             |slot, pin| self.wait_for_reader(lanes, locks, slot, pin, wait),
         )?;
         if row <= free_below {
-            self.stalled_since = None;
+            self.end_stall(lane);
         }
         Ok(free_below)
+    }
+
+    fn end_stall(&mut self, lane: Lane<'_>) {
+        if self.stalled_since.take().is_some() {
+            _ = lane.head.wanted_cursor.compare_exchange(u64::MAX, 0, Relaxed, Relaxed);
+        }
     }
 
     #[cold]
@@ -287,7 +296,7 @@ impl Appender {
             || lanes.pinning_slots().map(|slot| (slot, lanes.pin_words(slot))),
             |slot, pin| self.wait_for_reader(lanes, locks, slot, pin, wait),
         )?;
-        self.stalled_since = None;
+        self.end_stall(lane);
         // Stopping at the end of the first lap brings us back here to look at the other lanes.
         self.limit = if end <= ring.capacity { ring.capacity } else { free_below };
         if end > ring.capacity && !self.is_loading && lanes.queue().is_none() {
@@ -319,6 +328,10 @@ impl Appender {
             return Ok(());
         }
         let lane = self.lane;
+        // The holder of a lease may itself be waiting for a whole batch, which must then be short.
+        if patience.is_zero() && stalled >= LONGEST_DRAW && lanes.queue().is_some() {
+            lanes.lane(lane).head.wanted_cursor.store(u64::MAX, Relaxed);
+        }
         if patience.is_zero() && reader.thread.load(Relaxed) == thread_mark() {
             bail!(
                 Timeout,

@@ -17,6 +17,12 @@ impl Lanes {
         self.control().disablings.load(Relaxed)
     }
 
+    /// Rises when a committed step changes so that a batch which was drawn ahead may be wrong.
+    #[inline]
+    pub fn late_changes(&self) -> u64 {
+        self.disablings().wrapping_add(self.control().endings.load(Relaxed))
+    }
+
     /// Makes samplers look for disabled steps. It comes before the first such step, on the disk too.
     pub fn expect_disabled(&self) -> Result<()> {
         let word = &self.control().disablings;
@@ -39,6 +45,7 @@ impl Lanes {
 
     /// Disables or enables the steps that are still held, and says how many those were.
     pub fn set_disabled(&self, ids: &[i64], is_disabled: bool) -> Result<usize> {
+        self.segment.ensure_owner()?;
         let mut changes = memory::with_capacity(ids.len())?;
         self.find_held(ids, |_, _, row, held| changes.push((held.slot(row), is_disabled, row)));
         if is_disabled && !changes.is_empty() {

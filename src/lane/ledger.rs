@@ -44,6 +44,7 @@ impl<'a> Lane<'a> {
         kill_point("end.unflagged");
         self.lanes.flags[self.slot(episode.end - 1) as usize].fetch_or(flag.bits(), Relaxed);
         kill_point("end.flagged");
+        self.lanes.control().endings.fetch_add(1, Relaxed);
         self.record_finished(episode);
         if self.lanes.segment.is_durable() {
             // The row may have been flushed already, and closing must flush it again.

@@ -300,7 +300,14 @@ impl MixDraw<'_> {
             self.samplers[source].release_writers();
             all_of[source] = Some(fewer.min(cause.available as usize));
             let Some((rest, owed)) = self.shares.split_rest(n, &all_of) else {
-                let found = all_of.iter().flatten().sum::<usize>() as u64;
+                let short: Vec<_> = all_of.iter().map(|it| it.unwrap_or(0)).collect();
+                for (at, &share) in short.iter().enumerate() {
+                    // A queue's writers may be waiting for these very items to be taken.
+                    if share > 0 && self.samplers[at].stalls_all_writers()? {
+                        return self.draw_shares(&short, self.shares.owed.clone());
+                    }
+                }
+                let found = short.iter().sum::<usize>() as u64;
                 return Err(Error::shortage(n, found, move || {
                     format!(
                         "the samplers of the mix have {found} items together for a batch of {n}; \

@@ -11,7 +11,7 @@ use crate::error::ensure;
 use crate::{Batch, Result, Sampler};
 
 /// A loop's right to draw ahead. It lapses when it is dropped, when anyone else draws, and when
-/// a step is disabled or enabled.
+/// a step is disabled, enabled or given an end flag.
 #[derive(Default)]
 pub(crate) struct Ticket(Arc<()>);
 
@@ -37,7 +37,7 @@ pub(crate) trait Prefetchable: Send {
 impl Sampler {
     fn honours(&self, ticket: &Ticket) -> bool {
         self.ticket.as_ref().is_some_and(|own| own.as_ptr() == Arc::as_ptr(&ticket.0))
-            && self.disablings == self.pool.lanes.disablings()
+            && self.late_changes == self.pool.lanes.late_changes()
     }
 }
 
@@ -61,7 +61,7 @@ impl Prefetchable for Sampler {
     fn admit(&mut self, ticket: &Ticket) {
         self.rewind();
         self.ticket = Some(Arc::downgrade(&ticket.0));
-        self.disablings = self.pool.lanes.disablings();
+        self.late_changes = self.pool.lanes.late_changes();
     }
 
     fn draw_ahead(&mut self, ticket: &Ticket, n: usize, pass: Option<u64>) -> Drawn {

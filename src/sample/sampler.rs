@@ -38,9 +38,9 @@ pub struct Sampler {
     pub(super) undelivered: VecDeque<UndeliveredBatch>,
     /// The ticket of the loop that may draw ahead, if there is one.
     pub(super) ticket: Option<Weak<()>>,
-    /// The buffer's `disablings` when that ticket was given.
+    /// The buffer's `late_changes` when that ticket was given.
     #[cfg_attr(not(feature = "python"), allow(dead_code, reason = "only Python prefetches"))]
-    pub(super) disablings: u64,
+    pub(super) late_changes: u64,
     /// No draw can have more items than this, even from a full buffer.
     pub(super) most_items: u64,
     pub(super) plan: Plan,
@@ -88,7 +88,7 @@ impl SamplerOptions {
             most_items: pool.most_items().saturating_mul(repeats),
             undelivered: VecDeque::new(),
             ticket: None,
-            disablings: 0,
+            late_changes: 0,
             pool,
             chooser,
             relabeller,

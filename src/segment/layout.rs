@@ -177,7 +177,9 @@ pub(crate) struct Control {
     pub logging: [AtomicU64; READERS / 64],
     /// 0 until a step is first disabled. It then rises with every call that disables or enables.
     pub disablings: AtomicU64,
-    _pad_logging: [AtomicU64; 13],
+    /// Rises whenever an episode is ended after its last step was committed.
+    pub endings: AtomicU64,
+    _pad_logging: [AtomicU64; 12],
     /// The bits of the samples owed under the rate limit, an `f64`.
     pub rate_balance: AtomicU64,
     _pad_balance: [AtomicU64; 15],
@@ -287,7 +289,8 @@ mod tests {
             lane_heap_bytes fixed_bytes max_bytes checksum);
         documented!("Control", Control: max_priority rate_ratio rate_tolerance rate_thread boot
             updates_flushed wrapped trailer created_at kept update_period synced_period ended
-            pinning logging disablings rate_balance drawn queue_position data_bell room_bell);
+            pinning logging disablings endings rate_balance drawn queue_position data_bell
+            room_bell);
         documented!("Head", Head: committed floor cut_at cleared_steps reclaimed flushed heap_bytes
             wanted_cursor taken writer_pid earlier_steps earlier_episodes owner thread);
         documented!("Ledger entry", LedgerEntry: end number length total_reward);

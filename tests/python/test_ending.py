@@ -132,6 +132,15 @@ def test_a_racing_draw_has_a_discount_that_fits_its_flag():
         assert np.array_equal(batch.terminated, batch.discount == 0)
 
 
+def test_batches_that_were_drawn_ahead_show_it():
+    buffer, writer = filled("0 1")
+    batches = buffer.sampler().batches(1, prefetch=4)
+    for _ in range(20):
+        assert not next(batches).terminated.any()
+    writer.end(terminated=True)
+    assert all(next(batches).terminated.all() for _ in range(8))
+
+
 def test_a_rate_limit_can_hold_back_only_the_learner():
     buffer, writer = filled("0 1", capacity=1000)
     limit = sr.RateLimit(2, 10, writers_wait=False)

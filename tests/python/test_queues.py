@@ -186,18 +186,44 @@ def test_a_batch_is_short_only_if_every_live_writer_waits():
         sampler.sample(2)
 
 
-def test_a_thread_that_waits_in_one_writer_cannot_use_its_other():
+@pytest.mark.parametrize("rare_rows", [0, 1])
+def test_a_thread_that_waits_in_one_writer_cannot_use_its_other(rare_rows):
     queue = sr.create(None, ROWS, 8, 2, queue=True)
 
     def produce():
         rare, busy = queue.writer(timeout=60), queue.writer(timeout=60)
-        for writer, x in zip([rare] + 5 * [busy], range(6), strict=True):
+        for x, writer in enumerate(rare_rows * [rare] + 5 * [busy]):
             writer.add({"x": x})
 
     with ThreadPoolExecutor() as pool:
         produced = pool.submit(produce)
-        assert len(queue.sampler(order=sr.Fifo()).sample(8, timeout=60)) == 5
+        assert len(queue.sampler(order=sr.Fifo()).sample(8, timeout=60)) == 4 + rare_rows
         produced.result()
+
+
+def test_a_mix_that_fills_up_is_short_while_the_queues_writers_wait():
+    (queue, writer), ring = filled(8), sr.create(None, ROWS, 8)
+    with pytest.raises(sr.Timeout):
+        writer.add({"x": 8})
+    mix = sr.mix([queue.sampler(order=sr.Fifo()), ring.sampler()], [1, 1], fill_up=True)
+    assert sorted(mix.sample(16).x) == list(range(8))
+
+
+def test_a_writer_that_waits_for_a_lease_makes_the_next_batch_short():
+    queue = sr.create(None, ROWS, 1024, queue=True)
+    sampler = queue.sampler(order=sr.Fifo())
+
+    def produce():
+        with queue.writer(timeout=60) as writer:
+            for x in range(1200):
+                writer.add({"x": x})
+
+    with ThreadPoolExecutor() as pool:
+        produced = pool.submit(produce)
+        with sampler.lease(800, timeout=60):
+            short = sampler.sample(800, timeout=60).x.tolist()
+        produced.result()
+    assert short + take(queue) == list(range(800, 1200))
 
 
 def test_a_mix_takes_from_a_queue_only_when_it_succeeds():

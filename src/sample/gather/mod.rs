@@ -70,7 +70,7 @@ pub(super) fn gather(
                     put(
                         out,
                         discounts.map(|(&end, &reach)| {
-                            f32::from(end == 0) * powers[reach as usize] as f32
+                            f32::from(end == 0 && reach > 0) * powers[reach as usize] as f32
                         }),
                     );
                     continue;
