@@ -7,6 +7,14 @@ use super::SharedColumn;
 use super::column::prefetch_range;
 use super::copy::{Baseline, Mover, with_copy};
 
+/// A row of the array with its slot, and a slot that will be written soon after.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Move {
+    pub row: usize,
+    pub slot: u32,
+    pub later_slot: u32,
+}
+
 /// An array and the column that its rows go to, with all that a copy needs in one place.
 pub(crate) struct Feed<'a> {
     /// The value of row 0.
@@ -53,12 +61,17 @@ impl<'a> Feed<'a> {
         }
     }
 
-    #[inline(always)]
-    pub fn put(&self, row: usize, slot: u32) {
-        assert!(row < self.rows && (slot as usize) < self.slots);
-        let (source, target) = (self.source_of(row), self.target_of(slot as usize));
-        // SAFETY: both values exist, and the source is private memory apart from the column.
-        with_copy!(Baseline, self.width, |copy| unsafe { copy(source, target, self.width) });
+    /// Stores rows in slots that lie far apart.
+    #[inline(never)]
+    pub fn put_each(&self, moves: &[Move]) {
+        with_copy!(Baseline, self.width, |copy| {
+            for &Move { row, slot, later_slot } in moves {
+                self.prefetch(later_slot);
+                assert!(row < self.rows && (slot as usize) < self.slots);
+                // SAFETY: both values exist, and the source is private memory apart from the column.
+                unsafe { copy(self.source_of(row), self.target_of(slot as usize), self.width) }
+            }
+        });
     }
 
     /// Stores these rows in the slots from `first_slot` on.
@@ -67,12 +80,12 @@ impl<'a> Feed<'a> {
         assert!(rows.end <= self.rows && first_slot + rows.len() <= self.slots);
         if self.source_stride == width && self.target_stride == width {
             let (source, target) = (self.source_of(rows.start), self.target_of(first_slot));
-            // SAFETY: as in `put`, for values that lie end to end on both sides.
+            // SAFETY: as in `put_each`, for values that lie end to end on both sides.
             return unsafe { Baseline::long(source, target, rows.len() * width) };
         }
         with_copy!(Baseline, width, |copy| {
             for (row, slot) in rows.zip(first_slot..) {
-                // SAFETY: as in `put`.
+                // SAFETY: as in `put_each`.
                 unsafe { copy(self.source_of(row), self.target_of(slot), width) }
             }
         });

@@ -35,7 +35,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 pub(crate) use bell::Bell;
 pub(crate) use column::SharedColumn;
 pub(crate) use copy::prefetch;
-pub(crate) use feed::Feed;
+pub(crate) use feed::{Feed, Move};
 pub(crate) use heap::SharedBytes;
 pub(crate) use kill_point::kill_point;
 pub(crate) use layout::Blueprint;

@@ -50,7 +50,7 @@ pub(crate) struct CallValues<'p, 'a> {
     pub(super) rows: RowCount,
     pub(super) given: SmallVec<[Option<GivenValue<'a>>; 8]>,
     /// No priority, one for all rows, or one for each row.
-    priorities: SmallVec<[f32; 2]>,
+    pub(super) priorities: SmallVec<[f32; 2]>,
     has_priorities: bool,
     /// Whether JPEG fields get their frames as a snapshot stores them.
     pub has_stored_jpegs: bool,
@@ -62,8 +62,10 @@ pub(crate) struct CallValues<'p, 'a> {
 impl<'p, 'a> CallValues<'p, 'a> {
     #[inline]
     pub fn new(fields: &'p InputFields, rows: RowCount) -> Self {
-        let mut given = SmallVec::new();
-        given.resize_with(fields.all.len(), || None);
+        let given = match fields.all.len() {
+            count @ ..=8 => SmallVec::from_buf_and_len([const { None }; 8], count),
+            count => (0..count).map(|_| None).collect(),
+        };
         Self {
             fields,
             rows,
@@ -124,6 +126,13 @@ impl<'p, 'a> CallValues<'p, 'a> {
             return self.set_unpacked(at, Value::array(dtype, shape.into(), bytes));
         }
         let stride = if is_plain { *width } else { self.frames(at, shape)? * width };
+        // Built in its place. Moving a value that was just stored word by word stalls the processor.
+        if let (&Bytes::Borrowed(bytes), place @ None) = (&bytes, &mut self.given[at])
+            && dtype == field.dtype
+        {
+            *place = Some(GivenValue::Rows { bytes: Bytes::Borrowed(bytes), stride });
+            return Ok(());
+        }
         let bytes =
             if dtype == field.dtype { bytes } else { bytes.converted(dtype, field.dtype, key)? };
         self.keep(at, GivenValue::Rows { bytes, stride })
@@ -388,14 +397,15 @@ impl<'p, 'a> CallValues<'p, 'a> {
 
     #[inline(always)]
     pub(super) fn flags(&self, row: usize) -> Flags {
-        let flag = |at: usize| {
-            let value = self.given.get(self.fields.terminated + at)?.as_ref()?;
-            Some(value.row(row)[0] != 0)
-        };
         Flags::STEP
-            | Flags::TERMINATED.when(flag(0) == Some(true))
-            | Flags::TRUNCATED.when(flag(1) == Some(true))
-            | Flags::NO_NEXT.when(flag(2) == Some(false))
+            | Flags::TERMINATED.when(self.flag(0, row) == Some(true))
+            | Flags::TRUNCATED.when(self.flag(1, row) == Some(true))
+            | Flags::NO_NEXT.when(self.flag(2, row) == Some(false))
+    }
+
+    #[inline(always)]
+    fn flag(&self, at: usize, row: usize) -> Option<bool> {
+        Some(self.given.get(self.fields.terminated + at)?.as_ref()?.row(row)[0] != 0)
     }
 
     #[inline(always)]

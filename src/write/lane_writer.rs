@@ -190,6 +190,7 @@ impl LaneWriter {
         let lanes = &*values.lanes;
         let flags = flags | Flags::FIRST.when(self.place.step == 0);
         let (row, slot) = self.appender.advance(lanes);
+        let mut reward = 0.0;
         for (position, leaf) in lanes.schema.leaves().iter().enumerate() {
             let value = match leaf.role {
                 Role::Obs if flags.intersects(Flags::NO_NEXT) => &[],
@@ -199,9 +200,10 @@ impl LaneWriter {
             let source = if leaf.role == Role::Obs { next_obs_call } else { call };
             self.put(values, position, slot, value, source);
             if leaf.role == Role::Reward {
-                self.total_reward += reward_sum(leaf, value);
+                reward += reward_sum(leaf, value);
             }
         }
+        self.total_reward += reward;
         let priority = call.priority(at).inspect(|&given| lanes.raise_default_priority(given));
         self.place.count += 1;
         let priority = priority.unwrap_or_else(|| lanes.default_priority());
@@ -234,15 +236,10 @@ impl LaneWriter {
     /// Makes a step that ends nothing of the next reserved row, whose values are in place, and
     /// gives its id. The caller commits it.
     #[inline(always)]
-    pub fn plain_step(
-        &mut self,
-        lanes: &Lanes,
-        rewards: impl Iterator<Item = f64>,
-        priority: f32,
-    ) -> i64 {
+    pub fn plain_step(&mut self, lanes: &Lanes, reward: f64, priority: f32) -> i64 {
         let flags = Flags::STEP | Flags::FIRST.when(self.place.step == 0);
         let (row, slot) = self.appender.advance(lanes);
-        self.total_reward = rewards.fold(self.total_reward, |total, reward| total + reward);
+        self.total_reward += reward;
         self.place.count += 1;
         lanes.describe(slot, row, flags, self.place, priority);
         self.place.step += 1;

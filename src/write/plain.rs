@@ -10,9 +10,10 @@ use smallvec::SmallVec;
 
 use super::check::CallValues;
 use super::lane_writer::{EpisodeState, LaneWriter, reward_sum};
+use crate::DType;
 use crate::lane::Lanes;
 use crate::schema::{Leaf, Role};
-use crate::segment::Feed;
+use crate::segment::{Feed, Move};
 use crate::values::Values;
 
 /// With fewer rows, looking things up once costs more than it saves.
@@ -42,6 +43,9 @@ pub(super) struct PlainSteps<'a, 'v> {
     call: &'a CallValues<'a, 'v>,
     feeds: SmallVec<[Feed<'a>; 4]>,
     rewards: SmallVec<[(&'a Leaf, Rows<'a>); 1]>,
+    /// Empty unless the reward is one `f32`, as it usually is.
+    scalar_rewards: &'a [[u8; 4]],
+    priorities: &'a [f32],
     /// `terminated`, `truncated` and `has_next`. Each is empty if the call has none.
     flags: [&'a [u8]; 3],
     /// Whether some observation comes as whole stacks, whose older frames must be checked.
@@ -58,7 +62,7 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
 
     fn look_up(values: &'a Values, call: &'a CallValues<'a, 'v>) -> Option<Self> {
         let (lanes, flags) = (&*values.lanes, call.fields.terminated);
-        let (mut feeds, mut rewards) = (SmallVec::new(), SmallVec::new());
+        let (mut feeds, mut rewards) = (SmallVec::new(), SmallVec::<[(&Leaf, Rows<'_>); 1]>::new());
         let (mut has_stacks, mut row_bytes) = (false, 1);
         for (at, leaf) in lanes.schema.leaves().iter().enumerate() {
             let rows = call.column(at);
@@ -71,7 +75,22 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
         }
         let flags = [0, 1, 2].map(|at| call.column(flags + at).bytes);
         let longest_run = RUN_BYTES.div_ceil(row_bytes);
-        Some(Self { lanes, call, feeds, rewards, flags, has_stacks, longest_run })
+        let scalar_rewards = match rewards[..] {
+            [(leaf, Rows { bytes, stride: 4 })] if leaf.field.dtype == DType::F32 => bytes,
+            _ => &[],
+        };
+        let (scalar_rewards, priorities) = (scalar_rewards.as_chunks().0, &call.priorities[..]);
+        Some(Self {
+            lanes,
+            call,
+            feeds,
+            rewards,
+            scalar_rewards,
+            priorities,
+            flags,
+            has_stacks,
+            longest_run,
+        })
     }
 
     #[inline(always)]
@@ -127,28 +146,32 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
         ids: &mut [i64],
         write_other: &mut dyn FnMut(&mut LaneWriter, usize) -> i64,
     ) {
-        let (lanes, feeds, default) = (self.lanes, &self.feeds[..], self.lanes.default_priority());
-        // Past the last lane it asks for the first ones' next rows, which the next call will write.
-        let mut ahead = LANES_AHEAD.min(pairs.len() - 1);
-        for &(env, row) in pairs {
-            let later = &writers[pairs[ahead].0].appender;
-            let later_slot = later.next_slot();
-            later.prefetch(lanes);
-            ahead = if ahead + 1 == pairs.len() { 0 } else { ahead + 1 };
-
-            let writer = &mut writers[env];
-            if !self.is_plain(writer, row) {
-                feeds.iter().for_each(|feed| feed.prefetch(later_slot));
-                ids[row] = write_other(writer, row);
-                continue;
+        let (lanes, default) = (self.lanes, self.lanes.default_priority());
+        let (mut moves, mut envs) = ([Move::default(); LANES_AHEAD], [0; LANES_AHEAD]);
+        // Past the last lane it asks for the first ones' slots, beside which the next call writes.
+        let mut ahead = LANES_AHEAD % pairs.len();
+        for block in pairs.chunks(LANES_AHEAD) {
+            let mut count = 0;
+            for &(env, row) in block {
+                let later = &writers[pairs[ahead].0].appender;
+                let later_slot = later.next_slot() + u32::from(pairs.len() <= LANES_AHEAD);
+                later.prefetch(lanes);
+                ahead = if ahead + 1 == pairs.len() { 0 } else { ahead + 1 };
+                let writer = &mut writers[env];
+                if self.is_plain(writer, row) {
+                    moves[count] = Move { row, slot: writer.appender.next_slot(), later_slot };
+                    envs[count] = env;
+                    count += 1;
+                } else {
+                    ids[row] = write_other(writer, row);
+                }
             }
-            let slot = writer.appender.next_slot();
-            for feed in feeds {
-                feed.prefetch(later_slot);
-                feed.put(row, slot);
+            self.feeds.iter().for_each(|feed| feed.put_each(&moves[..count]));
+            for (&Move { row, .. }, &env) in moves[..count].iter().zip(&envs) {
+                let writer = &mut writers[env];
+                ids[row] = self.describe(writer, row, default);
+                writer.appender.commit(lanes);
             }
-            ids[row] = self.describe(writer, row, default);
-            writer.appender.commit(lanes);
         }
     }
 
@@ -210,8 +233,17 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
     /// Makes a step of the lane's next row, whose values are in place, and gives its id.
     #[inline(always)]
     fn describe(&self, writer: &mut LaneWriter, row: usize, default_priority: f32) -> i64 {
-        let rewards = self.rewards.iter().map(|(leaf, it)| reward_sum(leaf, it.at(row..row + 1)));
-        let given = self.call.priority(row).inspect(|&it| self.lanes.raise_default_priority(it));
-        writer.plain_step(self.lanes, rewards, given.unwrap_or(default_priority))
+        let reward = match self.scalar_rewards.get(row) {
+            Some(&reward) => f32::from_ne_bytes(reward).into(),
+            None => self.reward_sum(row),
+        };
+        let given = self.priorities.get(row).or(self.priorities.first());
+        let given = given.copied().inspect(|&it| self.lanes.raise_default_priority(it));
+        writer.plain_step(self.lanes, reward, given.unwrap_or(default_priority))
+    }
+
+    #[inline(never)]
+    fn reward_sum(&self, row: usize) -> f64 {
+        self.rewards.iter().map(|(leaf, rows)| reward_sum(leaf, rows.at(row..row + 1))).sum()
     }
 }
