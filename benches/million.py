@@ -63,7 +63,7 @@ def main():
     check(restored, len(buffer))
     print(
         f"{len(buffer):,} steps of {arguments.game} take {buffer.nbytes / 1e6:,.0f} MB, their "
-        f"snapshot {file_bytes / 1e6:,.0f} MB, and the restored buffer {restored.nbytes / 1e6:,.0f}."
+        f"snapshot {file_bytes / 1e6:,.0f} MB, and its copy {restored.nbytes / 1e6:,.0f}."
     )
 
 

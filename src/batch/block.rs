@@ -53,7 +53,7 @@ impl Block {
             pool.lines -= pool.blocks[at].len();
             Some(pool.blocks.remove(at))
         });
-        let lines = pooled.map_or_else(|| memory::zeros(new).map(Into::into), Ok)?;
+        let lines = pooled.map_or_else(|| memory::zeros_to_fill(new).map(Into::into), Ok)?;
         Ok(Self { lines, len })
     }
 }

@@ -29,19 +29,27 @@ pub(crate) fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| no_memory::<T>(len))
 }
 
-/// Like [`zeros`], for bytes that will all be written at once. Many get huge pages, as NumPy's
+/// Like [`zeros`], for elements that will all be written at once. Many get huge pages, as NumPy's
 /// arrays do, since a fault for each small page takes longer than filling it.
+pub(crate) fn zeros_to_fill<T: Zeroable + Copy>(len: usize) -> Result<Vec<T>> {
+    // The allocator zeroes an over-aligned type by hand, which would come before the advice.
+    let mut vector = if align_of::<T>() <= 16 { zeros(len)? } else { with_capacity(len)? };
+    advise_huge_pages(&mut vector);
+    vector.resize(len, T::zeroed());
+    Ok(vector)
+}
+
 #[allow(unsafe_code)]
-pub(crate) fn zeros_to_fill(len: usize) -> Result<Vec<u8>> {
+fn advise_huge_pages<T>(vector: &mut Vec<T>) {
     const HUGE_PAGE: usize = 2 << 20;
-    let mut bytes = zeros::<u8>(len)?;
-    let skipped = bytes.as_ptr().align_offset(HUGE_PAGE);
-    if let Some(pages) = bytes.get_mut(skipped..).filter(|pages| pages.len() >= HUGE_PAGE) {
-        let (start, len) = (pages.as_mut_ptr().cast(), pages.len() / HUGE_PAGE * HUGE_PAGE);
-        // SAFETY: the range lies in the vector, and the advice changes none of its contents.
-        let _ = unsafe { rustix::mm::madvise(start, len, rustix::mm::Advice::LinuxHugepage) };
+    let (start, bytes) = (vector.as_mut_ptr().cast::<u8>(), vector.capacity() * size_of::<T>());
+    let skipped = start.align_offset(HUGE_PAGE);
+    let len = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        let advice = rustix::mm::Advice::LinuxHugepage;
+        // SAFETY: the range lies in the vector's memory, and the advice changes none of its contents.
+        let _ = unsafe { rustix::mm::madvise(start.add(skipped).cast(), len, advice) };
     }
-    Ok(bytes)
 }
 
 /// Like `Iterator::collect`.

@@ -76,7 +76,7 @@ fn episodes_in_memory_are_imported_and_exported() -> Result<()> {
     dataset::fill::append(dataset::Transfer { source, path, schema }, &buffer)?;
 
     let exported = InMemory::default();
-    d4rl::write(&mut StepReader::new(&buffer, &[], String::new())?, &exported)?;
+    d4rl::write(&mut StepReader::new(&buffer, &[], String::new())?, &exported, "d4rl")?;
     let expected = tree(&[
         ("observations/x", (&[0_i32, 1, 5]).into()),
         ("next_observations/x", (&[1_i32, 2, 6]).into()),

@@ -11,6 +11,7 @@ use super::threads::Deadline;
 use crate::sample::flat_ids;
 use crate::{Error, Result};
 
+type Bools<'py> = Bound<'py, PyArray1<bool>>;
 type Numbers<'py> = Bound<'py, PyArray1<i64>>;
 
 /// Each method is that of the sampler's with the same name.
@@ -53,10 +54,7 @@ impl NamedItems {
         Ok((PyArray1::from_vec(py, firsts), PyArray1::from_vec(py, counts), step))
     }
 
-    fn measure<'py>(
-        &self,
-        ids: &Object<'py>,
-    ) -> PyResult<(Bound<'py, PyArray1<bool>>, Bound<'py, PyArray2<i64>>)> {
+    fn measure<'py>(&self, ids: &Object<'py>) -> PyResult<(Bools<'py>, Bound<'py, PyArray2<i64>>)> {
         let (py, ids) = (ids.py(), read_ids(ids)?);
         let measure = |it: &mut crate::Sampler| Ok((it.measure(&ids)?, it.options.max_total.len()));
         let ((eligible, lengths), keys) = self.locked(py, 0, measure)?;
