@@ -18,6 +18,7 @@ impl Lanes {
     }
 
     /// Rises when a committed step changes so that a batch which was drawn ahead may be wrong.
+    #[cfg(feature = "python")]
     #[inline]
     pub fn late_changes(&self) -> u64 {
         self.disablings().wrapping_add(self.control().endings.load(Relaxed))

@@ -101,7 +101,8 @@ impl Taker {
             let steps = lane.steps_before(&view.held, row);
             // Only a `clear`, or another consumer's swap, lets a writer overwrite these rows.
             if lane.was_intact(cursor.row.max(view.held.start), Copied::now()) {
-                self.next.passed_over += steps.saturating_sub(cursor.steps);
+                self.next.passed_over +=
+                    steps.saturating_sub(cursor.steps.max(lane.cleared_steps()));
                 (cursor.row, cursor.steps, has_moved) = (row, cursor.steps.max(steps), true);
             }
         }

@@ -109,7 +109,7 @@ def pid_of(actor):
 
 
 def test_each_node_has_a_network_of_its_own(nodes):
-    assert len({nodes.run(node, os.readlink, "/proc/self/ns/net") for node in NODES}) == 3
+    assert len({nodes.run(node, lambda: os.readlink("/proc/self/ns/net")) for node in NODES}) == 3
 
 
 def test_each_item_goes_to_one_consumer_in_whole_batches(nodes, queue):
