@@ -22,7 +22,7 @@ macro_rules! named {
 
 pub(crate) use named;
 
-pub const MODELS: [(&str, fn()); 23] = named![
+pub const MODELS: [(&str, fn()); 24] = named![
     a_cut_shows_the_flag_that_ended_its_episode,
     heap_bytes_that_pass_their_check_are_whole,
     the_heap_bytes_of_a_pinned_row_are_left_alone,
@@ -42,6 +42,7 @@ pub const MODELS: [(&str, fn()); 23] = named![
     a_reader_learns_that_its_pins_were_revoked,
     a_revocation_spares_the_next_use,
     a_priority_never_lands_on_a_newer_row,
+    a_new_priority_and_a_disabling_both_last,
     a_follower_misses_no_priority,
     a_follower_knows_when_it_was_lapped,
     a_mutable_value_is_of_one_version,
@@ -437,6 +438,18 @@ fn a_priority_never_lands_on_a_newer_row() {
         },
     );
     assert_eq!(PriorityCell(&cell).get(), 2.0);
+}
+
+fn a_new_priority_and_a_disabling_both_last() {
+    let cell = AtomicU64::default();
+    PriorityCell(&cell).init(0, 1.0);
+    let cell = race(
+        cell,
+        |cell| _ = PriorityCell(cell).update(0, 5.0),
+        |cell| _ = PriorityCell(cell).set_disabled(0, true),
+    );
+    let cell = PriorityCell(&cell);
+    assert_eq!((cell.get(), cell.is_disabled(0), cell.is_enabled(0)), (5.0, true, false));
 }
 
 /// A log of four entries, of which a follower may be three behind, and the cells that it is about.
