@@ -158,7 +158,7 @@ impl Epochs {
     }
 }
 
-/// The options of a [`Sampler`], from [`Buffer::sampler`](crate::Buffer::sampler).
+/// The options of a [`Sampler`](crate::Sampler), from [`Buffer::sampler`](crate::Buffer::sampler).
 #[derive(Clone)]
 pub struct SamplerOptions {
     pub(super) source: Arc<Values>,
@@ -227,7 +227,8 @@ impl SamplerOptions {
     }
 
     /// Leaves out the items that have a step whose integer field `key` is more than `lag` behind
-    /// the [policy version](Sampler::set_policy_version). [`Sampler::passed_over`] counts them.
+    /// the [policy version](crate::Sampler::set_policy_version).
+    /// [`passed_over`](crate::Sampler::passed_over) counts them.
     #[must_use]
     pub fn max_staleness(self, key: &str, lag: u64) -> Self {
         Self { max_staleness: Some((key.into(), lag)), ..self }

@@ -21,7 +21,7 @@ use crate::{Order, Result, SamplerOptions, Value};
 
 /// Draws batches from a buffer, while other threads and processes write to it.
 ///
-/// Every draw takes a timeout. With [`Duration::ZERO`], too little data is
+/// Every draw takes a timeout. With `Duration::ZERO`, too little data is
 /// [`NotEnoughData`](crate::Error::NotEnoughData) at once; otherwise it is waited for, up to
 /// [`Timeout`](crate::Error::Timeout). A draw that fails changes nothing.
 pub struct Sampler {

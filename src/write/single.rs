@@ -8,7 +8,7 @@ use crate::{Record, Result, Value};
 
 /// What one `env.step` gave, with the action that caused it.
 ///
-/// For a [`VectorWriter`], every value has a leading axis of envs.
+/// For a [`VectorWriter`](crate::VectorWriter), every value has a leading axis of envs.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Step<'a> {

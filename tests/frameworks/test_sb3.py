@@ -201,9 +201,10 @@ def test_a_framework_that_is_too_old_names_the_version_needed(monkeypatch):
 
 def test_the_oldest_versions_are_those_of_the_extras():
     project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    extras = dict(re.findall(r'^(\w+) = \["[\w-]+>=([\d.]+)"\]$', project, re.MULTILINE))
-    extras["stable_baselines3"] = extras.pop("sb3")
-    assert extras.items() >= _extras.OLDEST.items()
+    extras = project.partition("optional-dependencies]")[2].partition("\n[")[0]
+    modules = {"DI-engine": "ding", "rerun-sdk": "rerun", "stable-baselines3": "stable_baselines3"}
+    bounds = re.findall(r'"([\w-]+)>=([\d.]+)"', extras)
+    assert {modules.get(name, name): it for name, it in bounds}.items() >= _extras.OLDEST.items()
 
 
 def small_dqn(env=None, **buffer_options):

@@ -48,7 +48,6 @@ class OrderedSampler(Sampler):
     def _next(self, n: int, timeout: float | None, epoch: int | None = None) -> Batch | None:
         """None if the pass `epoch` has ended."""
         wait = _calls.Wait(timeout)
-        batch: Batch | None
         while True:
             try:
                 with self._lock:
@@ -56,7 +55,7 @@ class OrderedSampler(Sampler):
                         return None
                     batch, self._position = self._draws.draw(self._position, n)
                 if batch is not None:
-                    return batch
+                    return cast(Batch, batch)
             except NotEnoughData as shortage:
                 wait.pause(shortage)
 
@@ -152,13 +151,12 @@ class _Prefetch:
         before = self._position
         if _epoch_of(before) != self._epoch:
             return None
-        batch: Batch | None
         try:
             batch, self._position = self._loop.sampler._draws.draw(before, self._loop.n)
         except NotEnoughData:
             return None
         self._moves.append((before, self._position))
-        return batch
+        return cast("Batch | None", batch)
 
     def ask(self) -> None:
         """The thread never waits for data, so it need not know that the loop does."""
