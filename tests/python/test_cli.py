@@ -91,7 +91,7 @@ def test_a_buffer_goes_through_files_and_back(tmp_path):
     assert report("load", path, "copy", "--append")["steps"] == 6
     run("export", "run", tmp_path / "d4rl.hdf5", "--format", "d4rl")
     run("load", tmp_path / "d4rl.hdf5", "small", "--capacity", "2", "--lanes", "1")
-    assert pairs(sr.attach("small").read()) == [(10, 11)]
+    assert pairs(sr.attach("small").read()) == [(1, 2), (10, 11)]
 
 
 def test_gc_spares_a_buffer_that_was_loaded_for_a_run_to_come(tmp_path):
