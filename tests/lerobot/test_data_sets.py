@@ -23,12 +23,13 @@ def as_stored(images):
 
 
 @pytest.fixture
-def exported(tmp_path, monkeypatch):
+def exported(tmp_path, monkeypatch, request):
+    touch = getattr(request, "param", (2, 4))
     monkeypatch.setattr("stepring._lerobot._export._DATA_MB", 0.01)
     random, lengths = np.random.default_rng(0), [7, 1, 12]
     obs = {
         "state": sr.Field((3,), "float32"),
-        "touch": sr.Field((2, 4), "float32"),
+        "touch": sr.Field(touch, "float32"),
         "images": {
             "top": sr.Field((64, 96, 3), "uint8", compression="jpeg"),
             "wrist": sr.Field((15, 17, 3), "uint8"),
@@ -46,7 +47,7 @@ def exported(tmp_path, monkeypatch):
             steps = {
                 "obs": {
                     "state": random.random((length, 3)),
-                    "touch": random.integers(99, size=(length, 2, 4)),
+                    "touch": random.integers(99, size=(length, *touch)),
                     "images": {"top": scenes(length + at)[at:], "wrist": wrist},
                 },
                 "action": random.random((length, 2)),
@@ -89,6 +90,8 @@ def test_lerobot_reads_an_export(exported):
     assert np.allclose(mean, wrist.mean((0, 1, 2))[:, None, None] / 255) and mean.shape == (3, 1, 1)
 
 
+# `datasets` cannot select rows of a matrix feature through pandas, whoever wrote it.
+@pytest.mark.parametrize("exported", [(8,)], indirect=True)
 def test_lerobots_tools_edit_an_export(exported, tmp_path):
     from lerobot.datasets.dataset_tools import delete_episodes
 

@@ -100,7 +100,8 @@ pub(super) fn two_readings(origin: &Group, room: usize) -> Error {
     origin.error(format_args!(
         "has {room} steps in each row, as [episode, time] and [time, env] arrays both do. If a row \
          is an episode, say so with episode_length={room} (--episode-length {room}), or save the \
-         episodes' lengths beside them; if it is a time, swap the first two axes as well"
+         episodes' lengths beside them; if it is a time, swap the first two axes as well. If these \
+         are MATLAB's or Julia's columns of steps, transpose them"
     ))
 }
 
