@@ -228,6 +228,8 @@ def main():
     # Ray starts only now, so that its own processes take no time from the others.
     if not options.without_ray:
         measure_on_ray(pool, seconds)
+    for pipe in pool.pipes:
+        pipe.send(None)
 
 
 if __name__ == "__main__":
