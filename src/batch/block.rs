@@ -2,38 +2,53 @@
 
 use std::ops::{Deref, DerefMut, RangeInclusive};
 
-use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
 use super::memory;
 use crate::Result;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([u8; 64]);
-
+const LINE: usize = 64;
 const POOL_BLOCKS: usize = 64;
-const POOL_LINES: usize = (128 << 20) / size_of::<Line>();
+const POOL_LINES: usize = (128 << 20) / LINE;
+
+/// Whole cache lines, and one more from which to align them. Asked for that alignment, the
+/// allocator would zero fresh pages again by hand.
+#[derive(Default)]
+struct Lines(Box<[u8]>);
+
+impl Lines {
+    fn new(count: usize) -> Result<Self> {
+        memory::zeros_to_fill((count + 1).saturating_mul(LINE)).map(|bytes| Self(bytes.into()))
+    }
+
+    fn len(&self) -> usize {
+        (self.0.len() / LINE).saturating_sub(1)
+    }
+
+    #[inline]
+    fn start(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % LINE
+    }
+}
 
 struct Pool {
     /// Oldest first.
-    blocks: Vec<Box<[Line]>>,
+    blocks: Vec<Lines>,
     lines: usize,
 }
 
 /// Only ever tried, never waited for: a fork may have copied it locked.
 static POOL: Mutex<Pool> = Mutex::new(Pool { blocks: Vec::new(), lines: 0 });
 
-#[derive(Clone)]
 pub(super) struct Block {
-    lines: Box<[Line]>,
+    lines: Lines,
     len: usize,
 }
 
 impl Block {
     /// `len` bytes that may hold an earlier column's contents.
     pub fn recycled(len: usize) -> Result<Self> {
-        let count = len.div_ceil(size_of::<Line>());
+        let count = len.div_ceil(LINE);
         Self::take(len, count..=count, count)
     }
 
@@ -41,7 +56,7 @@ impl Block {
     /// to spare, so that it fits the later ones too.
     pub fn of_about(len: usize) -> Result<Self> {
         const MOST_SPARE_LINES: usize = POOL_LINES / 32;
-        let count = len.div_ceil(size_of::<Line>());
+        let count = len.div_ceil(LINE);
         Self::take(len, count..=2 * count, count + (count / 4).min(MOST_SPARE_LINES))
     }
 
@@ -53,8 +68,16 @@ impl Block {
             pool.lines -= pool.blocks[at].len();
             Some(pool.blocks.remove(at))
         });
-        let lines = pooled.map_or_else(|| memory::zeros_to_fill(new).map(Into::into), Ok)?;
+        let lines = pooled.map_or_else(|| Lines::new(new), Ok)?;
         Ok(Self { lines, len })
+    }
+}
+
+impl Clone for Block {
+    fn clone(&self) -> Self {
+        let mut copy = Self { lines: Lines(vec![0; self.lines.0.len()].into()), len: self.len };
+        copy.copy_from_slice(self);
+        copy
     }
 }
 
@@ -76,12 +99,13 @@ impl Deref for Block {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.lines)[..self.len]
+        &self.lines.0[self.lines.start()..][..self.len]
     }
 }
 
 impl DerefMut for Block {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
+        let start = self.lines.start();
+        &mut self.lines.0[start..][..self.len]
     }
 }

@@ -2,6 +2,7 @@
 
 use bytemuck::Zeroable;
 
+use crate::segment::HUGE_PAGE;
 use crate::{Error, Result};
 
 #[cold]
@@ -29,25 +30,22 @@ pub(crate) fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| no_memory::<T>(len))
 }
 
-/// Like [`zeros`], for elements that will all be written at once. Many get huge pages, as NumPy's
+/// Like [`zeros`], for bytes that will all be written at once. Many get huge pages, as NumPy's
 /// arrays do, since a fault for each small page takes longer than filling it.
-pub(crate) fn zeros_to_fill<T: Zeroable + Copy>(len: usize) -> Result<Vec<T>> {
-    // The allocator zeroes an over-aligned type by hand, which would come before the advice.
-    let mut vector = if align_of::<T>() <= 16 { zeros(len)? } else { with_capacity(len)? };
-    advise_huge_pages(&mut vector);
-    vector.resize(len, T::zeroed());
-    Ok(vector)
+pub(crate) fn zeros_to_fill(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = zeros(len)?;
+    advise_huge_pages(&mut bytes);
+    Ok(bytes)
 }
 
 #[allow(unsafe_code)]
-fn advise_huge_pages<T>(vector: &mut Vec<T>) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let (start, bytes) = (vector.as_mut_ptr().cast::<u8>(), vector.capacity() * size_of::<T>());
+fn advise_huge_pages(memory: &mut [u8]) {
+    let (start, bytes) = (memory.as_mut_ptr(), memory.len());
     let skipped = start.align_offset(HUGE_PAGE);
     let len = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if len > 0 {
         let advice = rustix::mm::Advice::LinuxHugepage;
-        // SAFETY: the range lies in the vector's memory, and the advice changes none of its contents.
+        // SAFETY: the range lies in `memory`, and the advice changes none of its contents.
         let _ = unsafe { rustix::mm::madvise(start.add(skipped).cast(), len, advice) };
     }
 }
@@ -67,4 +65,15 @@ pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
         }
     }
     Ok(vector)
+}
+
+/// Fails unless `count` times `bytes` can be allocated. It comes before code whose short-lived
+/// lists take up to that much, since a `Vec` that cannot grow aborts the process.
+#[inline]
+pub(crate) fn check_memory(count: usize, bytes: usize) -> Result<()> {
+    const UNCHECKED: usize = 1 << 20;
+    match count.saturating_mul(bytes) {
+        0..UNCHECKED => Ok(()),
+        bytes => with_capacity::<u8>(bytes).map(|room| drop(std::hint::black_box(room))),
+    }
 }

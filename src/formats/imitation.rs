@@ -1,5 +1,6 @@
 //! The trajectories of `imitation`. Its npz has them end to end, each with one more observation.
 
+use crate::batch::memory;
 use crate::dataset::import::episodes::{self, EpisodeRules, HAND_MADE};
 use crate::dataset::import::values::{ColumnData, NOT_FOR_EACH_STEP};
 use crate::dataset::import::{Reading, marks};
@@ -23,8 +24,8 @@ pub(super) fn is_its(root: &Group) -> Result<bool> {
 pub(super) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn StepSource>> {
     let (steps, indices) = (root.array("acts")?.rows(), root.array("indices")?);
     let inner = indices.read_all()?;
-    let inner: Vec<_> = Value::from(&inner).floats().collect();
-    let bounds = [&[0.0], &inner[..], &[steps as f64]].concat();
+    let inner = Value::from(&inner);
+    let bounds = memory::collect([0.0].into_iter().chain(inner.floats()).chain([steps as f64]))?;
     if !bounds.is_sorted() || bounds.iter().any(|it| it.fract() != 0.0) {
         return Err(indices.error(format_args!("does not divide the {steps} rows of \"acts\"")));
     }

@@ -6,7 +6,7 @@ use std::slice;
 use crate::Result;
 use crate::dataset::import::assign::assign;
 use crate::dataset::import::lanes::{self, MarkedLane};
-use crate::dataset::import::table::Table;
+use crate::dataset::import::table::{Table, check_step_count};
 use crate::dataset::import::values::ColumnData;
 use crate::dataset::import::{Reading, marks, spelling};
 use crate::dataset::views::{Part, SharedArray, View};
@@ -47,6 +47,8 @@ pub(super) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn StepSource
     // replaced the oldest step's observation.
     let closing = usize::from(!root.has("next_observations")?);
     let (first, steps) = if is_full { (position + closing, size - closing) } else { (0, position) };
+
+    check_step_count(root, steps.saturating_mul(envs))?;
 
     let mut arrays = Vec::<(String, Readable<SharedArray>)>::new();
     let is_among = |list: &str, name: &str| list.split(' ').any(|it| it == top_key(name));

@@ -14,9 +14,18 @@ use crate::{Error, Result, host};
 /// A pin that lasts longer than this is taken for a lease.
 const LONGEST_DRAW: Duration = Duration::from_millis(100);
 
+/// In `wanted_cursor`: the writer waits for a lease to end, and no cursor would let it go on.
+const HELD_BY_LEASE: u64 = u64::MAX;
+
+/// The newest episodes that withheld rows have finished.
+#[derive(Default)]
+struct WithheldEpisodes(VecDeque<Finished>);
+
 /// The private state of a lane's one writer.
 pub(crate) struct Appender {
     pub lane: usize,
+    /// The slot after the lane's last.
+    end_slot: u32,
     committed: u64,
     /// The row that is filled next. Those from `committed` up to it are filled but unseen.
     next: u64,
@@ -28,8 +37,8 @@ pub(crate) struct Appender {
     queue_limit: u64,
     /// Kept across calls, so that a writer with a short timeout revokes pins too.
     stalled_since: Option<Instant>,
-    /// While nothing is published, the newest episodes that the withheld rows have finished.
-    withheld: Option<VecDeque<Finished>>,
+    /// None while rows are published as they are committed.
+    withheld: Option<Box<WithheldEpisodes>>,
     /// A load fills its lanes in turn, so those that are still empty are no reason for a warning.
     pub is_loading: bool,
 }
@@ -45,6 +54,7 @@ impl Appender {
         lane.head.thread.store(thread_mark(), Relaxed);
         let mut appender = Self {
             lane: lane.index,
+            end_slot: lane.slot(0) + lane.ring().slots as u32,
             committed: end,
             next: end,
             next_slot: 0,
@@ -75,16 +85,20 @@ impl Appender {
     }
 
     /// How many of the next rows need no [`Self::reserve`], and have slots side by side.
-    pub fn room_in_one_piece(&self, lanes: &Lanes) -> usize {
-        let end_slot = (self.lane as u64 + 1) * lanes.geometry.ring.slots;
-        self.limit.saturating_sub(self.next).min(end_slot - u64::from(self.next_slot)) as usize
+    pub fn room_in_one_piece(&self) -> usize {
+        self.limit.saturating_sub(self.next).min(u64::from(self.end_slot - self.next_slot)) as usize
     }
 
-    /// Asks for the next row's metadata, and for the counter that will commit it.
+    /// Asks for the counter that will commit the next row.
     #[inline(always)]
-    pub fn prefetch(&self, lanes: &Lanes) {
-        lanes.prefetch_metadata(self.next_slot);
+    pub fn prefetch_counter(&self, lanes: &Lanes) {
         lanes.heads.get(self.lane).inspect(|head| prefetch(&head.committed));
+    }
+
+    /// The row after `rows` more. With `begins`, they take the place of those not yet committed.
+    #[inline]
+    fn end_after(&self, rows: u64, begins: bool) -> u64 {
+        rows + if begins { self.committed } else { self.next }
     }
 
     /// Makes room for `rows` more. With those not yet committed, they must fit the spare rows.
@@ -111,7 +125,7 @@ impl Appender {
         begins: bool,
         wait: &mut Wait,
     ) -> Result<()> {
-        let end = rows + if begins { self.committed } else { self.next };
+        let end = self.end_after(rows, begins);
         let Some(queue) = lanes.queue().filter(|_| end > self.queue_limit) else { return Ok(()) };
         let (lane, oldest) = (lanes.lane(self.lane), end.saturating_sub(lanes.lane_capacity()));
         let wanted = queue.least_cursor_past(lane, oldest, begins || self.next > self.committed);
@@ -147,8 +161,7 @@ impl Appender {
         begins: bool,
         wait: &mut Wait,
     ) -> Result<Option<Range<u64>>> {
-        let (end, ring) =
-            (rows + if begins { self.committed } else { self.next }, lanes.geometry.ring);
+        let (end, ring) = (self.end_after(rows, begins), lanes.geometry.ring);
         let oldest = end.saturating_sub(ring.slots);
         if end <= self.limit || oldest <= self.committed.saturating_sub(ring.capacity) {
             return self.reserve(lanes, locks, end.saturating_sub(self.next), wait);
@@ -158,32 +171,39 @@ impl Appender {
         Ok(Some(self.next.max(ring.slots)..self.limit))
     }
 
-    /// Takes the next reserved row, and gives its number and slot.
-    #[inline]
-    pub fn advance(&mut self, lanes: &Lanes) -> (u64, u32) {
-        debug_assert!(self.next < self.limit);
+    /// Takes the next reserved rows, whose slots lie side by side. Gives the first's number and slot.
+    #[inline(always)]
+    pub fn advance(&mut self, lanes: &Lanes, rows: u32) -> (u64, u32) {
+        debug_assert!(rows as usize <= self.room_in_one_piece());
         let taken = (self.next, self.next_slot);
-        let slots = lanes.geometry.ring.slots as u32;
-        self.next += 1;
-        self.next_slot += 1;
-        if self.next_slot == (self.lane as u32 + 1) * slots {
-            self.next_slot -= slots;
+        self.next += u64::from(rows);
+        self.next_slot += rows;
+        if self.next_slot == self.end_slot {
+            self.next_slot -= lanes.geometry.ring.slots as u32;
         }
         taken
     }
 
     #[inline]
     pub fn commit(&mut self, lanes: &Lanes) {
+        self.commit_silently(lanes);
+        if self.withheld.is_none() {
+            lanes.data_bell().ring();
+        }
+    }
+
+    /// For a caller that commits many lanes, and then rings the data bell once.
+    #[inline(always)]
+    pub fn commit_silently(&mut self, lanes: &Lanes) {
         self.committed = self.next;
         if self.withheld.is_none() {
             lanes.lane(self.lane).counters().commit(self.next);
-            lanes.data_bell().ring();
         }
     }
 
     /// Notes an episode whose last row is about to be committed.
     pub fn finish_episode(&mut self, lanes: &Lanes, episode: Finished) {
-        let Some(withheld) = &mut self.withheld else {
+        let Some(WithheldEpisodes(withheld)) = self.withheld.as_deref_mut() else {
             return lanes.lane(self.lane).record_finished(episode);
         };
         if withheld.len() == lanes.geometry.ledger_entries {
@@ -201,12 +221,16 @@ impl Appender {
             lane.head.earlier_steps.store(census.steps_written, Relaxed);
             lane.head.earlier_episodes.store(census.episodes_begun, Relaxed);
         }
-        self.withheld = Some(VecDeque::new());
+        self.withheld = Some(Box::default());
     }
 
     pub fn publish(&mut self, lanes: &Lanes) {
         let lane = lanes.lane(self.lane);
-        self.withheld.take().into_iter().flatten().for_each(|it| lane.record_finished(it));
+        self.withheld
+            .take()
+            .into_iter()
+            .flat_map(|it| it.0)
+            .for_each(|it| lane.record_finished(it));
         lane.counters().commit(self.committed);
         lanes.data_bell().ring();
     }
@@ -269,7 +293,7 @@ impl Appender {
 
     fn end_stall(&mut self, lane: Lane<'_>) {
         if self.stalled_since.take().is_some() {
-            _ = lane.head.wanted_cursor.compare_exchange(u64::MAX, 0, Relaxed, Relaxed);
+            _ = lane.head.wanted_cursor.compare_exchange(HELD_BY_LEASE, 0, Relaxed, Relaxed);
         }
     }
 
@@ -330,7 +354,7 @@ impl Appender {
         let lane = self.lane;
         // The holder of a lease may itself be waiting for a whole batch, which must then be short.
         if patience.is_zero() && stalled >= LONGEST_DRAW && lanes.queue().is_some() {
-            lanes.lane(lane).head.wanted_cursor.store(u64::MAX, Relaxed);
+            lanes.lane(lane).head.wanted_cursor.store(HELD_BY_LEASE, Relaxed);
         }
         if patience.is_zero() && reader.thread.load(Relaxed) == thread_mark() {
             bail!(

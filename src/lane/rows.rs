@@ -62,7 +62,7 @@ impl<const N: usize> WordColumn<N> {
     #[inline(always)]
     pub fn get(&self, slot: u32) -> Option<&[AtomicU64; N]> {
         let start = slot as usize * self.stride;
-        self.words.get(start..start + N)?.first_chunk()
+        self.words.get(start..)?.first_chunk()
     }
 
     /// For a slot that exists.
@@ -116,7 +116,12 @@ impl Lanes {
     #[inline(always)]
     pub fn prefetch_metadata(&self, slot: u32) {
         self.all_flags().prefetch(slot);
-        self.places.get(slot).inspect(|place| prefetch(*place));
+        self.prefetch_place(slot);
+    }
+
+    #[inline(always)]
+    pub fn prefetch_place(&self, slot: u32) {
+        self.places.words.get(slot as usize * self.places.stride).inspect(|word| prefetch(*word));
     }
 
     /// Zeros for a slot that does not exist. Numbers are capped so that their sums never overflow.

@@ -5,10 +5,13 @@ use std::cell::{OnceCell, RefCell};
 use std::ffi::c_int;
 use std::ptr;
 
-use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
+use numpy::npyffi::{
+    self, NPY_ARRAY_BEHAVED, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp,
+};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyString, PyType};
 use smallvec::SmallVec;
 
 use super::callbacks::callbacks;
@@ -184,7 +187,7 @@ impl<'py> Loans<'py> {
     }
 }
 
-/// A caller's array that a batch can be gathered into, with or without the GIL.
+/// An array that a batch can be gathered into, with or without the GIL.
 pub(super) struct OutArray {
     pub dtype: DType,
     pub shape: Shape,
@@ -208,6 +211,26 @@ impl OutArray {
             len,
         })
     }
+
+    /// For an array of [`from_column`]: whether nobody else refers to it or to its memory, even
+    /// weakly, and its type, shape and flags are still those that it was made with.
+    #[inline]
+    fn is_unused(&self, py: Python<'_>) -> bool {
+        let array = self.array.bind(py);
+        // SAFETY: the pointer is that of a live array, which owns a reference to its base.
+        let is_alone = unsafe {
+            let fields = &*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr());
+            ffi::Py_REFCNT(array.as_ptr()) == 1
+                && fields.weakreflist.is_null()
+                && fields.flags & NPY_ARRAY_BEHAVED == NPY_ARRAY_BEHAVED
+                && !fields.base.is_null()
+                && ffi::Py_REFCNT(fields.base) == 1
+        };
+        is_alone
+            && contiguous(array).is_some_and(|(dtype, shape, data, _)| {
+                (dtype, data.addr()) == (self.dtype, self.address) && shape.iter().eq(&self.shape)
+            })
+    }
 }
 
 /// OutArrays of which no two overlap.
@@ -215,6 +238,27 @@ impl OutArray {
 pub(super) struct OutArrays(Vec<OutArray>);
 
 impl OutArrays {
+    /// Hands regular columns over to NumPy, each with the descriptor of its type.
+    pub fn of_columns<'py>(
+        columns: impl Iterator<Item = (Bound<'py, PyArrayDescr>, Column)>,
+    ) -> PyResult<Self> {
+        let array = |(descr, column)| {
+            let array = OutArray::new(&from_column(descr, column, true)?);
+            Ok(array.expect("a new array is writable and contiguous"))
+        };
+        columns.map(array).collect::<PyResult<_>>().map(Self)
+    }
+
+    pub fn objects<'py>(&self, py: Python<'py>) -> impl Iterator<Item = Bound<'py, PyAny>> {
+        self.0.iter().map(move |it| it.array.bind(py).clone().into_any())
+    }
+
+    /// For arrays of [`Self::of_columns`]: whether filling them again would go unseen.
+    #[inline]
+    pub fn are_unused(&self, py: Python<'_>) -> bool {
+        self.0.iter().all(|it| it.is_unused(py))
+    }
+
     /// Adds one and gives its position, unless it overlaps another.
     pub fn push(&mut self, new: OutArray) -> Option<usize> {
         let overlaps = |old: &OutArray| {
@@ -226,7 +270,7 @@ impl OutArrays {
     pub fn bytes_mut(&mut self) -> SmallVec<[&mut [u8]; 12]> {
         let bytes = |target: &mut OutArray| {
             // SAFETY: these are the bytes of a writable array that we keep alive, that the caller
-            // has handed over to be filled, and that overlaps no other.
+            // has handed over to be filled or no longer refers to, and that overlaps no other.
             unsafe {
                 std::slice::from_raw_parts_mut(
                     ptr::with_exposed_provenance_mut(target.address),
@@ -243,6 +287,25 @@ impl std::ops::Index<usize> for OutArrays {
 
     fn index(&self, at: usize) -> &OutArray {
         &self.0[at]
+    }
+}
+
+/// A new instance of a class that derives from `object` in Python, with one attribute. None of the
+/// class's own code runs.
+#[inline]
+pub(super) fn instance_with<'py>(
+    class: &Bound<'py, PyType>,
+    name: &Bound<'py, PyString>,
+    value: &Bound<'py, PyDict>,
+) -> PyResult<Bound<'py, PyAny>> {
+    // SAFETY: these calls are what `object.__new__` and `object.__setattr__` do, on live objects.
+    unsafe {
+        let instance = ffi::PyType_GenericAlloc(class.as_type_ptr(), 0);
+        let instance = Bound::from_owned_ptr_or_err(class.py(), instance)?;
+        match ffi::PyObject_GenericSetAttr(instance.as_ptr(), name.as_ptr(), value.as_ptr()) {
+            0 => Ok(instance),
+            _ => Err(PyErr::fetch(class.py())),
+        }
     }
 }
 

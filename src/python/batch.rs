@@ -38,6 +38,11 @@ impl BatchKeys {
         columns.map(key).collect::<PyResult<_>>().map(Self)
     }
 
+    /// The type of the column at this position.
+    pub fn descr<'py>(&self, py: Python<'py>, at: usize) -> Bound<'py, PyArrayDescr> {
+        self.0[at].descr.bind(py).clone()
+    }
+
     /// The array of the column at this position.
     pub fn array<'py>(
         &self,
@@ -45,7 +50,7 @@ impl BatchKeys {
         at: usize,
         column: Column,
     ) -> PyResult<Bound<'py, PyAny>> {
-        varying::from_column(self.0[at].descr.bind(py).clone(), column, true)
+        varying::from_column(self.descr(py, at), column, true)
     }
 
     /// A Batch of one that has this layout's columns, in its order.
@@ -60,7 +65,8 @@ impl BatchKeys {
         py: Python<'py>,
         arrays: impl Iterator<Item = PyResult<Bound<'py, PyAny>>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (wrap, root) = (callbacks().wrap_batch.bind(py), PyDict::new(py));
+        let (class, name, root) = (class(py)?.cast()?, dict_name(py)?, PyDict::new(py));
+        let wrap = |data: &Bound<'py, PyDict>| array::instance_with(class, name, data);
         for (key, array) in self.0.iter().zip(arrays) {
             let mut node = root.clone();
             for group in &key.groups {
@@ -68,13 +74,13 @@ impl BatchKeys {
                     dict_of(&child)?
                 } else {
                     let data = PyDict::new(py);
-                    node.set_item(group, wrap.call1((&data,))?)?;
+                    node.set_item(group, wrap(&data)?)?;
                     data
                 };
             }
             node.set_item(&key.name, array?)?;
         }
-        wrap.call1((root,))
+        wrap(&root)
     }
 }
 
@@ -87,11 +93,14 @@ pub(super) fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
     Ok(callbacks().batch_class.bind(py))
 }
 
-/// The dict in which a Batch keeps its columns.
-fn dict_of<'py>(batch: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+/// The slot in which a Batch keeps the dict of its columns.
+fn dict_name(py: Python<'_>) -> PyResult<&Bound<'_, PyString>> {
     static NAME: Cached<Py<PyString>> = Cached::new();
-    let name = NAME.get(batch.py(), || Ok(PyString::intern(batch.py(), "_data").unbind()))?;
-    Ok(batch.getattr(name)?.cast_into()?)
+    Ok(NAME.get(py, || Ok(PyString::intern(py, "_data").unbind()))?.bind(py))
+}
+
+fn dict_of<'py>(batch: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+    Ok(batch.getattr(dict_name(batch.py())?)?.cast_into()?)
 }
 
 /// A dict, a Batch or another mapping, as a dict.

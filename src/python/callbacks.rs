@@ -11,7 +11,6 @@ use super::exit::protect_thread;
 #[pyo3(from_item_all)]
 pub(super) struct Callbacks {
     pub batch_class: Py<PyAny>,
-    pub wrap_batch: Py<PyAny>,
     pub wrap_ragged: Py<PyAny>,
     pub varying_rows: Py<PyAny>,
     pub varying_parts: Py<PyAny>,

@@ -16,7 +16,7 @@ use crate::{Buffer, FieldSummary, Result};
 
 /// Puts the arguments of `add_episode` into `episode`.
 pub(super) fn put_episode<'a, 'py>(
-    episode: &mut EpisodeValues<'_, '_, 'a>,
+    episode: &mut EpisodeValues<'_, 'a>,
     loans: &'a Loans<'py>,
     steps: &Object<'py>,
     priority: Option<&Object<'py>>,

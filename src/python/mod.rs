@@ -27,6 +27,7 @@ mod options;
 mod out;
 mod progress;
 mod replace;
+mod reuse;
 mod sampler;
 mod store;
 mod targets;

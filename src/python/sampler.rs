@@ -14,11 +14,12 @@ use super::batches::{BatchSource, PyBatches};
 use super::convert::{self, count};
 use super::exit::argument;
 use super::out::CallerArrays;
+use super::reuse::KeptBatches;
 use super::targets::visit_functions;
 use super::threads::{Deadline, Shared};
 use super::varying;
 use crate::sample::{Destination, OutputColumn, PriorityUpdater, wait_for_data};
-use crate::{Batch, Error, Hindsight, Result};
+use crate::{Error, Hindsight, Result};
 
 /// Smaller draws keep the GIL, since getting it back from a busy thread takes longer than they do.
 pub(super) const DETACH_BYTES: usize = 512 << 10;
@@ -32,6 +33,7 @@ pub(super) struct PySampler {
     /// A copy, so that the garbage collector can reach its functions without the sampler's lock.
     hindsight: Option<Hindsight>,
     item_bytes: usize,
+    kept: KeptBatches,
 }
 
 impl PySampler {
@@ -41,8 +43,8 @@ impl PySampler {
             BatchKeys::new(py, outputs.iter().map(|output| (&*output.key, output.dtype)))?.into();
         let (feedback, item_bytes) = (sampler.feedback.clone(), sampler.item_bytes());
         let hindsight = sampler.options.hindsight.clone();
-        let sampler = Shared::new("sampler", sampler);
-        Ok(Self { sampler, hindsight, outputs, layout, feedback, item_bytes })
+        let (sampler, kept) = (Shared::new("sampler", sampler), KeptBatches::default());
+        Ok(Self { sampler, hindsight, outputs, layout, feedback, item_bytes, kept })
     }
 
     /// Runs a draw of `n`, without the GIL if it is large enough to be worth releasing that.
@@ -102,9 +104,9 @@ impl PySampler {
             }
             return out.into_batch(py, &self.layout);
         }
-        let mut batch = Batch::new();
-        self.draw(py, n, &mut batch, timeout)?;
-        self.layout.batch(py, batch)
+        let mut destination = self.kept.destination(py);
+        self.draw(py, n, &mut destination, timeout)?;
+        self.kept.finish(py, &self.layout, destination)
     }
 
     fn batches(
@@ -195,10 +197,12 @@ impl PySampler {
     }
 }
 
-/// Items that no writer overwrites until the `with` block ends, so that they need no copy.
+/// Drawn items that no writer overwrites until the `with` block ends, so that they need no copy.
 ///
-/// `lease[i]` is a Batch of one item's read-only arrays, with no batch axis. An array that is kept
-/// longer stays safe to read, but may change.
+/// `lease[i]` is a Batch of one item, with no batch axis, whose read-only arrays point into the
+/// buffer. An array that is kept after the block stays safe to read, but may change. Mutable,
+/// computed, relabelled and compressed keys and text are copies. So is an item that wraps round the
+/// ring or needs padding, and the `Ragged` of a sequence or an episode.
 #[pyclass(name = "Lease", frozen, module = "stepring")]
 pub(super) struct PyLease {
     lease: Shared<crate::Lease>,

@@ -1,8 +1,8 @@
 //! Living with Python's threads, signals and forks.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -95,6 +95,9 @@ pub(super) struct Shared<T> {
     value: Mutex<Option<T>>,
     /// This is locked only while the GIL is held, so a fork never finds it locked.
     turns: Mutex<Turns>,
+    /// The mark of the thread that locked the value last, if no other has asked since; or 0. That
+    /// thread need not look at the turns. It changes only under the GIL.
+    only_user: AtomicU64,
     noun: &'static str,
 }
 
@@ -110,7 +113,7 @@ struct Turns {
 impl<T> Shared<T> {
     pub fn new(noun: &'static str, value: T) -> Self {
         let turns = Turns { holder: (Generation::now(), 0), waiting: Vec::new() };
-        Self { value: Mutex::new(Some(value)), turns: Mutex::new(turns), noun }
+        Self { value: Mutex::new(Some(value)), turns: Mutex::new(turns), only_user: 0.into(), noun }
     }
 
     #[inline]
@@ -154,6 +157,15 @@ impl<T> Shared<T> {
         _attached: Python<'_>,
         deadline: impl FnOnce() -> Deadline,
     ) -> Result<MutexGuard<'_, Option<T>>> {
+        let is_alone = self.only_user.load(Relaxed) == thread_mark();
+        is_alone
+            .then(|| self.value.try_lock())
+            .flatten()
+            .map_or_else(|| self.take_turn(deadline), Ok)
+    }
+
+    #[inline(never)]
+    fn take_turn(&self, deadline: impl FnOnce() -> Deadline) -> Result<MutexGuard<'_, Option<T>>> {
         let (thread, mut turns) = ((Generation::now(), thread_mark()), self.turns.lock());
         if turns.waiting.is_empty()
             && let Some(slot) = self.value.try_lock()
@@ -161,8 +173,10 @@ impl<T> Shared<T> {
             if std::mem::replace(&mut turns.holder, thread) != thread {
                 protect_thread();
             }
+            self.only_user.store(thread.1, Relaxed);
             return Ok(slot);
         }
+        self.only_user.store(0, Relaxed);
         turns.waiting.push(thread);
         drop(turns);
         let slot = self.wait_for_turn(thread, deadline());

@@ -33,9 +33,20 @@ fn end_flag(terminated: &Object<'_>) -> PyResult<bool> {
     }
 }
 
-/// Writes one lane, until it is closed, collected, or its process dies.
+/// Writes one environment's steps to one lane. Get one from `Buffer.writer`.
 ///
-/// Get one from `Buffer.writer`. A call that raises SchemaError has written nothing.
+/// Values may be arrays of any strides or byte order, lists, scalars, or tensors on any device.
+/// Shape (1,) passes for a scalar, text is stored as UTF-8, and floats may narrow. A row or a
+/// nested part may be a dict, a Batch, a named tuple or a dataclass. Where the schema's keys are
+/// "0", "1" and so on, a tuple or a list goes by position.
+///
+/// For a stacked field, give one frame or the whole stack. For a field of varying length, give an
+/// array, a list or a tensor (or `bytes`, for uint8). Many rows of it are a list of those, a
+/// `Ragged`, or a regular array. A JPEG field also takes a file's `bytes`.
+///
+/// A value that its field cannot hold (1.7 or 300 in a uint8), a wrong shape, a value longer than
+/// `max_length`, or a missing or unknown key raises a `SchemaError` that names the field, and
+/// nothing of that call is written. Leaving a `with` block calls `close`.
 #[pyclass(frozen, weakref, module = "stepring", name = "Writer")]
 pub(super) struct PyWriter {
     writer: Shared<crate::Writer>,
@@ -57,7 +68,10 @@ impl From<crate::Writer> for PyWriter {
 
 #[pymethods]
 impl PyWriter {
-    /// Start an episode. One that was left open is cut: its steps stay, and bootstrap as usual.
+    /// Start an episode with its first observation.
+    ///
+    /// An episode that was left open is cut: its steps stay, and bootstrap as usual. Of a stack,
+    /// all frames that differ from the padding are kept.
     fn reset(&self, obs: &Object<'_>) -> Result<()> {
         let arguments = [Some(obs)];
         let loans = Loans::of(&arguments);
@@ -67,11 +81,29 @@ impl PyWriter {
             .reset(&ChosenEnvs::SINGLE, |call| put(call, &loans, Argument::Obs, obs))
     }
 
-    /// Write a step of the open episode, and return its id. A failure cuts the episode.
+    /// Write a step of the open episode, and return its id.
     ///
-    /// `writer.step(action, *env.step(action))` works. `info` is not stored, but if the episode ends
-    /// and it has a final observation, `next_obs` starts the next episode. A last step whose
-    /// observation is unknown takes None for `next_obs`.
+    /// `writer.step(action, *env.step(action))` works. A step that fails cuts the episode, so call
+    /// `reset` with the current observation before you go on.
+    ///
+    /// Args:
+    ///     action: The action that was taken.
+    ///     next_obs: The observation that followed, or None in a last step where it is unknown. Of
+    ///         a stack the newest frame is kept, and the older ones must be those given before.
+    ///     reward: The reward.
+    ///     terminated: Whether the episode ended in a state with no future.
+    ///     truncated: Whether the episode was stopped, as by a time limit.
+    ///     info: It is not stored. But if the episode ends and it has `final_obs`,
+    ///         `final_observation` or `terminal_observation`, that is stored as the final
+    ///         observation, and `next_obs` starts the next episode.
+    ///     extras: A dict of the schema's extras. A mutable one that is left out is zero.
+    ///     priority: The step's priority. By default it is the largest so far, which is 1 at first.
+    ///
+    /// Raises:
+    ///     EpisodeError: No episode is open.
+    ///     SchemaError: A value does not fit its field.
+    ///     Timeout: A wait took longer than the writer's `timeout`.
+    ///     Closed: The writer is closed, or the buffer has ended with its owner.
     #[pyo3(signature = (action, next_obs, reward, terminated, truncated, info=None, *, extras=None, priority=None))]
     #[allow(clippy::too_many_arguments)]
     fn step<'py>(
@@ -121,9 +153,11 @@ impl PyWriter {
         self.writer.lock_within(py, self.timeout)?.end(terminated)
     }
 
-    /// Write a table's row, or a whole transition with `obs` and `next_obs`, and return its id.
+    /// Write one row from a dict, and return its id. `priority` is as for `step`.
     ///
-    /// Where `obs` is not the last `next_obs`, or the episode had ended, a new one starts.
+    /// The row is a table's, or a whole transition with `obs` and `next_obs`. A new episode starts
+    /// where `obs` is not the last `next_obs`, where the episode had ended, and where the row's
+    /// `lane`, `episode` or `step` says so.
     #[pyo3(signature = (row, *, priority=None))]
     fn add<'py>(&self, row: &Object<'py>, priority: Option<&Object<'py>>) -> Result<i64> {
         let arguments = [Some(row), priority];
@@ -133,7 +167,11 @@ impl PyWriter {
             .add_with(|call| put_rows(call, &loans, row, priority))
     }
 
-    /// Like `add` for many rows in time order: a Batch, a dict of columns or a list of dicts.
+    /// Write many rows in time order as `add` would, and return their ids.
+    ///
+    /// `rows` is a Batch, a dict of columns or a list of dicts. `writer.extend(other.read())` keeps
+    /// the episodes, `priority` and `has_next`. Ctrl-C stops it between two rows, and the earlier
+    /// ones stay.
     #[pyo3(signature = (rows, *, priority=None))]
     fn extend<'py>(
         &self,
@@ -151,11 +189,15 @@ impl PyWriter {
         Ok(PyArray1::from_vec(py, ids))
     }
 
-    /// Write one episode from a dict of arrays with time first, and return the ids of its T steps.
+    /// Write a whole episode from a dict of arrays with time first, and return its steps' ids.
     ///
-    /// `obs` has T + 1 rows, or T if the last successor is unknown. `terminated` and `truncated` are
-    /// arrays, or one bool for the last step; with neither set, it is truncated. What
-    /// `Buffer.episode` gives is taken too. An episode that was left open is cut.
+    /// For T steps, `action`, `reward` and the extras have T rows, and `obs` has T + 1. If `obs`
+    /// has only T rows, the last step's successor is unknown, and its `has_next` is false.
+    /// `terminated` and `truncated` are T rows, or one bool for the last step. With neither set the
+    /// episode is truncated, and a flag before the last step is refused.
+    ///
+    /// It also takes what `Buffer.episode` returns, which copies an episode to another buffer. An
+    /// episode that was left open is cut. `priority` is as for `step`.
     #[pyo3(signature = (steps, *, priority=None))]
     fn add_episode<'py>(
         &self,
@@ -195,10 +237,11 @@ impl PyWriter {
     }
 }
 
-/// Writes a lane for each of many environments. Every value has a leading axis of envs.
+/// Writes a lane for each of many environments. Get one from `Buffer.vector_writer`.
 ///
-/// Get one from `Buffer.vector_writer`. A call writes to all of its lanes or to none. `envs` is
-/// indices, with rows for just those, or a bool mask, with rows for all.
+/// Its methods are those of `Writer`, and every value has a leading axis of envs. A call writes to
+/// all of its lanes or to none. For asynchronous envs, `envs` chooses some of them: give indices
+/// with rows for just those envs, or a bool mask with rows for all. By default a call is for all.
 #[pyclass(frozen, weakref, module = "stepring", name = "VectorWriter")]
 pub(super) struct PyVectorWriter {
     writer: Shared<crate::VectorWriter>,
@@ -269,9 +312,19 @@ impl PyVectorWriter {
             .reset_with(chosen.envs(), |call| put(call, &loans, Argument::Obs, obs))
     }
 
-    /// Write a step of each env. Returns an id for each row, -1 where it became no step.
+    /// Write a step of each env, and return an id for each row, or -1 where it became no step.
     ///
-    /// In `same_step` mode, last observations come from `info`. A step without one has no successor.
+    /// In `next_step` mode, the row after an episode's end only starts the next episode. So does an
+    /// env's very first row if no `reset` came before it, as in EnvPool.
+    ///
+    /// In `same_step` mode, final observations come from `info`, which is a dict of columns or a
+    /// list with a dict for each env. They lie under `final_obs`, `final_observation` or
+    /// `terminal_observation`, in an object array or a dense one. A step without one is kept with
+    /// `has_next` false and zeros for `next_obs`. It is drawn as a transition only if it
+    /// terminated.
+    ///
+    /// `extras` may come as Gymnasium's vector infos have them, with a mask `_key` beside a key and
+    /// None in an object array. Only a row that becomes a step needs a value.
     #[pyo3(signature = (action, next_obs, reward, terminated, truncated, info=None, *, extras=None, priority=None, envs=None))]
     #[allow(clippy::too_many_arguments)]
     fn step<'py>(

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::feedback::{PriorityUpdater, checked_priorities, flat_ids};
 use super::mix_draw::{MixDraw, MixShares};
-use super::plan::check_memory;
 use super::waiting::wait_for_data;
 use crate::batch::memory;
+use crate::batch::memory::check_memory;
 use crate::error::bail;
 use crate::{Batch, Column, DType, MixState, Result, Sampler, Value};
 

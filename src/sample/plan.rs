@@ -198,18 +198,17 @@ impl Plan {
         let (flags, views) = (pool.lanes.all_flags(), &pool.views[..]);
         self.reach.clear();
         memory::reserve(&mut self.reach, self.items)?;
+        self.reach.resize(self.items, 0);
         // Measuring long returns takes time, so a batch that is too large is refused as it grows.
-        let mut steps = 0;
-        for picks in self.picks.chunks(((1 << 20) / rule.n_step).max(1) as usize) {
-            if steps > 0 {
+        let (mut steps, mut checked) = (0, 0);
+        for ((pick, &slot), reach) in self.picks.iter().zip(&self.main.step).zip(&mut self.reach) {
+            *reach = rule.steps_covered(flags, &views[pick.view as usize], pick.row, slot);
+            steps += *reach as usize;
+            if steps - checked >= 1 << 20 {
                 make_room_to_sum(&mut self.summed, steps)?;
                 host::check()?;
+                checked = steps;
             }
-            self.reach.extend(picks.iter().map(|pick| {
-                let reach = rule.steps_covered(flags, &views[pick.view as usize], pick.row);
-                steps += reach as usize;
-                reach
-            }));
         }
         self.lay_out_returns(pool)
     }
@@ -224,13 +223,14 @@ impl Plan {
         let (mut rest, ids, views) = (&mut self.summed[..], pool.lanes.ids(), &pool.views[..]);
         let firsts = self.picks.iter().zip(&self.reach).zip(&self.main.obs);
         for (((pick, &reach), &before), (id, step, obs)) in firsts.zip(self.side.positions_mut()) {
-            let (view, mut slots) = (&views[pick.view as usize], (before, before));
+            let (LaneView { held, lane, .. }, mut slots) =
+                (views[pick.view as usize], (before, before));
             for summed in rest.split_off_mut(..reach as usize).unwrap_or_default() {
-                slots = (slots.1, view.held.after(slots.1));
+                slots = (slots.1, held.after(slots.1));
                 *summed = slots.1;
             }
             (*obs, *step) = slots;
-            *id = ids.of(view.lane as usize, pick.row + u64::from(reach) - 1);
+            *id = ids.of(lane as usize, pick.row + u64::from(reach) - 1);
         }
         Ok(())
     }
@@ -293,11 +293,6 @@ impl Plan {
         self.oldest.push((view.lane, row.saturating_sub(lanes.depth()).max(view.held.start)));
     }
 
-    /// About how many steps a transition covers, as far as they are worth prefetching.
-    pub fn steps_per_item(&self) -> usize {
-        self.summed.len().div_ceil(self.items.max(1)).clamp(1, 5)
-    }
-
     pub fn access(&self) -> Access {
         if self.length.is_some() || self.is_scan { Access::Runs } else { Access::Scattered }
     }
@@ -322,15 +317,4 @@ pub(super) fn check_size(steps: u64) -> Result<()> {
         limits::BATCH_STEPS
     );
     Ok(())
-}
-
-/// Fails unless `count` times `bytes` can be allocated. It comes before code whose short-lived
-/// lists take up to that much, since a `Vec` that cannot grow aborts the process.
-#[inline]
-pub(super) fn check_memory(count: usize, bytes: usize) -> Result<()> {
-    const UNCHECKED: usize = 1 << 20;
-    match count.saturating_mul(bytes) {
-        0..UNCHECKED => Ok(()),
-        bytes => memory::with_capacity::<u8>(bytes).map(|room| drop(std::hint::black_box(room))),
-    }
 }

@@ -105,7 +105,7 @@ impl Plan {
             let before = self.summed.len();
             if slot != NO_SLOT {
                 let row = view.held.row(slot);
-                let steps = rule.steps_covered(lanes.all_flags(), view, row);
+                let steps = rule.steps_covered(lanes.all_flags(), view, row, slot);
                 make_room_to_sum(&mut self.summed, before + steps as usize)?;
                 self.summed.extend(view.held.slots(row, steps.into()).into_iter().flatten());
                 last = view.held.slot(row + u64::from(steps) - 1);

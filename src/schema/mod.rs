@@ -181,7 +181,8 @@ impl Schema {
         ensure!(
             self.has_reward(),
             Schema,
-            "{what} needs a reward, and the schema has none; make a buffer whose schema has one"
+            "{what} needs a reward, and the schema has none; make a buffer whose schema has one. For a \
+             file without rewards, keys={{\"reward\": None}} gives rewards of 0"
         );
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU8;
 
 use super::Region;
-use super::copy::{Baseline, Mover, prefetch_line, with_copy};
+use super::copy::{Baseline, CopyLoop, Mover, prefetch_line, with_copy};
 
 /// Bytes that a gather keeps in flight, and the most that it asks for ahead of one span.
 const PREFETCH_BYTES: usize = 4096;
@@ -132,21 +132,33 @@ impl SharedColumn {
     ///
     /// It prefetches `reach` bytes from each value on: more for what is read next, or none.
     pub fn gather<S: Span>(&self, spans: &[S], reach: usize, out: &mut [u8]) {
-        #[cfg(all(target_arch = "x86_64", not(stepring_portable)))]
-        if std::is_x86_feature_detected!("avx") {
-            #[target_feature(enable = "avx")]
-            fn with_avx<S: Span>(column: &SharedColumn, spans: &[S], reach: usize, out: &mut [u8]) {
-                column.gather_with::<super::copy::x86::Vector<true>, S>(spans, reach, out);
-            }
-            // SAFETY: the processor has AVX.
-            return unsafe { with_avx(self, spans, reach, out) };
-        }
-        self.gather_with::<Baseline, S>(spans, reach, out);
+        Gather { column: self, spans, reach, out }.run();
     }
 
+    /// The bytes from one value to the end of the last of `rows`.
+    ///
+    /// # Safety
+    /// Nobody may write any of those bytes while the result lives.
+    pub unsafe fn frozen(&self, slot: u32, rows: usize) -> &[u8] {
+        let len = Self::span(self.width(), self.stride(), rows);
+        // SAFETY: `address` checked the range, and the caller keeps every writer out of it.
+        unsafe { std::slice::from_raw_parts(self.address(slot, rows), len) }
+    }
+}
+
+/// The arguments of [`SharedColumn::gather`].
+struct Gather<'a, S> {
+    column: &'a SharedColumn,
+    spans: &'a [S],
+    reach: usize,
+    out: &'a mut [u8],
+}
+
+impl<S: Span> CopyLoop for Gather<'_, S> {
     #[inline(always)]
-    fn gather_with<M: Mover, S: Span>(&self, spans: &[S], reach: usize, mut out: &mut [u8]) {
-        let (ColumnSize { width, stride, slots }, start) = (self.shape, self.address(0, 0));
+    fn run_with<M: Mover>(self) {
+        let Self { column, spans, reach, mut out } = self;
+        let (ColumnSize { width, stride, slots }, start) = (column.shape, column.address(0, 0));
         let source = |span: S| start.wrapping_add(span.slot() * stride);
         let extent = |span: S| (span.rows().saturating_sub(1) * stride + reach).min(PREFETCH_BYTES);
         let ahead = match spans.first() {
@@ -181,16 +193,6 @@ impl SharedColumn {
                 }
             }
         });
-    }
-
-    /// The bytes from one value to the end of the last of `rows`.
-    ///
-    /// # Safety
-    /// Nobody may write any of those bytes while the result lives.
-    pub unsafe fn frozen(&self, slot: u32, rows: usize) -> &[u8] {
-        let len = Self::span(self.width(), self.stride(), rows);
-        // SAFETY: `address` checked the range, and the caller keeps every writer out of it.
-        unsafe { std::slice::from_raw_parts(self.address(slot, rows), len) }
     }
 }
 
@@ -227,7 +229,7 @@ mod tests {
 
         #[test]
         fn tuned_copies_agree_with_the_portable_one(
-            width in prop_oneof![9 => 1..140_usize, 1 => 140..5000_usize],
+            width in prop_oneof![9 => 1..270_usize, 1 => 270..5000_usize],
             gap in prop_oneof![Just(0), 1..40_usize],
             spans in prop::collection::vec((0..12_u32, 1..4_u32), 0..50),
         ) {
@@ -246,8 +248,9 @@ mod tests {
 
             let [mut tuned, mut baseline, mut portable] = [(); 3].map(|()| vec![0xff; expected.len()]);
             column.gather(&spans, width, &mut tuned);
-            column.gather_with::<Baseline, _>(&spans, width, &mut baseline);
-            column.gather_with::<Portable, _>(&spans, width, &mut portable);
+            let gather = |out| Gather { column: &column, spans: &spans, reach: width, out };
+            gather(&mut baseline).run_with::<Baseline>();
+            gather(&mut portable).run_with::<Portable>();
             prop_assert_eq!(&portable, &expected);
             prop_assert_eq!(&tuned, &portable);
             prop_assert_eq!(&baseline, &portable);

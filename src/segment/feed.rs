@@ -5,7 +5,12 @@ use std::ops::Range;
 
 use super::SharedColumn;
 use super::column::prefetch_range;
-use super::copy::{Baseline, Mover, with_copy};
+use super::copy::{Baseline, CopyLoop, Mover, prefetch_line, with_copy};
+
+/// Further into a wide value, the processor prefetches by itself.
+const PREFETCH_BYTES: usize = 512;
+/// A run asks for the slots that lie its own length ahead, but no further than this.
+const RUN_PREFETCH_BYTES: usize = 8 << 10;
 
 /// A row of the array with its slot, and a slot that will be written soon after.
 #[derive(Clone, Copy, Default)]
@@ -26,8 +31,6 @@ pub(crate) struct Feed<'a> {
     target_stride: usize,
     slots: usize,
     width: usize,
-    /// The bytes that [`Self::prefetch`] asks for, from a slot's value on.
-    reach: usize,
     borrows: PhantomData<&'a [u8]>,
 }
 
@@ -38,7 +41,6 @@ impl<'a> Feed<'a> {
     pub fn new(
         (column, step): (&'a SharedColumn, usize),
         (source, stride): (&'a [u8], usize),
-        reach: usize,
     ) -> Option<Self> {
         let row_bytes = if stride == 0 { source.len() } else { stride };
         Some(Self {
@@ -49,29 +51,19 @@ impl<'a> Feed<'a> {
             target_stride: column.stride() * step,
             slots: column.slots() / step,
             width: column.width(),
-            reach,
             borrows: PhantomData,
         })
     }
 
     #[inline(always)]
     pub fn prefetch(&self, slot: u32) {
-        if self.reach > 0 {
-            prefetch_range(self.target_of(slot as usize), self.reach);
-        }
+        prefetch_range(self.target_of(slot as usize), self.width.clamp(1, PREFETCH_BYTES));
     }
 
     /// Stores rows in slots that lie far apart.
-    #[inline(never)]
+    #[inline]
     pub fn put_each(&self, moves: &[Move]) {
-        with_copy!(Baseline, self.width, |copy| {
-            for &Move { row, slot, later_slot } in moves {
-                self.prefetch(later_slot);
-                assert!(row < self.rows && (slot as usize) < self.slots);
-                // SAFETY: both values exist, and the source is private memory apart from the column.
-                unsafe { copy(self.source_of(row), self.target_of(slot as usize), self.width) }
-            }
-        });
+        PutEach { feed: self, moves }.run();
     }
 
     /// Stores these rows in the slots from `first_slot` on.
@@ -80,15 +72,11 @@ impl<'a> Feed<'a> {
         assert!(rows.end <= self.rows && first_slot + rows.len() <= self.slots);
         if self.source_stride == width && self.target_stride == width {
             let (source, target) = (self.source_of(rows.start), self.target_of(first_slot));
-            // SAFETY: as in `put_each`, for values that lie end to end on both sides.
+            // SAFETY: all the values exist, and lie end to end both in the column and in the source,
+            // which is private memory apart from it.
             return unsafe { Baseline::long(source, target, rows.len() * width) };
         }
-        with_copy!(Baseline, width, |copy| {
-            for (row, slot) in rows.zip(first_slot..) {
-                // SAFETY: as in `put_each`.
-                unsafe { copy(self.source_of(row), self.target_of(slot), width) }
-            }
-        });
+        PutRun { feed: self, rows, first_slot }.run();
     }
 
     #[inline(always)]
@@ -99,5 +87,53 @@ impl<'a> Feed<'a> {
     #[inline(always)]
     fn target_of(&self, slot: usize) -> *mut u8 {
         self.target.wrapping_add(slot * self.target_stride)
+    }
+}
+
+struct PutEach<'a> {
+    feed: &'a Feed<'a>,
+    moves: &'a [Move],
+}
+
+impl CopyLoop for PutEach<'_> {
+    #[inline(always)]
+    fn run_with<M: Mover>(self) {
+        let Feed { source, source_stride, rows, target, target_stride, slots, width, .. } =
+            *self.feed;
+        let target_of = |slot: u32| target.wrapping_add(slot as usize * target_stride);
+        with_copy!(M, width, |copy| {
+            for &Move { row, slot, later_slot } in self.moves {
+                prefetch_range(target_of(later_slot), width.clamp(1, PREFETCH_BYTES));
+                assert!(row < rows && (slot as usize) < slots);
+                // SAFETY: both values exist, and the source is private memory apart from the column.
+                unsafe { copy(source.add(row * source_stride), target_of(slot), width) }
+            }
+        });
+    }
+}
+
+/// A run that [`Feed::put_run`] has checked, whose values have gaps between them.
+struct PutRun<'a> {
+    feed: &'a Feed<'a>,
+    rows: Range<usize>,
+    first_slot: usize,
+}
+
+impl CopyLoop for PutRun<'_> {
+    #[inline(always)]
+    fn run_with<M: Mover>(self) {
+        let Self { feed, rows, first_slot } = self;
+        let (mut source, mut target) = (feed.source_of(rows.start), feed.target_of(first_slot));
+        let Feed { source_stride, target_stride, width, .. } = *feed;
+        let ahead = (rows.len() * target_stride).min(RUN_PREFETCH_BYTES);
+        with_copy!(M, width, |copy| {
+            for _ in rows {
+                prefetch_line(target.wrapping_add(ahead));
+                // SAFETY: both values exist, and the source is private memory apart from the column.
+                unsafe { copy(source, target, width) }
+                source = source.wrapping_add(source_stride);
+                target = target.wrapping_add(target_stride);
+            }
+        });
     }
 }

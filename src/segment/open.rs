@@ -195,8 +195,7 @@ fn describe(file: &File, location: &Location) -> Result<(Header, Vec<u8>)> {
     }
     let mut description = vec![0; bytes as usize];
     file.read_exact_at(&mut description, SCHEMA_OFFSET as u64).map_err(failure)?;
-    // The fuzzer could never get past the checksum.
-    let is_whole = header.checksum == header.sum(&description) || cfg!(fuzzing);
+    let is_whole = header.checksum == header.sum(&description);
     if !(header.version == 1 || header.version == VERSION && is_whole) {
         return Err(damaged(location));
     }

@@ -73,9 +73,9 @@ impl Values {
             let reach = match stored.rest_of_record.filter(|_| !is_alone) {
                 None => column.width(),
                 // The first field of the record fetches it for all the others.
-                Some(_) if has_records => 0,
+                Some(_) if has_records && rows_after.is_some() => 0,
                 Some(rest) => {
-                    has_records = rows_after.is_some();
+                    has_records |= rows_after.is_some();
                     rest + rows_after.unwrap_or(0) * column.stride()
                 }
             };

@@ -48,8 +48,6 @@ struct FieldColumn {
     column: SharedColumn,
     /// The bytes from a value to the end of the record that it shares with other fields, if it does.
     rest_of_record: Option<usize>,
-    /// The bytes that a writer prefetches from a value on. A record's first field asks for all of it.
-    write_reach: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,7 +103,7 @@ impl Values {
         let field = field.filter(|it| matches!(it.kind, Kind::Plain | Kind::Mutable))?;
         let source = if stride == 0 { &ZEROS } else { values };
         let step = field.position(1, 0) as usize;
-        Feed::new((&field.column, step), (source, stride), field.write_reach)
+        Feed::new((&field.column, step), (source, stride))
     }
 
     /// For a lane's writer: whether a row that it has filled has this frame of an immutable field.

@@ -9,8 +9,6 @@ use crate::segment::{Blueprint, HUGE_PAGE, SharedBytes, SharedColumn};
 use crate::{Result, Schema};
 
 const RECORD_BYTES: usize = 512;
-/// Further into a wide value, the processor prefetches by itself.
-const WRITE_REACH: usize = 512;
 
 /// The addresses that the sparse heaps of one buffer may take, of the 128 TiB that a process has.
 const MOST_SPARSE_BYTES: u64 = 4 << 40;
@@ -134,10 +132,6 @@ pub(super) fn read(lanes: &Lanes) -> Result<Box<[FieldColumn]>> {
             kind: kind(leaf),
             column: column.ok_or_else(|| segment.damaged())?,
             rest_of_record,
-            write_reach: match rest_of_record {
-                Some(rest) if rest < stride => 0,
-                rest => rest.unwrap_or(width(leaf)).min(WRITE_REACH),
-            },
         })
     };
     leaves.iter().zip(&table).map(field).collect()

@@ -12,19 +12,20 @@ use crate::{DType, Record, Result, Value};
 const FLAG_KEYS: [&str; 2] = ["terminated", "truncated"];
 
 /// The values of an episode, whose observations may have one row more than the rest.
-pub(crate) struct EpisodeValues<'c, 'p, 'a> {
-    steps: &'c mut CallValues<'p, 'a>,
+pub(crate) struct EpisodeValues<'p, 'a> {
+    /// Owned, because Rust 1.90 cannot check a closure that borrows them through two references.
+    steps: CallValues<'p, 'a>,
     observations: CallValues<'p, 'a>,
     /// What was given under each of [`FLAG_KEYS`].
     flags: [Option<Value<'a>>; 2],
 }
 
-impl<'p, 'a> EpisodeValues<'_, 'p, 'a> {
+impl<'p, 'a> EpisodeValues<'p, 'a> {
     /// Where the value of a key goes. None for a flag, which [`Self::set_flag`] takes.
     pub fn call_for(&mut self, key: &str) -> Option<&mut CallValues<'p, 'a>> {
         match top_key(key) {
             "obs" => Some(&mut self.observations),
-            _ => (!FLAG_KEYS.contains(&key)).then_some(self.steps),
+            _ => (!FLAG_KEYS.contains(&key)).then_some(&mut self.steps),
         }
     }
 
@@ -32,9 +33,10 @@ impl<'p, 'a> EpisodeValues<'_, 'p, 'a> {
         self.flags[usize::from(key == FLAG_KEYS[1])] = Some(value);
     }
 
-    /// Completes `steps` with `obs`, `next_obs` and the flags of every row.
-    fn finish(self) -> Result<()> {
-        let Self { steps: call, mut observations, flags } = self;
+    /// Puts the steps in `call`, complete with `obs`, `next_obs` and the flags of every row.
+    fn finish(self, call: &mut CallValues<'p, 'a>) -> Result<()> {
+        let Self { steps, mut observations, flags } = self;
+        *call = steps;
         observations.require_obs()?;
         let (fields, steps, rows) = (call.fields, call.rows(), observations.rows());
         ensure!(!call.is_empty(), Schema, "\"action\" is missing; give every field");
@@ -168,26 +170,27 @@ impl Writer {
     /// [`Buffer::episode`](crate::Buffer::episode) gives is taken too. An open episode is cut.
     pub fn add_episode<'a>(&mut self, steps: impl Into<Record<'a>>) -> Result<Vec<i64>> {
         self.add_episode_with(|episode| {
-            steps.into().0.into_iter().try_for_each(|(key, value)| match episode.call_for(key) {
-                Some(call) => call.set_key(Argument::Row, key, value),
-                None => {
-                    episode.set_flag(key, value);
-                    Ok(())
+            for (key, value) in steps.into().0 {
+                match episode.call_for(key) {
+                    Some(call) => call.set_key(Argument::Row, key, value)?,
+                    None => episode.set_flag(key, value),
                 }
-            })
+            }
+            Ok(())
         })
     }
 
     pub(crate) fn add_episode_with<'a>(
         &mut self,
-        give: impl FnOnce(&mut EpisodeValues<'_, '_, 'a>) -> Result<()>,
+        give: impl FnOnce(&mut EpisodeValues<'_, 'a>) -> Result<()>,
     ) -> Result<Vec<i64>> {
         self.base.ensure_episodes()?;
-        self.base.extend_env(0, |steps| {
-            let observations = CallValues::new(steps.fields, RowCount::Unknown);
+        self.base.extend_env(0, |call| {
+            let [steps, observations] =
+                std::array::from_fn(|_| CallValues::new(call.fields, RowCount::Unknown));
             let mut episode = EpisodeValues { steps, observations, flags: [None, None] };
             give(&mut episode)?;
-            episode.finish()
+            episode.finish(call)
         })
     }
 }

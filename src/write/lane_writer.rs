@@ -161,7 +161,7 @@ impl LaneWriter {
         self.cut(lanes);
         let (leaves, rows) = (lanes.schema.leaves(), lead_rows(lanes, obs) as usize);
         for back in (0..rows).rev() {
-            let (row, slot) = self.appender.advance(lanes);
+            let (row, slot) = self.appender.advance(lanes, 1);
             for (at, leaf) in leaves.iter().enumerate() {
                 let frames = if leaf.role == Role::Obs { obs(at) } else { &[] };
                 // Only another key's deeper stack can need rows before this key's oldest frame.
@@ -178,7 +178,7 @@ impl LaneWriter {
 
     /// Writes a step into a reserved row, commits it, and gives its id. `next_obs` comes with the
     /// values that it is among, since an episode's last observation may be given apart.
-    #[inline]
+    #[inline(always)]
     pub fn step<'a, 'v>(
         &mut self,
         values: &Values,
@@ -189,7 +189,7 @@ impl LaneWriter {
     ) -> i64 {
         let lanes = &*values.lanes;
         let flags = flags | Flags::FIRST.when(self.place.step == 0);
-        let (row, slot) = self.appender.advance(lanes);
+        let (row, slot) = self.appender.advance(lanes, 1);
         let mut reward = 0.0;
         for (position, leaf) in lanes.schema.leaves().iter().enumerate() {
             let value = match leaf.role {
@@ -238,12 +238,44 @@ impl LaneWriter {
     #[inline(always)]
     pub fn plain_step(&mut self, lanes: &Lanes, reward: f64, priority: f32) -> i64 {
         let flags = Flags::STEP | Flags::FIRST.when(self.place.step == 0);
-        let (row, slot) = self.appender.advance(lanes);
+        let (row, slot) = self.appender.advance(lanes, 1);
         self.total_reward += reward;
         self.place.count += 1;
         lanes.describe(slot, row, flags, self.place, priority);
         self.place.step += 1;
         lanes.ids().of(self.appender.lane, row)
+    }
+
+    /// Like [`Self::plain_step`] for a row for each of `ids`, after a step of the same episode.
+    /// Their slots lie side by side. `given` has the reward and priority for a position in `ids`.
+    #[inline(always)]
+    pub fn plain_run(
+        &mut self,
+        lanes: &Lanes,
+        given: impl Fn(usize) -> (f64, f32),
+        ids: &mut [i64],
+    ) {
+        let rows = ids.len() as u32;
+        let ((first_row, first_slot), lane) =
+            (self.appender.advance(lanes, rows), self.appender.lane);
+        let (mut place, mut total_reward) = (self.place, self.total_reward);
+        for at in 0..rows {
+            lanes.prefetch_place(first_slot + at + rows);
+            let (reward, priority) = given(at as usize);
+            total_reward += reward;
+            place.count += 1;
+            lanes.describe(
+                first_slot + at,
+                first_row + u64::from(at),
+                Flags::STEP,
+                place,
+                priority,
+            );
+            place.step += 1;
+        }
+        (self.place, self.total_reward) = (place, total_reward);
+        let all = lanes.ids();
+        ids.iter_mut().zip(first_row..).for_each(|(id, row)| *id = all.of(lane, row));
     }
 
     /// Whether a row with these labels may continue the open episode.

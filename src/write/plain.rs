@@ -6,14 +6,14 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::check::CallValues;
 use super::lane_writer::{EpisodeState, LaneWriter, reward_sum};
 use crate::DType;
 use crate::lane::Lanes;
 use crate::schema::{Leaf, Role};
-use crate::segment::{Feed, Move};
+use crate::segment::{Feed, Move, prefetch};
 use crate::values::Values;
 
 /// With fewer rows, looking things up once costs more than it saves.
@@ -37,6 +37,11 @@ impl<'a> Rows<'a> {
     }
 }
 
+#[inline(always)]
+fn is_plain(writer: &LaneWriter, ends: bool) -> bool {
+    writer.state == EpisodeState::Open && !ends
+}
+
 /// The checked values of a call, ready to be written as plain steps.
 pub(super) struct PlainSteps<'a, 'v> {
     lanes: &'a Lanes,
@@ -46,8 +51,8 @@ pub(super) struct PlainSteps<'a, 'v> {
     /// Empty unless the reward is one `f32`, as it usually is.
     scalar_rewards: &'a [[u8; 4]],
     priorities: &'a [f32],
-    /// `terminated`, `truncated` and `has_next`. Each is empty if the call has none.
-    flags: [&'a [u8]; 3],
+    /// For each row, whether it ends its episode or lacks a successor.
+    ends: SmallVec<[bool; 64]>,
     /// Whether some observation comes as whole stacks, whose older frames must be checked.
     has_stacks: bool,
     longest_run: usize,
@@ -73,7 +78,12 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
             has_stacks |= rows.stride > leaf.width;
             row_bytes += leaf.width;
         }
-        let flags = [0, 1, 2].map(|at| call.column(flags + at).bytes);
+        let mut ends = smallvec![false; call.rows()];
+        // `terminated` and `truncated` end an episode if they are set, and `has_next` if it is not.
+        for (at, ending) in (flags..).zip([true, true, false]) {
+            let rows = ends.iter_mut().zip(call.column(at).bytes);
+            rows.for_each(|(ends, &flag): (&mut bool, _)| *ends |= (flag != 0) == ending);
+        }
         let longest_run = RUN_BYTES.div_ceil(row_bytes);
         let scalar_rewards = match rewards[..] {
             [(leaf, Rows { bytes, stride: 4 })] if leaf.field.dtype == DType::F32 => bytes,
@@ -87,28 +97,20 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
             rewards,
             scalar_rewards,
             priorities,
-            flags,
+            ends,
             has_stacks,
             longest_run,
         })
     }
 
-    #[inline(always)]
-    fn ends_nothing(&self, row: usize) -> bool {
-        let [terminated, truncated, has_next] = self.flags;
-        let flag = |flags: &[u8], absent| flags.get(row).copied().unwrap_or(absent);
-        (flag(terminated, 0) | flag(truncated, 0)) == 0 && flag(has_next, 1) != 0
-    }
-
-    /// Whether `row` is a plain step that needs no more checks, and for which the lane has room.
-    #[inline(always)]
-    pub fn is_ready(&self, writer: &LaneWriter, row: usize) -> bool {
-        !self.has_stacks && writer.appender.has_room() && self.is_plain(writer, row)
-    }
-
-    #[inline(always)]
-    fn is_plain(&self, writer: &LaneWriter, row: usize) -> bool {
-        writer.state == EpisodeState::Open && self.ends_nothing(row)
+    /// How many of the first `pairs` are plain steps that need no more checks, and have room.
+    #[inline(never)]
+    pub fn count_ready(&self, writers: &[LaneWriter], pairs: &[(usize, usize)]) -> usize {
+        let ends = &self.ends[..];
+        let is_ready = |&&(env, row): &&(usize, usize)| {
+            writers[env].appender.has_room() && is_plain(&writers[env], ends[row])
+        };
+        if self.has_stacks { 0 } else { pairs.iter().take_while(is_ready).count() }
     }
 
     /// Asks for the newest row of a lane that comes later in `pairs`, which `add` compares with `obs`.
@@ -149,16 +151,18 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
         let (lanes, default) = (self.lanes, self.lanes.default_priority());
         let (mut moves, mut envs) = ([Move::default(); LANES_AHEAD], [0; LANES_AHEAD]);
         // Past the last lane it asks for the first ones' slots, beside which the next call writes.
-        let mut ahead = LANES_AHEAD % pairs.len();
+        let (mut ahead, ends) = (LANES_AHEAD % pairs.len(), &self.ends[..]);
+        // Each loop over a block asks for what it will write in the next, so that all of them wait
+        // for memory while they compute.
         for block in pairs.chunks(LANES_AHEAD) {
             let mut count = 0;
             for &(env, row) in block {
                 let later = &writers[pairs[ahead].0].appender;
                 let later_slot = later.next_slot() + u32::from(pairs.len() <= LANES_AHEAD);
-                later.prefetch(lanes);
                 ahead = if ahead + 1 == pairs.len() { 0 } else { ahead + 1 };
                 let writer = &mut writers[env];
-                if self.is_plain(writer, row) {
+                if is_plain(writer, ends[row]) {
+                    writer.appender.prefetch_counter(lanes);
                     moves[count] = Move { row, slot: writer.appender.next_slot(), later_slot };
                     envs[count] = env;
                     count += 1;
@@ -167,12 +171,15 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
                 }
             }
             self.feeds.iter().for_each(|feed| feed.put_each(&moves[..count]));
-            for (&Move { row, .. }, &env) in moves[..count].iter().zip(&envs) {
+            for (&Move { row, later_slot, .. }, &env) in moves[..count].iter().zip(&envs) {
+                lanes.prefetch_metadata(later_slot);
+                writers.get(env + 2 * LANES_AHEAD).inspect(|later| prefetch(*later));
                 let writer = &mut writers[env];
-                ids[row] = self.describe(writer, row, default);
-                writer.appender.commit(lanes);
+                ids[row] = writer.plain_step(lanes, self.reward(row), self.priority(row, default));
+                writer.appender.commit_silently(lanes);
             }
         }
+        lanes.data_bell().ring();
     }
 
     /// Writes the rows from `first` on for as long as each is a plain step that follows from the row
@@ -180,16 +187,15 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
     /// The caller has just written the row before `first`.
     #[inline(never)]
     pub fn write_run(&self, writer: &mut LaneWriter, first: usize, ids: &mut [i64]) -> usize {
-        let room = writer.appender.room_in_one_piece(self.lanes).min(self.longest_run);
+        let room = writer.appender.room_in_one_piece().min(self.longest_run);
         let rows = self.run_within(first..ids.len().min(first + room));
         if rows.is_empty() {
             return 0;
         }
         let (slot, default) = (writer.appender.next_slot(), self.lanes.default_priority());
         self.feeds.iter().for_each(|feed| feed.put_run(rows.clone(), slot));
-        for (row, id) in rows.clone().zip(&mut ids[rows.clone()]) {
-            *id = self.describe(writer, row, default);
-        }
+        let given = |at| (self.reward(first + at), self.priority(first + at, default));
+        writer.plain_run(self.lanes, given, &mut ids[rows.clone()]);
         writer.appender.commit(self.lanes);
         writer.set_labels(self.call.labels(rows.end - 1));
         rows.len()
@@ -207,17 +213,18 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
             })
         };
         // Rows in no order all fail here, and so pay for no look further ahead.
-        if rows.is_empty()
-            || !self.ends_nothing(first - 1)
-            || !observations_follow(first..first + 1)
-        {
+        if rows.is_empty() || self.ends[first - 1] || !observations_follow(first..first + 1) {
             return first..first;
         }
         let until = |mut rows: Range<usize>, breaks: &mut dyn FnMut(usize) -> bool| {
             let end = rows.end;
             rows.find(|&row| breaks(row)).unwrap_or(end)
         };
-        let mut end = rows.clone().find(|&row| !self.ends_nothing(row)).unwrap_or(rows.end);
+        let mut end = rows.end;
+        // Unlike the search, this looks at many rows at once.
+        if self.ends[rows.clone()].iter().fold(false, |any, ends| any | ends) {
+            end = until(rows, &mut |row| self.ends[row]);
+        }
         if let Some(mut before) = call.labels(first - 1) {
             end = until(first..end, &mut |row| {
                 let labels = call.labels(row).unwrap_or_default();
@@ -230,16 +237,19 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
         first..end
     }
 
-    /// Makes a step of the lane's next row, whose values are in place, and gives its id.
     #[inline(always)]
-    fn describe(&self, writer: &mut LaneWriter, row: usize, default_priority: f32) -> i64 {
-        let reward = match self.scalar_rewards.get(row) {
+    fn reward(&self, row: usize) -> f64 {
+        match self.scalar_rewards.get(row) {
             Some(&reward) => f32::from_ne_bytes(reward).into(),
             None => self.reward_sum(row),
-        };
-        let given = self.priorities.get(row).or(self.priorities.first());
-        let given = given.copied().inspect(|&it| self.lanes.raise_default_priority(it));
-        writer.plain_step(self.lanes, reward, given.unwrap_or(default_priority))
+        }
+    }
+
+    /// The priority that a row is stored with. One that was given raises the default.
+    #[inline(always)]
+    fn priority(&self, row: usize, default: f32) -> f32 {
+        let given = self.priorities.get(row).or(self.priorities.first()).copied();
+        given.inspect(|&it| self.lanes.raise_default_priority(it)).unwrap_or(default)
     }
 
     #[inline(never)]

@@ -87,12 +87,13 @@ impl BaseWriter {
 
         // Check each row against its lane's episode, and reserve. Reserving writes no row.
         let plain = PlainSteps::of(values, &call, envs.pairs.len());
-        for &(env, row) in envs.pairs {
+        let mut unchecked = envs.pairs;
+        loop {
+            let ready = plain.as_ref().map_or(0, |plain| plain.count_ready(writers, unchecked));
+            steps += ready;
+            let Some((&(env, row), rest)) = unchecked[ready..].split_first() else { break };
+            unchecked = rest;
             let (writer, next_obs) = (&mut writers[env], |leaf| call.stored(leaf, row));
-            if plain.as_ref().is_some_and(|plain| plain.is_ready(writer, row)) {
-                steps += 1;
-                continue;
-            }
             let rows = match writer.state {
                 EpisodeState::Open if restarts(row) => {
                     let mut last = CallValues::new(&self.fields, RowCount::One);

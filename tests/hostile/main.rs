@@ -1,89 +1,82 @@
 //! Seeded damage for every parser, and the inputs with which the fuzzer has found faults.
 #![cfg(feature = "hdf5")]
 
+mod claims;
+mod shared_parts;
 mod targets;
 
 use std::fs;
-use std::path::{Path, PathBuf};
 
 use rand::prelude::*;
-use rand_xoshiro::Xoshiro256PlusPlus;
+use stepring::{Error, Location, Result};
+use targets::{Random, files_in};
 
-type Random = Xoshiro256PlusPlus;
-
-fn files_in(folder: &str) -> Vec<PathBuf> {
-    let entries = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder).read_dir();
-    let mut paths: Vec<_> = entries.into_iter().flatten().map(|it| it.unwrap().path()).collect();
-    paths.sort();
-    paths
+/// The message with which a file is refused.
+fn refusal(file: &[u8]) -> String {
+    let path = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&path, file).unwrap();
+    match stepring::load(&path, Location::Temporary) {
+        Err(Error::Format(message)) => message,
+        other => panic!("{:?}", other.map(drop)),
+    }
 }
 
-/// Runs a target on what was found for it, and then on inputs from `make`, of which
-/// `HOSTILE_EFFORT` multiplies the number.
-fn try_on(name: &str, target: fn(&[u8]), cases: u64, make: impl Fn(&mut Random) -> Vec<u8>) {
-    for path in files_in(&format!("tests/hostile/found/{name}")) {
+fn opens(outcome: &Result<()>) -> bool {
+    matches!(outcome, Ok(()) | Err(Error::Interrupted))
+}
+
+/// Runs a target on what was found for it, and then on its seeds with some damage.
+/// `HOSTILE_EFFORT` multiplies the number of those.
+fn try_on(name: &str, cases: u64) {
+    let target = targets::ALL.iter().find(|it| it.name == name).unwrap();
+    for path in files_in(format!("hostile/found/{name}")) {
         println!("{path:?}");
-        target(&fs::read(path).unwrap());
+        let _ = (target.run)(&fs::read(path).unwrap());
     }
     let effort = std::env::var("HOSTILE_EFFORT").map_or(1, |it| it.parse().unwrap());
+    let (seeds, mut opened) = ((target.seeds)(), 0);
     for seed in 0..cases * effort {
         println!("seed {seed}");
-        target(&make(&mut Random::seed_from_u64(seed)));
+        let mut random = Random::seed_from_u64(seed);
+        let mut input = seeds.choose(&mut random).unwrap().clone();
+        (0..random.random_range(1..4)).for_each(|_| (target.damage)(&mut input, &mut random));
+        let outcome = (target.run)(&input);
+        opened += u64::from(opens(&outcome));
     }
-}
-
-fn damaged(mut bytes: Vec<u8>, random: &mut Random) -> Vec<u8> {
-    for _ in 0..random.random_range(1..4) {
-        let at = random.random_range(..bytes.len());
-        bytes[at] = *[0, 0xff, bytes[at] ^ 1, random.random()].choose(random).unwrap();
-    }
-    bytes
+    assert!(opened > cases / 20, "only {opened} inputs opened, so a check stops the target early");
 }
 
 #[test]
 fn a_damaged_header_or_counter_gives_at_worst_an_error() {
-    try_on("segment", targets::segment, 200, |random| {
-        let mut input = vec![random.random()];
-        for _ in 0..random.random_range(1..24) {
-            let (small, any) = (random.random_range(0..140), random.random());
-            let word: u64 =
-                *[0, small, small, 1 << (small % 64), !small, any].choose(random).unwrap();
-            input.extend([random.random_range(1..=10), random.random(), random.random()]);
-            input.extend(word.to_ne_bytes());
-        }
-        input
-    });
+    try_on("segment", 400);
 }
 
 #[test]
 fn a_damaged_record_or_heap_gives_at_worst_an_error() {
-    try_on("heap", targets::heap, 300, |random| {
-        (0..1 + 4 * random.random_range(1..6)).map(|_| random.random()).collect()
-    });
+    try_on("heap", 300);
 }
 
 #[test]
 fn a_damaged_schema_gives_at_worst_an_error() {
-    let json = include_bytes!("found/schema/valid");
-    try_on("schema", targets::schema, 500, |random| damaged(json.to_vec(), random));
+    try_on("schema", 200);
 }
 
 #[test]
 fn a_damaged_snapshot_gives_at_worst_an_error() {
-    try_on("snapshot", targets::snapshot, 60, |random| random.random::<[u8; 4]>().to_vec());
+    try_on("snapshot", 100);
 }
 
 #[test]
 fn a_damaged_pickle_gives_at_worst_an_error() {
-    let pickle = &targets::PICKLED[targets::PICKLE];
-    try_on("pickle", targets::pickle, 150, |random| damaged(pickle.to_vec(), random));
+    try_on("pickle", 150);
+}
+
+#[test]
+fn a_damaged_npz_file_gives_at_worst_an_error() {
+    try_on("npz", 200);
 }
 
 #[test]
 fn a_damaged_file_of_another_library_gives_at_worst_an_error() {
-    let mut samples = files_in("tests/files");
-    samples.retain(|path| path.extension().is_some_and(|it| it == "hdf5" || it == "hkl"));
-    try_on("importers", targets::importers, 100, |random| {
-        damaged(fs::read(samples.choose(random).unwrap()).unwrap(), random)
-    });
+    try_on("importers", 100);
 }

@@ -11,7 +11,7 @@ use super::layout::{self, StepGroups};
 use super::marks::{self, Mark, TERMINATED, TRUNCATED};
 use super::reading::{Reading, key_option};
 use super::spelling::{self, StepPart};
-use super::table::Table;
+use super::table::{Table, check_step_count};
 use super::values::{NamedData, common_field, stored};
 use super::{constants, doubts};
 use crate::dataset::StepSource;
@@ -136,6 +136,7 @@ pub(crate) fn open(
 ) -> Result<Box<dyn StepSource>> {
     let mut left_out = BTreeSet::from_iter(left_out);
     let (mut lane, mut held) = (MarkedLane::default(), None::<(Group, BTreeMap<String, Field>)>);
+    let mut all_rows = 0;
     for number in 0..episodes {
         host::check()?;
         let (mut table, ending) = episode(rules, columns(number)?, reading)?;
@@ -143,6 +144,8 @@ pub(crate) fn open(
             left_out.extend(table.left_out());
             continue;
         }
+        all_rows += table.rows;
+        check_step_count(&table.origin, all_rows)?;
         let own = table.fields().map(|(key, field)| (key.to_owned(), field.clone())).collect();
         match &mut held {
             Some((_, fields)) => left_out.extend(merge(&table.origin, fields, &own)?),

@@ -9,6 +9,7 @@ use super::marks::{self, CLOSED, CUT, END, Mark, NO_STEP, NO_SUCCESSOR, TERMINAT
 use super::reading::Reading;
 use super::spelling::StepPart;
 use super::table::Table;
+use crate::batch::memory;
 use crate::dataset::Group;
 use crate::dataset::{StepChunk, StepSource, Summary};
 use crate::schema::is_under;
@@ -54,6 +55,7 @@ impl MarkedLane {
             }
             marks::truncate_after(length, &mut marks);
         }
+        memory::reserve(&mut self.marks, marks.len())?;
         let mut rest = &marks[..];
         for (at, piece) in rows.iter().enumerate() {
             let (own, mut start) = (rest.split_off(..piece.len()).unwrap_or_default(), piece.start);
@@ -63,6 +65,7 @@ impl MarkedLane {
                     let wrapped = rows.get(at + 1).filter(|it| !it.is_empty()).map(|it| it.start);
                     let following = if last & CLOSED != 0 { Some(end) } else { wrapped };
                     let (first_step, rows) = (self.marks.len(), start..end);
+                    memory::reserve(&mut self.runs, 1)?;
                     self.runs.push(RowsOfSteps {
                         first_step,
                         table: number,

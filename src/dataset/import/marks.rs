@@ -5,6 +5,8 @@ use std::ops::Range;
 use super::spelling::{self, StepPart};
 use super::table::Table;
 use super::values::row_of;
+use crate::batch::memory;
+use crate::dataset::ranges;
 use crate::{Result, Value, host};
 
 /// What holds for one row, as a set of the bits below.
@@ -22,6 +24,8 @@ pub(crate) const NO_SUCCESSOR: Mark = 1 << 4;
 pub(crate) const NO_STEP: Mark = 1 << 5;
 /// Any of these ends an episode.
 pub(crate) const END: Mark = TERMINATED | TRUNCATED | CUT | CLOSED | NO_SUCCESSOR;
+
+const ROWS_PER_CHECK: usize = 1 << 20;
 
 /// Sets `bit` in the marks for which `rows` is true.
 pub(crate) fn set(marks: &mut [Mark], bit: Mark, rows: impl IntoIterator<Item = bool>) {
@@ -60,7 +64,12 @@ pub(crate) fn from_flags(
         let is_truncated = at(&truncated, row) || ((is_done || is_reported) && !is_terminated);
         (TERMINATED * Mark::from(is_terminated)) | (TRUNCATED * Mark::from(is_truncated))
     };
-    let mut marks: Vec<_> = (0..rows.iter().map(Range::len).sum()).map(mark).collect();
+    let count = rows.iter().map(Range::len).sum();
+    let mut marks = memory::with_capacity(count)?;
+    for rows in ranges(0..count, ROWS_PER_CHECK) {
+        host::check()?;
+        marks.extend(rows.map(&mark));
+    }
     set(&mut marks, NO_SUCCESSOR, flags(StepPart::HasNext)?.into_iter().flatten().map(|has| !has));
     Ok(marks)
 }
@@ -116,6 +125,7 @@ pub(crate) fn cut_at_changes(
     let Some(input) = table.numbering(spellings) else { return Ok(false) };
     let (mut changes, mut before) = (Vec::new(), None::<Vec<u8>>);
     table.search(input, &[rows], |column| {
+        memory::reserve(&mut changes, column.rows())?;
         changes.extend(before.take().map(|before| before != row_of(&column, 0)));
         changes
             .extend((1..column.rows()).map(|row| row_of(&column, row - 1) != row_of(&column, row)));
@@ -134,11 +144,12 @@ pub(crate) fn cut_at_lists(table: &mut Table, marks: &mut [Mark]) -> Result<bool
         let is = |spellings| spelling::is_one_of(spelling::leaf(&column.below), spellings);
         let is_list = is(spelling::EPISODE_END) || is(spelling::IS_FIRST) || is(spelling::LENGTHS);
         let list = if is_list { column.values.numbers(marks.len())? } else { None };
-        let mut ends: Vec<_> =
-            list.iter().flat_map(|it| Value::from(it).floats().collect::<Vec<_>>()).collect();
+        let ends = list.map(|it| memory::collect(Value::from(&it).floats()));
+        let mut ends = ends.transpose()?.unwrap_or_default();
         if is(spelling::LENGTHS) {
             (1..ends.len()).for_each(|at| ends[at] += ends[at - 1]);
         } else if is(spelling::IS_FIRST) && ends.first() == Some(&0.0) {
+            memory::reserve(&mut ends, 1)?;
             ends.push(steps);
         } else if is(spelling::EPISODE_END) && ends.last() == Some(&(steps - 1.0)) {
             // These are the last rows themselves.

@@ -4,7 +4,9 @@ use super::assign::Assigned;
 use super::episodes::{self, EpisodeRules, HAND_MADE};
 use super::reading::Reading;
 use super::spelling::{self, StepPart};
+use super::table::only_empty_rows;
 use super::values::{ColumnData, NOT_FOR_EACH_STEP};
+use crate::batch::memory;
 use crate::dataset::views::{Part, SharedArray, View};
 use crate::dataset::{Group, Readable, StepSource};
 use crate::{Column, Error, Result, Value, host};
@@ -62,7 +64,7 @@ pub(super) fn find(
             && column.values.rows() == Some(episodes)
         {
             let numbers = column.values.numbers(episodes)?;
-            numbers.map(|it| Value::from(&it).floats().collect())
+            numbers.map(|it| memory::collect(Value::from(&it).floats())).transpose()?
         } else if is_suspect
             && spelling::is_one_of(&column.below, VALID)
             && has_time(shape_of(column))
@@ -74,7 +76,7 @@ pub(super) fn find(
         let Some::<Vec<f64>>(lengths) = lengths else { continue };
         match lengths.iter().find(|it| it.fract() != 0.0 || !(0.0..=room as f64).contains(it)) {
             None => {
-                let lengths = lengths.iter().map(|&it| it as usize).collect();
+                let lengths = memory::collect(lengths.iter().map(|&it| it as usize))?;
                 return padded(lengths, Some(column.name.clone()));
             }
             Some(odd) if !has_flat_flags => {
@@ -89,7 +91,7 @@ pub(super) fn find(
     let is_stated = reading.episode_length == Some(room)
         || (is_suspect && shapes(|it| it == StepPart::Obs).any(is_closed));
     if is_stated && !has_flat_flags && room > 1 {
-        return padded(flagged_lengths(found, episodes, room)?, None);
+        return padded(flagged_lengths(origin, found, episodes, room)?, None);
     } else if is_suspect && shapes(StepPart::is_end_flag).next().is_some() {
         return Err(two_readings(origin, room));
     }
@@ -130,19 +132,25 @@ fn valid_lengths(mask: &Assigned, room: usize) -> Result<Option<Vec<f64>>> {
     let mut lengths = Vec::new();
     for row in 0..mask.values.rows().unwrap_or(0) {
         let Some(row) = row_of(mask, row)? else { return Ok(None) };
-        let values: Vec<_> = Value::from(&row).floats().collect();
+        let values = memory::collect(Value::from(&row).floats())?;
         let length = values.iter().take_while(|&&it| it == 1.0).count();
         if values.len() != room || values[length..].iter().any(|&it| it != 0.0) {
             return Ok(None);
         }
+        memory::reserve(&mut lengths, 1)?;
         lengths.push(length as f64);
     }
     Ok(lengths.iter().any(|&it| it < room as f64).then_some(lengths))
 }
 
 /// Each episode has all its rows, unless only zeros follow its first end flag.
-fn flagged_lengths(found: &[Assigned], episodes: usize, room: usize) -> Result<Vec<usize>> {
-    let length = |episode| {
+fn flagged_lengths(
+    origin: &Group,
+    found: &[Assigned],
+    episodes: usize,
+    room: usize,
+) -> Result<Vec<usize>> {
+    let length = |episode| -> Result<usize> {
         let mut length = room;
         for flag in found.iter().filter(|it| it.part.is_end_flag()) {
             let Some(row) = row_of(flag, episode)? else { continue };
@@ -166,7 +174,20 @@ fn flagged_lengths(found: &[Assigned], episodes: usize, room: usize) -> Result<V
         .iter()
         .filter(|it| it.part == StepPart::Action)
         .try_for_each(|it| it.values.array().map_or(Ok(()), |array| array.verify()))?;
-    (0..episodes).map(length).collect()
+    let mut is_backed = episodes == 0;
+    for array in found.iter().filter_map(|it| it.values.array()) {
+        is_backed = is_backed
+            || array.rows() == episodes && !array.shape().contains(&0) && array.readable()?.is_ok();
+    }
+    if !is_backed {
+        return Err(only_empty_rows(origin));
+    }
+    let mut lengths = memory::with_capacity(episodes)?;
+    for episode in 0..episodes {
+        host::check()?;
+        lengths.push(length(episode)?);
+    }
+    Ok(lengths)
 }
 
 pub(super) fn open(
@@ -190,8 +211,8 @@ pub(super) fn open(
         let length = lengths[episode];
         let view = |part: StepPart, array: &SharedArray| {
             let (part, rows) = match array.shape().get(1) {
-                Some(&own) if own == room || own == room + 1 => {
-                    (Part::Within(episode), length + own - room)
+                Some(&own) if matches!(own.checked_sub(room), Some(0 | 1)) => {
+                    (Part::Within(episode), length + (own - room))
                 }
                 _ if part.is_end_flag() => (Part::From(episode), length.min(1)),
                 _ => (Part::Repeating(episode), length),

@@ -36,10 +36,14 @@ pub(crate) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn StepSource
         if !matches!(deque.call(), Some(("deque", _))) {
             return Err(array.error("is not the deque of a DI-engine buffer"));
         }
-        let mut by_env = BTreeMap::<_, Vec<_>>::new();
+        let walk = || RecordWalk { array: &array, budget: most_bytes };
+        let (mut by_env, mut sorting) = (BTreeMap::<_, Vec<_>>::new(), walk());
         for record in deque.items() {
             let env = record.get("meta").and_then(|meta| meta.get("env"));
-            by_env.entry(env.map(env_order)).or_default().push(record);
+            by_env
+                .entry(env.map(|it| sorting.env_order(it)).transpose()?)
+                .or_default()
+                .push(record);
         }
         if by_env.is_empty() {
             return Ok(lanes::empty(FORMAT, 1, left_out));
@@ -51,7 +55,7 @@ pub(crate) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn StepSource
             envs.push(records.len()..records.len() + own.len());
             records.extend(own);
         }
-        let columns = RecordWalk { array: &array, budget: most_bytes }.columns(&records)?;
+        let columns = walk().columns(&records)?;
         let found = assign(root, columns, reading, spelling::part_of)?;
         let table = Table::new(root, found, false, reading)?;
         let has_flags = table.inputs.iter().any(|input| input.part.is_end_flag());
@@ -73,13 +77,6 @@ pub(crate) fn open(root: &Group, reading: &Reading) -> Result<Box<dyn StepSource
     })
 }
 
-/// Sorts environments by number, or else by name.
-fn env_order<'a>(env: Pickled<'_, 'a>) -> (Option<i64>, Option<&'a str>) {
-    let number = env.items().len() == 0;
-    let value = number.then(|| env.value()).flatten();
-    (value.and_then(|value| value.floats().next()).map(|number| number as i64), env.text())
-}
-
 /// Goes through records. They may share their parts, so that a small pickle stands for any
 /// amount of data: hence the budget.
 struct RecordWalk<'d> {
@@ -90,6 +87,14 @@ struct RecordWalk<'d> {
 type Visit<'v, 'a> = dyn FnMut(&str, Option<Value<'a>>) -> Result<()> + 'v;
 
 impl RecordWalk<'_> {
+    /// Sorts environments by number, or else by name.
+    fn env_order<'a>(&mut self, env: Pickled<'_, 'a>) -> Result<(Option<i64>, Option<&'a str>)> {
+        let number = env.items().len() == 0;
+        let value = number.then(|| env.value()).flatten();
+        self.spend(value.as_ref().map_or(0, |value| value.bytes.len()))?;
+        Ok((value.and_then(|value| value.floats().next()).map(|number| number as i64), env.text()))
+    }
+
     fn columns(mut self, records: &[Pickled<'_, '_>]) -> Result<Vec<NamedData>> {
         let (rows, budget, array) = (records.len(), self.budget, self.array);
         let mut columns = BTreeMap::<String, ColumnBuilder>::new();

@@ -9,6 +9,7 @@ use rust_hdf5::{DatatypeMessage, H5Dataset, H5Type};
 
 use super::file::Hdf5File;
 use super::{axes, storage};
+use crate::batch::memory::check_memory;
 use crate::dataset::{ArrayKind, ArraySource, Attr, READ_BYTES, Readable, VisitBytes, ranges};
 use crate::{Column, DType, Result, Value, host};
 
@@ -227,6 +228,11 @@ impl Hdf5Dataset {
                 self.array().rows(),
                 rows.end
             )));
+        }
+        if let Some(chunk) = &self.chunk {
+            // The library aborts the process if it has no memory to decompress a chunk into.
+            let elements = chunk.iter().fold(1_usize, |count, &axis| count.saturating_mul(axis));
+            check_memory(elements, self.call(|inner| Ok(inner.element_size()))?)?;
         }
         let counts = axes(&self.shape_of(rows.len()));
         let starts = (0..counts.len()).map(|axis| if axis == 0 { rows.start as u64 } else { 0 });

@@ -7,13 +7,21 @@ use crate::{DType, Value};
 
 /// Far more than the pickles before a tensor's elements have.
 const STORAGE_OPCODES: usize = 256;
+const STORAGE_HEADER_BYTES: usize = 2048;
+/// More than the code of any type has.
+const CODE_BYTES: usize = 32;
 
 impl<'p, 'a> Pickled<'p, 'a> {
     /// This value as an array, if it is a number, a string, an array or tensor of one of our
     /// types, or a list of numbers of one type.
     pub fn value(self) -> Option<Value<'a>> {
         let PickleNode::List(_) = self.node() else { return self.single_value() };
-        let number = |item: Self| item.single_value().filter(|value| value.shape.is_empty());
+        let number = |item: Self| match item.view() {
+            // An array among them is not copied only to be turned down.
+            Some(view) if !view.shape.is_empty() || !view.dtype.is_number() => None,
+            Some(view) => view.into_value(),
+            None => item.single_value(),
+        };
         let dtype = number(self.member(0)?).filter(|first| first.dtype.is_number())?.dtype;
         let mut bytes = smallvec::SmallVec::new();
         for item in self.items() {
@@ -125,7 +133,7 @@ impl<'p, 'a> Pickled<'p, 'a> {
 
 /// Our type for NumPy's code without its byte order, such as `f4`.
 pub(crate) fn numpy_type(code: &str) -> Option<DType> {
-    let (kind, size) = code.split_at_checked(1)?;
+    let (kind, size) = code.split_at_checked(1).filter(|_| code.len() <= CODE_BYTES)?;
     let bits = size.parse::<u32>().ok()?.checked_mul(8)?;
     let name = match kind {
         "b" => "bool".into(),
@@ -150,8 +158,10 @@ pub(crate) fn from_fortran<'a>(
 
 /// The type and the elements of a storage in torch's older format: five pickles, of which the
 /// fourth names the type, then a count of elements.
-fn torch_storage(mut bytes: &[u8]) -> Option<(DType, &[u8])> {
-    let mut next = || Pickle::parse(&mut bytes, STORAGE_OPCODES).ok();
+fn torch_storage(bytes: &[u8]) -> Option<(DType, &[u8])> {
+    let header = &bytes[..bytes.len().min(STORAGE_HEADER_BYTES)];
+    let mut rest = header;
+    let mut next = || Pickle::parse(&mut rest, STORAGE_OPCODES).ok();
     let [_magic, _protocol, _system, storage, _keys] =
         [next()?, next()?, next()?, next()?, next()?];
     let dtype = match storage.root().member(1)?.global()? {
@@ -167,7 +177,7 @@ fn torch_storage(mut bytes: &[u8]) -> Option<(DType, &[u8])> {
         "DoubleStorage" => DType::F64,
         _ => return None,
     };
-    Some((dtype, bytes.get(size_of::<i64>()..)?))
+    Some((dtype, bytes.get(header.len() - rest.len() + size_of::<i64>()..)?))
 }
 
 /// An array as it lies in a pickle. Strides count elements.
@@ -207,14 +217,21 @@ impl<'a> Strided<'a> {
             return None;
         }
         let size = dtype.size();
+        // A walk is charged only for the values that it gets, so a failure must come before the copy.
+        let last = shape.iter().zip(&strides).fold(0_usize, |at, (&axis, &stride)| {
+            at.saturating_add(axis.saturating_sub(1).saturating_mul(stride))
+        });
+        if length > 0 && last >= bytes.len() / size {
+            return None;
+        }
         let mut packed = smallvec::SmallVec::with_capacity(length);
         for element in 0..length / size {
-            let (mut rest, mut at) = (element, 0usize);
+            let (mut rest, mut at) = (element, 0);
             for (&axis, &stride) in shape.iter().zip(&strides).rev() {
-                at = at.checked_add((rest % axis).checked_mul(stride)?)?;
+                at += rest % axis * stride;
                 rest /= axis;
             }
-            packed.extend_from_slice(bytes.get(at.checked_mul(size)?..)?.get(..size)?);
+            packed.extend_from_slice(&bytes[at * size..][..size]);
             if is_swapped {
                 packed[element * size..].reverse();
             }

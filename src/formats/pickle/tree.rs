@@ -104,7 +104,10 @@ impl Walk {
             for (key, inner) in entries {
                 match name_of(key) {
                     Some(name) => self.add(inner, &below(place, &name), depth + 1)?,
-                    None => self.listing.add(&below(place, "?"), unreadable()),
+                    None => {
+                        self.spend(VISIT_BYTES + place.len())?;
+                        self.listing.add(&below(place, "?"), unreadable());
+                    }
                 }
             }
             return Ok(());
@@ -198,7 +201,9 @@ impl Walk {
 }
 
 fn name_of(key: Pickled<'_, '_>) -> Option<String> {
-    let name = key.text().map(|it| it.trim_matches('/').into());
+    // One long text can be the key of very many entries, so it is neither searched nor copied.
+    let text = key.text().filter(|it| it.len() <= 2 * limits::KEY_BYTES);
+    let name = text.map(|it| it.trim_matches('/').into());
     let name: String = name.or_else(|| key.count().map(|it| it.to_string()))?;
     (1..=limits::KEY_BYTES).contains(&name.len()).then_some(name)
 }

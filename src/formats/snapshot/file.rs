@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crc32fast::Hasher;
 
 use super::layout::{self, FileColumn, Length};
-use super::manifest::{CHECKSUM_ATTR, Manifest, TIME_ATTR, agree, damaged};
+use super::manifest::{CHECKSUM_ATTR, Manifest, TIME_ATTR, damaged};
 use crate::dataset::{Array, ArrayKind, Attr, Group, ranges};
 use crate::formats::carrier;
 use crate::lane::{Flags, Lineage, Moment};
@@ -184,7 +184,7 @@ impl SnapshotFile {
                 done += column.bytes().len() as u64;
                 host::progress(&task, done, total)?;
             }
-            if !is_valid || !agree(self.manifest.crc32.get(&spec.name), &hasher.finalize()) {
+            if !is_valid || self.manifest.crc32.get(&spec.name) != Some(&hasher.finalize()) {
                 return Err(damaged(
                     &self.path,
                     format_args!("{:?} fails its checksum", spec.name),

@@ -173,7 +173,7 @@ impl Manifest {
             Some(it) => return Err(Error::Newer { what, needs: format!("format version {it}") }),
         }
         let json = root.array(MANIFEST)?.read_all()?;
-        if !agree(root.count(CHECKSUM_ATTR)?, crc32fast::hash(json.bytes()).into()) {
+        if root.count(CHECKSUM_ATTR)? != Some(crc32fast::hash(json.bytes()).into()) {
             return Err(damaged(path, format_args!("{MANIFEST:?} fails its checksum")));
         }
         let invalid = || damaged(path, format_args!("{MANIFEST:?} makes no sense"));
@@ -262,9 +262,4 @@ pub(super) fn is_ours(root: &Group) -> Result<bool> {
 
 pub(super) fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::Format(format!("{path:?} is damaged: {problem}; use an earlier file, or copy it again"))
-}
-
-/// Compares checksums, but not for the fuzzer, which could never get past them.
-pub(super) fn agree<T: PartialEq>(stated: Option<T>, found: T) -> bool {
-    cfg!(fuzzing) || stated == Some(found)
 }

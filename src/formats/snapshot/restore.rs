@@ -69,12 +69,15 @@ impl Restorable for SnapshotFile {
                 if disabled.contains(&true) {
                     lanes.expect_disabled()?;
                 }
-                for (at, flags) in rows.clone().zip(self.flags(lane.index, rows.clone())?) {
+                let slots =
+                    lane.slots(saved.start + rows.start as u64..saved.start + rows.end as u64);
+                let flagged = rows.clone().zip(self.flags(lane.index, rows.clone())?);
+                for ((at, flags), slot) in flagged.zip(slots.into_iter().flatten()) {
                     place = if at == 0 { place } else { place.next(flags) };
                     let row = saved.start + at as u64;
                     let priority = at.checked_sub(from).map_or(0.0, |at| priorities[at]);
                     let priority = if disabled[at - rows.start] { -priority } else { priority };
-                    lanes.describe(lane.slot(row), row, flags, place, priority);
+                    lanes.describe(slot, row, flags, place, priority);
                 }
                 done += (rows.len() * row_bytes) as u64;
                 host::progress(&task, done, total)?;

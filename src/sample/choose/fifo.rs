@@ -3,10 +3,11 @@
 use super::Totals;
 use crate::Result;
 use crate::batch::memory;
+use crate::batch::memory::check_memory;
 use crate::error::ensure;
 use crate::lane::{Cursor, NO_SLOT};
 use crate::sample::eligible::{Exclusion, ItemPool, Pick};
-use crate::sample::plan::{Plan, check_memory};
+use crate::sample::plan::Plan;
 use crate::sample::stored::{StoredCursor, StoredFifo};
 
 #[derive(Clone, Default)]

@@ -151,8 +151,12 @@ fn sum(node: &TreeNode) -> f32 {
     (a + b) + (c + d)
 }
 
+/// The least positive child, or 0 if there is none.
+#[inline(always)]
 fn least(node: &TreeNode) -> f32 {
-    node.iter().copied().filter(|&value| value > 0.0).reduce(f32::min).unwrap_or(0.0)
+    // Positive floats are ordered as their bits are, and taking 1 from those of 0 puts it last.
+    let bits = node.iter().map(|child| child.to_bits().wrapping_sub(1));
+    f32::from_bits(bits.fold(u32::MAX, u32::min).wrapping_add(1))
 }
 
 /// Draws a child of each of four nodes: first one of its columns, then one of that column's rows.

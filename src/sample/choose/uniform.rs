@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 use super::Generator;
 use crate::Result;
 use crate::batch::memory;
-use crate::lane::Lanes;
-use crate::sample::eligible::{ItemPool, LaneView, Pick, Rule, TransitionRule};
-use crate::sample::plan::{Plan, check_memory};
+use crate::batch::memory::check_memory;
+use crate::sample::eligible::{ItemPool, Pick, Rule, TransitionRule};
+use crate::sample::plan::Plan;
 
 /// With more lanes than this, a draw looks only at those that it hits.
 const FEW_LANES: usize = 64;
@@ -35,6 +35,7 @@ pub(crate) fn uniformly(
             pool.refresh_views();
             let filled = (0..).zip(&pool.views).filter(|(_, view)| view.rows() > 0);
             let filled: SmallVec<[u32; FEW_LANES]> = filled.map(|(at, _)| at).collect();
+            let filled = &filled[..];
             if let Some(rows @ 1..) = pool.views.iter().map(|view| view.rows()).max() {
                 try_rows(pool, &rule, generator, (filled.len(), rows), |at| filled[at], n, picks);
             }
@@ -75,7 +76,7 @@ fn with_spare(n: usize) -> usize {
 
 /// Rejection sampling: tries random offsets below `rows` in random views, and keeps those that
 /// anchor a transition. Stops at `n` picks, or once under a quarter of a round's tries hit.
-#[inline]
+#[inline(never)]
 fn try_rows(
     pool: &mut ItemPool,
     rule: &TransitionRule,
@@ -87,24 +88,28 @@ fn try_rows(
 ) {
     while picks.len() < n {
         let kept = picks.len();
-        // The compiler keeps a copy of the generator in registers.
-        let (count, mut local) = (with_spare(n - kept), generator.clone());
+        let count = with_spare(n - kept);
+        let random = |generator: &mut Generator| {
+            // One random number serves both: the product's low half keeps over 40 random bits.
+            let across = u128::from(generator.next_u64()) * views as u128;
+            let down = u128::from(across as u64) * u128::from(rows);
+            Pick { view: view_at((across >> 64) as usize), row: (down >> 64) as u64 }
+        };
         for done in (0..count).step_by(TRIES_AT_ONCE) {
             let first = picks.len();
-            picks.extend((done..count.min(done + TRIES_AT_ONCE)).map(|_| {
-                // One random number serves both: the product's low half keeps over 40 random bits.
-                let across = u128::from(local.next_u64()) * views as u128;
-                let down = u128::from(across as u64) * u128::from(rows);
-                Pick { view: view_at((across >> 64) as usize), row: (down >> 64) as u64 }
-            }));
-            let tried = &mut picks[first..];
-            if views > FEW_LANES {
+            picks.resize(first + TRIES_AT_ONCE.min(count - done), Pick::default());
+            // The compiler keeps a copy of the generator in registers.
+            let (tried, mut local) = (&mut picks[first..], generator.clone());
+            let hits = if views > FEW_LANES {
+                tried.fill_with(|| random(&mut local));
                 pool.refresh_picked(tried);
-            }
-            let hits = keep_hits(&pool.lanes, &pool.views, rule, tried);
+                keep_hits(pool, rule, tried, |pick| pick)
+            } else {
+                keep_hits(pool, rule, tried, |_| random(&mut local))
+            };
+            *generator = local;
             picks.truncate(first + hits);
         }
-        *generator = local;
         let hits = picks.len() - kept;
         picks.truncate(n);
         if 4 * hits < count {
@@ -113,23 +118,27 @@ fn try_rows(
     }
 }
 
-/// Turns offsets into rows, moves those that anchor a transition to the front, and counts them.
+/// Fills `tried` with the rows at the offsets that `offset` gives, moves those that anchor a
+/// transition to the front, and counts them.
+#[inline(always)]
 fn keep_hits(
-    lanes: &Lanes,
-    views: &[LaneView],
+    pool: &ItemPool,
     rule: &TransitionRule,
     tried: &mut [Pick],
+    mut offset: impl FnMut(Pick) -> Pick,
 ) -> usize {
-    let (flags, rule) = (lanes.all_flags(), *rule);
+    let (lanes, views, flags, rule) =
+        (&*pool.lanes, &pool.views[..], pool.lanes.all_flags(), *rule);
     let mut slots = [0; TRIES_AT_ONCE];
     for (pick, slot) in tried.iter_mut().zip(&mut slots) {
+        *pick = offset(*pick);
         let view = &views[pick.view as usize];
         pick.row += view.first;
         *slot = view.held.slot(pick.row);
         flags.prefetch(*slot);
     }
     let mut hits = 0;
-    for (at, slot) in (0..tried.len()).zip(slots) {
+    for (at, &slot) in slots[..tried.len()].iter().enumerate() {
         let (pick, view) = (tried[at], &views[tried[at].view as usize]);
         tried[hits] = pick;
         hits += usize::from(pick.row < view.end && rule.admits(lanes, flags, view, pick.row, slot));

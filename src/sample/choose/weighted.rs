@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use smallvec::SmallVec;
 use wide::f32x8;
 
 use super::Generator;
 use super::tree::SumTree;
+use crate::batch::memory::check_memory;
 use crate::error::ensure;
 use crate::lane::{Follower, Lanes};
 use crate::sample::eligible::{ItemChange, ItemPool, Pick};
-use crate::sample::plan::{Plan, check_memory};
+use crate::sample::plan::Plan;
 use crate::{Normalize, Prioritized, Result};
 
 /// Leaves are scaled down so that the sum of any number of them is finite.
@@ -47,8 +47,9 @@ pub(crate) struct WeightedChooser {
     reference: f64,
     /// The position of each lane's view.
     view_of_lane: Vec<u32>,
-    /// Scratch space, kept between draws to save its allocation.
+    /// Scratch space, kept between draws to save its allocations.
     pub slots: Vec<u32>,
+    changes: Vec<ItemChange>,
 }
 
 pub(crate) fn check_exponent(name: &str, value: f64) -> Result<()> {
@@ -81,8 +82,8 @@ impl WeightedChooser {
         (0..).zip(&pool.views).for_each(|(at, view)| view_of_lane[view.lane as usize] = at);
         let tree = SumTree::new(pool.lanes.slots(), options.normalize == Normalize::Buffer)?;
         let follower = Follower::new(&pool.lanes);
-        let (items, reference, slots) = (0, 1.0, Vec::new());
-        Ok(Self { options, tree, items, follower, reference, view_of_lane, slots })
+        let (items, reference, slots, changes) = (0, 1.0, Vec::new(), Vec::new());
+        Ok(Self { options, tree, items, follower, reference, view_of_lane, slots, changes })
     }
 
     pub fn forget_items(&mut self) {
@@ -128,7 +129,7 @@ impl WeightedChooser {
 
     /// Brings the tree up to date with new and evicted rows, and with everyone's updates.
     pub fn catch_up(&mut self, pool: &mut ItemPool) -> Supply {
-        let mut changes = SmallVec::<[ItemChange; 32]>::new();
+        let mut changes = std::mem::take(&mut self.changes);
         pool.refresh(|change| changes.push(change));
         let (lanes, mut unweighed) = (&*pool.lanes, std::mem::take(&mut self.slots));
         unweighed.clear();
@@ -138,6 +139,9 @@ impl WeightedChooser {
             }
             self.apply(pool, change, &mut unweighed);
         }
+        changes.clear();
+        changes.shrink_to(2 * pool.views.len());
+        self.changes = changes;
         let has_followed = self.follower.follow(lanes, |slot| unweighed.push(slot));
         self.weigh(lanes, &mut unweighed);
         self.slots = unweighed;

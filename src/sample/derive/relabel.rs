@@ -5,6 +5,7 @@ use std::ops::Range;
 use rand::RngExt;
 
 use super::returns::discount;
+use crate::batch::memory::check_memory;
 use crate::batch::{memory, same_when_squeezed};
 use crate::error::{bail, ensure};
 use crate::lane::{Flags, Lanes, NO_SLOT};
@@ -13,7 +14,7 @@ use crate::sample::eligible::{ItemPool, LaneView};
 use crate::sample::gather::{Destination, varying_column};
 use crate::sample::hindsight::GoalFunction;
 use crate::sample::output::{ColumnSource, OutputColumn, SlotChoice};
-use crate::sample::plan::{Plan, check_memory};
+use crate::sample::plan::Plan;
 use crate::values::Values;
 use crate::{Column, DType, Goals, Hindsight, Result, Schema, Value};
 

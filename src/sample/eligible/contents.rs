@@ -16,7 +16,14 @@ impl Rule {
     pub fn rows_of(&self, lanes: &Lanes, view: &LaneView, anchor: u64) -> Range<u64> {
         match self {
             Self::Transitions(rule) => {
-                anchor..anchor + u64::from(rule.steps_covered(lanes.all_flags(), view, anchor))
+                anchor
+                    ..anchor
+                        + u64::from(rule.steps_covered(
+                            lanes.all_flags(),
+                            view,
+                            anchor,
+                            view.held.slot(anchor),
+                        ))
             }
             Self::Sequences(rule) => rule.rows_of(lanes, view, anchor, self.steps_behind()),
             Self::Episodes { .. } => view.steps_around(lanes, anchor, 0, u64::MAX),
@@ -58,8 +65,9 @@ impl SequenceRule {
             end = view.steps_around(lanes, next, 0, left - 1).end;
             left -= end - next;
         }
-        let summed =
-            self.returns.map_or(1, |it| it.steps_covered(lanes.all_flags(), view, end - 1));
+        let summed = self.returns.map_or(1, |it| {
+            it.steps_covered(lanes.all_flags(), view, end - 1, view.held.slot(end - 1))
+        });
         start..end - 1 + u64::from(summed)
     }
 }

@@ -33,7 +33,7 @@ pub(crate) struct ItemFilter {
 /// Why items were left out, for the message of a shortage.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum Exclusion {
-    #[error("each item is drawn once")]
+    #[error("each item is drawn once, and only a Fifo that is partial gives a short batch")]
     DrawnOnce,
     #[error("items that contain a disabled step are left out")]
     Disabled,

@@ -8,6 +8,7 @@ use super::rule::{EpisodeEnd, Rule};
 use super::selection::Selection;
 use super::view::{LaneView, Pick};
 use crate::lane::{Flags, Lanes};
+use crate::segment::prefetch;
 
 /// `count` anchors from `row` on, each a stride after the one before.
 #[derive(Clone, Copy)]
@@ -91,6 +92,12 @@ impl ItemIndex {
             let skipped = first.saturating_sub(run.row).div_ceil(self.stride);
             (skipped < run.count).then(|| (run.row + skipped * self.stride, run.count - skipped))
         })
+    }
+
+    /// Asks for the runs that a refresh changes.
+    #[inline]
+    pub fn prefetch(&self) {
+        [self.runs.front(), self.runs.back()].into_iter().flatten().for_each(prefetch);
     }
 
     /// Catches up with `view`, and reports each run that entered (true) or left, as row and count.

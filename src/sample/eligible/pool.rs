@@ -202,8 +202,7 @@ impl ItemPool {
         for &Pick { view, .. } in picks {
             let own = &self.views[view as usize];
             self.lanes.lane(if is_all { view } else { own.lane } as usize).prefetch();
-            // A view spans two cache lines, and fetching the next view's start gets the second.
-            [own, self.views.get(view as usize + 1).unwrap_or(own)].into_iter().for_each(prefetch);
+            prefetch(own);
         }
         for pick in picks {
             self.views[pick.view as usize].refresh(&self.lanes, &self.scope, self.draw);
@@ -221,11 +220,13 @@ impl ItemPool {
         self.refresh_views();
         self.indexes.resize_with(self.views.len(), || ItemIndex::new(&self.rule));
         let anchors = (&self.rule, self.selection.as_deref());
-        for ((view, index), visible) in (0..).zip(&mut self.indexes).zip(&self.views) {
+        for (view, visible) in (0..).zip(&self.views) {
             // After a vector step every lane has a new row, and each is a cache miss.
             if let Some(later) = self.views.get(view as usize + LANES_AHEAD) {
                 self.lanes.prefetch_metadata(later.held.slot(later.end.saturating_sub(1)));
+                self.indexes[view as usize + LANES_AHEAD].prefetch();
             }
+            let index = &mut self.indexes[view as usize];
             index.refresh(&self.lanes, anchors, visible, |entered, row, count| {
                 report(ItemChange { entered, first: Pick { view, row }, count });
             });
@@ -305,7 +306,7 @@ impl ItemPool {
             };
             format!(
                 "{found} items are eligible for a batch of {wanted}, among {held} steps held in \
-                 {}{why}; write more, or wait for it by giving a timeout",
+                 {}{why}; write more, or give a timeout that is long enough to wait for it",
                 lanes.location()
             )
         })

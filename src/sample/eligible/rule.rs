@@ -87,7 +87,7 @@ impl Rule {
             let n_step = positive(n_step, "n_step")?;
             needs_episodes(n_step > 1 || gamma.is_some(), "an n-step return")?;
             if n_step > 1 || gamma.is_some() {
-                lanes.schema.ensure_reward("an n-step return")?;
+                lanes.schema.ensure_reward("a unit with a gamma or an n_step")?;
             }
             ensure!(n_step == 1 || gamma.is_some(), Schema, "n_step={n_step} needs a gamma");
             let gamma_fits = gamma.is_none_or(|gamma| (0.0..=1.0).contains(&gamma));
@@ -371,12 +371,12 @@ impl TransitionRule {
         last - row >= self.incomplete_steps(flags, view.is_final(lanes, last, flags))
     }
 
-    /// How many steps the transition that `row` anchors covers.
+    /// How many steps the transition that `row`, in `slot`, anchors covers.
     #[inline(always)]
-    pub fn steps_covered(&self, all: AllFlags<'_>, view: &LaneView, row: u64) -> u32 {
+    pub fn steps_covered(&self, all: AllFlags<'_>, view: &LaneView, row: u64, slot: u32) -> u32 {
         // The row after an episode's last step is never a step, so the count stays in the episode.
         let most = self.n_step.min(view.end.saturating_sub(row)) as u32;
-        let (mut steps, mut slot) = (1, view.held.after(view.held.slot(row)));
+        let (mut steps, mut slot) = (1, view.held.after(slot));
         while steps < most && self.can_cover(all.at(slot)) {
             (steps, slot) = (steps + 1, view.held.after(slot));
         }

@@ -73,11 +73,15 @@ fn copy_tile(
 ) -> Result<()> {
     let requests = jobs.iter_mut().map(|(output, leaf, out)| {
         let slots = &output.slots.of(plan)[output.slots.positions(plan, items.clone())];
-        // An item's steps lie in the rows after its `obs`, so those are prefetched with it.
-        let is_before_steps = output.slots.obs && plan.access() == Access::Scattered;
-        let steps = if is_before_steps { plan.steps_per_item() } else { 0 };
+        // An item's step lies in the row after its `obs`, so that is prefetched with it.
+        let is_before_step = output.slots.obs && plan.access() == Access::Scattered;
         let shares_rows = !output.slots.side && plan.shifted.is_empty();
-        Request { leaf: *leaf, slots, out, rows_after: shares_rows.then_some(steps) }
+        Request {
+            leaf: *leaf,
+            slots,
+            out,
+            rows_after: shares_rows.then_some(is_before_step.into()),
+        }
     });
     values.gather(&mut requests.collect::<SmallVec<[_; 8]>>(), plan.access())
 }

@@ -12,6 +12,8 @@ mod fields;
 mod threads;
 mod varying;
 
+use std::borrow::Cow;
+
 use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
@@ -62,30 +64,19 @@ pub(super) fn gather(
                 rewards.push((at, leaf, memory::zeros(bytes)?));
             }
             ColumnSource::Discount(gamma) => {
-                let most = plan.reach.iter().copied().max().unwrap_or(0) as usize;
-                let powers = std::iter::successors(Some(1.0), |power| Some(power * gamma));
-                let powers: SmallVec<[f64; 16]> = powers.take(most + 1).collect();
-                if let Some(terminated) = shown_terminated {
-                    let discounts = terminated.iter().zip(&plan.reach);
-                    put(
-                        out,
-                        discounts.map(|(&end, &reach)| {
-                            f32::from(end == 0 && reach > 0) * powers[reach as usize] as f32
-                        }),
-                    );
-                    continue;
-                }
-                let discounts =
-                    plan.last_summed().iter().zip(&plan.reach).map(|(&last, &reach)| {
-                        let goes_on =
-                            all_flags.at(last) & (Flags::STEP | Flags::TERMINATED) == Flags::STEP;
-                        f32::from(goes_on) * powers[reach as usize] as f32
-                    });
-                put(out, discounts);
+                let is_terminated = |&slot: &u32| all_flags.at(slot).intersects(Flags::TERMINATED);
+                let terminated = match shown_terminated {
+                    Some(shown) => Cow::Borrowed(shown),
+                    None => {
+                        memory::collect(plan.last_summed().iter().map(is_terminated).map(u8::from))?
+                            .into()
+                    }
+                };
+                put_discounts(out, gamma, &plan.reach, &terminated);
             }
             ColumnSource::Flag(flag) => {
                 put(out, flags().map(|flags| flags.intersects(flag)));
-                if flag == Flags::TERMINATED && std::ptr::eq(slots, plan.last_summed()) {
+                if &*output.key == "terminated" {
                     shown_terminated = Some(out);
                 }
             }
@@ -123,6 +114,16 @@ pub(super) fn gather(
     values.gather(&mut together, Access::Scattered)?;
     drop(together);
     Ok(rewards)
+}
+
+/// Writes gamma to the power of each reach: 0 for a return that is terminated, or sums nothing.
+fn put_discounts(out: &mut [u8], gamma: f64, reach: &[u32], terminated: &[u8]) {
+    let most = reach.iter().copied().fold(0, u32::max) as usize;
+    let powers = std::iter::successors(Some(gamma), |power| Some(power * gamma));
+    let powers = std::iter::once(0.0).chain(powers.take(most)).map(|power| power as f32);
+    let powers = &powers.collect::<SmallVec<[f32; 16]>>()[..];
+    let steps = reach.iter().zip(terminated).map(|(&reach, &end)| if end == 0 { reach } else { 0 });
+    put(out, steps.map(|steps| powers[steps as usize]));
 }
 
 /// Writes `values` into `out`, one after another.

@@ -49,6 +49,22 @@ pub(super) trait Mover {
             unsafe { Self::piece::<N>(source.add(at), target.add(at)) }
         }
     }
+
+    /// Copies from 129 to 256 bytes, which takes less time than a call.
+    ///
+    /// # Safety
+    /// As for [`Self::piece`], and `len` is in that range.
+    #[inline(always)]
+    unsafe fn medium(source: *const u8, target: *mut u8, len: usize) {
+        // SAFETY: each part lies in the caller's length, and together they cover it.
+        unsafe {
+            Self::pieces::<32, 4>(source, target, 128);
+            if len > 192 {
+                Self::pieces::<32, 2>(source.add(128), target.add(128), 64);
+            }
+            Self::pieces::<32, 2>(source.add(len - 64), target.add(len - 64), 64);
+        }
+    }
 }
 
 /// Expands `$body` once for each class of `$len`, with `$copy` as the best copy for that class.
@@ -63,12 +79,30 @@ macro_rules! with_copy {
     (@arms $mover:ty, $len:expr, $copy:ident, $body:expr; $($class:pat => ($n:literal, $count:literal)),+) => {
         match $len {
             $($class => { let $copy = <$mover>::pieces::<$n, $count>; $body })+
+            129..=256 => { let $copy = <$mover>::medium; $body }
             _ => { let $copy = <$mover>::long; $body }
         }
     };
 }
 
 pub(super) use with_copy;
+
+/// A loop of copies that any [`Mover`] can run.
+pub(super) trait CopyLoop: Sized {
+    /// This and all that it calls with `M` must be `#[inline(always)]`, to get `M`'s instructions.
+    fn run_with<M: Mover>(self);
+
+    /// Runs it with the widest moves that this processor has.
+    #[inline(always)]
+    fn run(self) {
+        #[cfg(all(target_arch = "x86_64", not(stepring_portable)))]
+        if std::is_x86_feature_detected!("avx") {
+            // SAFETY: the processor has AVX.
+            return unsafe { x86::run_with_avx(self) };
+        }
+        self.run_with::<Baseline>();
+    }
+}
 
 #[cfg(all(target_arch = "x86_64", not(stepring_portable)))]
 pub(super) type Baseline = x86::Vector<false>;
@@ -120,10 +154,11 @@ impl Mover for Portable {
     }
 }
 
-/// Asks for the cache line of `value`.
+/// Asks for the cache line in which `value` begins, and for as many more as its size needs.
 #[inline(always)]
 pub(crate) fn prefetch<T>(value: &T) {
-    prefetch_line(std::ptr::from_ref(value).cast());
+    let start = std::ptr::from_ref(value).cast::<u8>();
+    (0..size_of::<T>()).step_by(64).for_each(|offset| prefetch_line(start.wrapping_add(offset)));
 }
 
 #[inline(always)]

@@ -12,6 +12,11 @@ macro_rules! one_move {
     };
 }
 
+#[target_feature(enable = "avx")]
+pub(super) fn run_with_avx(copies: impl super::CopyLoop) {
+    copies.run_with::<Vector<true>>();
+}
+
 #[inline]
 #[target_feature(enable = "avx")]
 unsafe fn wide(s: *const u8, t: *mut u8) {

@@ -35,8 +35,11 @@ impl TableColumn {
 
     /// Whether each row has one element of its own.
     pub fn is_single(&self) -> bool {
-        self.field.width() == self.field.dtype.size()
-            && !self.values.array().is_some_and(|array| array.is_constant())
+        self.field.width() == self.field.dtype.size() && !self.is_constant()
+    }
+
+    fn is_constant(&self) -> bool {
+        self.values.array().is_some_and(|array| array.is_constant())
     }
 }
 
@@ -81,16 +84,12 @@ impl Table {
                 return Err(origin.error(format_args!("has no usable {:?}: {reasons}", part.key())));
             }
         }
-        // Empty rows take no room in a file, so it could claim any number of them.
-        if table.inputs.iter().all(|input| input.field.entry_bytes() == 0) {
-            return Err(origin.error("has only columns whose rows are empty"));
+        // Rows that are empty, or that repeat one value, take no room in a file. So it could claim
+        // any number of them.
+        if table.inputs.iter().all(|input| input.field.entry_bytes() == 0 || input.is_constant()) {
+            return Err(only_empty_rows(origin));
         }
-        if rows > limits::CAPACITY {
-            let limit = limits::CAPACITY;
-            return Err(
-                origin.error(format_args!("has more than the limit of {limit} steps; split it"))
-            );
-        }
+        check_step_count(origin, rows)?;
         table.pair_observations()?;
         if table.find(StepPart::Reward).is_none() && reading.denies(StepPart::Reward) {
             let zeros = View::constant(Column::new(0.0_f32)?, rows)?;
@@ -238,6 +237,21 @@ impl Table {
         let mut all = self.markers().chain(texts);
         all.find(|it| it.is_spelled(spellings) && it.field.dtype != DType::Bool)
     }
+}
+
+pub(super) fn only_empty_rows(origin: &Group) -> Error {
+    origin.error("has only columns whose rows are empty")
+}
+
+/// Bounds the steps of a whole file, since each takes memory before any is read.
+pub(crate) fn check_step_count(origin: &Group, steps: usize) -> Result<()> {
+    let limit = limits::CAPACITY;
+    if steps > limit {
+        return Err(
+            origin.error(format_args!("has more than the limit of {limit} steps; split it"))
+        );
+    }
+    Ok(())
 }
 
 /// Refuses columns whose last axis counts the steps.

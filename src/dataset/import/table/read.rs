@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{Table, TableColumn};
+use crate::batch::memory;
 use crate::dataset::import::spelling::StepPart;
 use crate::dataset::ranges;
 use crate::{Batch, Column, DType, Result, Value, host};
@@ -53,7 +54,7 @@ impl Table {
 
     /// `rows` of all columns in blocks that are small enough to search.
     pub fn blocks(&self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        blocks(rows, self.inputs.iter().map(|input| input.field.width()).sum())
+        blocks(rows, self.inputs.iter().map(|it| it.field.width()).fold(0, usize::saturating_add))
     }
 
     /// Calls `visit` with the values of `input` in `rows`, a block at a time.
@@ -79,7 +80,8 @@ impl Table {
     ) -> Result<Vec<bool>> {
         let (mut passed, each) = (Vec::new(), input.field.width() / input.field.dtype.size());
         self.search(input, rows, |column| {
-            let all: Vec<_> = Value::from(&column).floats().map(&mut test).collect();
+            let all = memory::collect(Value::from(&column).floats().map(&mut test))?;
+            memory::reserve(&mut passed, column.rows())?;
             passed
                 .extend((0..column.rows()).map(|row| !all[row * each..][..each].contains(&false)));
             Ok(())
@@ -94,6 +96,7 @@ impl Table {
             let column = column.cast(DType::Bool, &input.name).map_err(|_| {
                 self.misfit(&input.name, input.part, "a flag has no values other than 0 and 1")
             })?;
+            memory::reserve(&mut flags, column.rows())?;
             flags.extend_from_slice(column.as_slice()?);
             Ok(())
         })?;
