@@ -13,23 +13,27 @@ from . import (
     _sources,
     _view,
 )
-from ._batch import Batch, _wrap
-from ._buffer import Buffer, attach, create, list_buffers, load, remove
+from ._batch import Batch
+from ._buffer import Buffer
 from ._core import Lease, VectorWriter, Writer, __version__
 from ._errors import (
     AlreadyExists,
     Closed,
+    Denied,
     EpisodeError,
     Error,
     FormatError,
+    Gone,
     NoFreeLane,
     NoSpace,
     NotEnoughData,
     NotFound,
     SchemaError,
+    SystemFailure,
     Timeout,
 )
 from ._mix import Mix, mix
+from ._opening import attach, create, list_buffers, load, remove
 from ._options import (
     Episodes,
     Epochs,
@@ -53,7 +57,6 @@ from ._weights import Weights
 _core.set_callbacks(
     {
         "batch_class": Batch,
-        "wrap_batch": _wrap,
         "wrap_ragged": Ragged._of,
         "varying_rows": _rows.varying_rows,
         "varying_parts": _ragged.parts,
@@ -80,6 +83,7 @@ __all__ = [
     "Batch",
     "Buffer",
     "Closed",
+    "Denied",
     "EpisodeError",
     "Episodes",
     "Epochs",
@@ -87,6 +91,7 @@ __all__ = [
     "Field",
     "Fifo",
     "FormatError",
+    "Gone",
     "Hindsight",
     "Lease",
     "Mix",
@@ -103,6 +108,7 @@ __all__ = [
     "SchemaError",
     "Sequences",
     "Snapshotter",
+    "SystemFailure",
     "Timeout",
     "Transitions",
     "Uniform",

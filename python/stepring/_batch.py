@@ -17,15 +17,15 @@ _MAX_DEPTH = 64
 
 
 class Batch:
-    """Nested named arrays that share a first axis.
+    """Nested named arrays that share a first axis. Every draw and read returns one.
 
-    Make one from a dict of columns or a list of rows. `batch.obs`, `batch["obs"]["pixels"]` and
-    `batch["obs/pixels"]` give columns; any other index picks rows, as in NumPy. `len` and
-    iteration go by rows, `in` by keys. Both keys and rows can be assigned to.
+    `batch.obs`, `batch["obs"]["pixels"]` and `batch["obs/pixels"]` give columns. Any other index
+    picks rows, as in NumPy. `len` and iteration go by rows, and `in` goes by keys. You can assign
+    to both keys and rows, and make a Batch from a dict of columns or a list of rows.
 
     A single item, such as `batch[0]`, is a Batch too. Its arrays share no axis, so it has no
-    length. The arrays may be NumPy's or torch's, and to JAX and torch a Batch is a pytree. A
-    field that varies in length is a Ragged, and text is an object array of `str`.
+    length. The arrays may be NumPy's or torch's, and to JAX and torch a Batch is a pytree. A field
+    that varies in length is a `Ragged`, and text is an object array of `str`.
     """
 
     __slots__ = ("_data",)
@@ -141,11 +141,17 @@ class Batch:
         )
 
     def to_torch(self, device: Any = None, dtype: Any = None) -> Batch:
-        """A Batch of tensors on `device`; `dtype` applies to floats only.
+        """Return a Batch of tensors.
 
         Tensors share memory with writable arrays that need no conversion. Text and byte strings,
         which torch cannot hold, stay NumPy arrays.
+
+        Args:
+            device: The device to move them to. By default they stay where they are.
+            dtype: The type for all floats. By default they keep theirs, and integers always do.
         """
+        if device is None and dtype is None:
+            return self._map_parts(_arrays.to_tensor)
         return self._map_parts(lambda array: _arrays.to_tensor(array, device, dtype))
 
     def pin_memory(self) -> Batch:
@@ -176,12 +182,16 @@ class Batch:
 
     @staticmethod
     def cat(batches: Iterable[Batch | Mapping[str, Any]]) -> Batch:
-        """The rows of all `batches`, in order. Keys that some lack are zero there."""
+        """Join the rows of all `batches`, in order. A key that some lack is zero or empty there."""
         return _join(batches, None)
 
     @staticmethod
     def stack(batches: Iterable[Batch | Mapping[str, Any]], axis: int = 0) -> Batch:
-        """`batches` side by side along a new `axis`. Keys that some lack are zero there."""
+        """Join `batches` along a new `axis`. A key that some lack is zero or empty there.
+
+        Stacking single items gives a `Ragged` where their lengths differ, and a regular array where
+        they do not.
+        """
         return _join(batches, operator.index(axis))
 
     def _map(self, function: Callable[[Any], Any]) -> Batch:
@@ -194,7 +204,13 @@ class Batch:
 
     def _map_parts(self, function: Callable[[Any], Any]) -> Batch:
         """Like `_map`, but of a Ragged it takes the values and the offsets."""
-        return self._map(lambda it: it._map(function) if isinstance(it, Ragged) else function(it))
+        mapped: dict[str, Any] = {}
+        for key, value in self._data.items():
+            if isinstance(value, Batch):
+                mapped[key] = value._map_parts(function)
+            else:
+                mapped[key] = value._map(function) if isinstance(value, Ragged) else function(value)
+        return _wrap(mapped)
 
     def _parent_of(self, path: str) -> tuple[Batch, str]:
         node: Any = self

@@ -26,6 +26,15 @@ _Draw = Callable[[], Batch | None]
 Transform = Callable[[Batch], Any]
 
 
+def iterate_native(
+    batches: _core.Batches, prefetch: int, device: Any, transform: Transform | None
+) -> Iterator[Batch]:
+    """`iterate` over the native loop of a sampler or a mix."""
+    if prefetch:
+        batches.check_may_prefetch()
+    return iterate(batches.draw, prefetch, device, batches.prefetch, transform)
+
+
 def iterate(
     draw: _Draw,
     prefetch: int,

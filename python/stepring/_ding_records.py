@@ -8,15 +8,23 @@ usual kind, a column under `kinds` says for each row what the value is and which
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import defaultdict
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import quote, unquote
 
 import numpy as np
 
 from . import Batch, Error, Field, Schema, SchemaError
-from ._ding_values import CONTAINERS, LEAVES, Kind, Part, is_mapping, take_apart, tree_members
+from ._ding_values import (
+    CONTAINERS,
+    LEAVES,
+    Kind,
+    Part,
+    is_mapping,
+    outline,
+    take_apart,
+    tree_members,
+)
 from ._paths import flattened, nested
 
 _DATA, _TREE, _META, _LATER, _KINDS = "data", "tree", "meta", "later", "kinds"
@@ -26,11 +34,16 @@ _PER_COLUMN = 16
 # Every row has room in every column, so shapes that keep changing would fill the memory.
 _MAX_COLUMNS = 8
 
+# The columns that the arrays of a record go to, and the values of all others.
+_Plan: TypeAlias = tuple[list[str], dict[str, Any]]
 
-def parts_of(data: Any, meta: Any) -> list[Part]:
+
+def parts_of(record: dict[str, Any]) -> list[Part]:
+    """`record` has a "meta" and, before it, may have a "data"."""
+    data = record.get(_DATA)
     if type(data) in (list, tuple) and data and all(map(is_mapping, data)):
         raise SchemaError("a whole episode cannot be a record: push single transitions")
-    return take_apart(data, _DATA) + take_apart(meta, _META)
+    return [part for root, value in record.items() for part in take_apart(value, root)]
 
 
 def first_schema(parts: list[Part]) -> Schema:
@@ -101,7 +114,9 @@ class Layout:
         self._members: dict[str, list[str]] = defaultdict(list)
         for path in sorted(self._usual.keys() | self._kinds.keys()):
             self._members[path.rpartition("/")[0]].append(path)
-        self._plans: dict[Any, tuple[list[str], dict[str, Any]]] = {}
+        #: By the form of a record's parts, and by that of its outline.
+        self._plans: dict[Any, _Plan] = {}
+        self._quick_plans: dict[Any, _Plan] = {}
 
     def _add_first(self, path: str, column: str, kind: Kind, around: Kind) -> None:
         self._columns[path].append(column)
@@ -143,21 +158,29 @@ class Layout:
                 fields[f"{_column_for(_LATER, path)}/{count}"] = _field_for(path, array)
         return fields
 
-    def row(self, parts: list[Part]) -> dict[str, Any] | None:
+    def row(self, record: dict[str, Any]) -> dict[str, Any] | None:
         """The row for a record, or for its meta alone. None if that needs `new_fields`."""
         if self._foreign:
-            return self._foreign_row(parts)
-        form = tuple([(path, kind, it is None or (it.dtype, it.shape)) for path, kind, it in parts])
-        if (plan := self._plans.get(form)) is None:
-            if self.new_fields(parts):
+            return self._foreign_row(parts_of(record))
+        form: list[Any] = []
+        arrays: list[Any] = []
+        usual_form = tuple(form) if outline(record, form, arrays) else None
+        if (plan := self._quick_plans.get(usual_form)) is None:
+            if (plan := self._plan_for(parts := parts_of(record))) is None:
                 return None
-            plan = self._plans[form] = self._plan(parts)
+            arrays = [array for _, _, array in parts if array is not None]
+            if usual_form is not None:
+                self._quick_plans[usual_form] = plan
         columns, others = plan
-        arrays = [array for _, _, array in parts if array is not None]
-        return others | dict(zip(columns, arrays, strict=True))
+        return dict(zip(columns, arrays, strict=True), **others)
 
-    def _plan(self, parts: list[Part]) -> tuple[list[str], dict[str, Any]]:
-        """The columns that the arrays of such a record go to, and the values of all others."""
+    def _plan_for(self, parts: list[Part]) -> _Plan | None:
+        form = tuple([(path, kind, it is None or (it.dtype, it.shape)) for path, kind, it in parts])
+        if form not in self._plans and not self.new_fields(parts):
+            self._plans[form] = self._plan(parts)
+        return self._plans.get(form)
+
+    def _plan(self, parts: list[Part]) -> _Plan:
         codes, has_data = self._codes(parts), _is_data(parts[0][0])
         places = [(path, array) for path, _, array in parts if array is not None]
         columns = [self._columns[path][self._place(path, array)] for path, array in places]
@@ -192,22 +215,27 @@ class Layout:
         return [next(parts[code]) for code in codes]
 
     def _decode(self, batch: Batch, path: str, rows: Any, code: int) -> list[Any]:
-        """The values in rows of one kind. It works by columns, to run no Python code for a row."""
+        """The values in rows of one kind. It works by columns, so a row takes few steps."""
         place, kind = divmod(code or self._usual.get(path, Kind.ABSENT), _PER_COLUMN)
         if kind in LEAVES:
             return LEAVES[kind](self._column(batch, self._columns[path][place])[rows])
         count, members = len(batch.id[rows]), self._members.get(path, ())
         if kind not in CONTAINERS:
             return [None if kind == Kind.NONE else Kind.ABSENT] * count
-        keys = itertools.repeat([member.rpartition("/")[2] for member in members])
-        columns = [self.values(batch, member, rows) for member in members]
-        values = zip(*(map(tree_members, columns) if kind == Kind.TREE else columns), strict=True)
-        dicts: Any = map(dict, map(zip, keys, values if members else [()] * count))
-        if not self._kinds.keys().isdisjoint(members):
-            dicts = ({key: it for key, it in row.items() if it is not Kind.ABSENT} for row in dicts)
-        return list(map(CONTAINERS[kind], dicts))
+        dicts: list[dict[str, Any]] = [{} for _ in range(count)]
+        for member in members:
+            key, column = member.rpartition("/")[2], self.values(batch, member, rows)
+            varies = member in self._kinds
+            if kind == Kind.TREE and (varies or self._usual[member] == Kind.TREE):
+                column = tree_members(column)
+            pairs: Any = zip(dicts, column, strict=True)
+            if varies:
+                pairs = [pair for pair in pairs if pair[1] is not Kind.ABSENT]
+            for row, value in pairs:
+                row[key] = value
+        return list(CONTAINERS[kind](dicts))
 
-    @property
+    @functools.cached_property
     def batch_keys(self) -> list[str]:
         """The keys of a batch that `values` needs."""
         implied = ["next_obs", "terminated", "truncated"] if self._episodic else []

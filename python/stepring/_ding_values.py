@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,8 +16,13 @@ easydict = require("easydict", "ding")
 torch = require("torch", "ding")
 trees = require("treevalue.tree.common", "ding")
 ttorch = require("treetensor.torch", "ding")
+treevalue = require("treevalue", "ding")
+_Tree, _Storage, _storage_of = ttorch.Tensor, trees.TreeStorage, treevalue.TreeValue._detach
 
 _MAX_DEPTH = 12
+# Values whose `dtype` and `shape` say which column holds them, and that a writer takes unconverted.
+_ARRAYS = {torch.Tensor, np.ndarray, *(np.dtype(code).type for code in "?bhilBHILefd")}
+_INT64 = range(-(2**63), 2**63)
 
 
 class Kind(enum.IntEnum):
@@ -49,23 +54,42 @@ def _in_order(members: dict[str, Any]) -> list[Any]:
 
 def tree_members(column: list[Any]) -> list[Any]:
     """Values as a treetensor's storage takes them: a subtree as its own storage."""
-    if ttorch.Tensor not in set(map(type, column)):
-        return column
-    return [it._detach() if type(it) is ttorch.Tensor else it for it in column]
+    return [_storage_of(it) if type(it) is _Tree else it for it in column]
 
 
-CONTAINERS: dict[int, Callable[[dict[str, Any]], Any]] = {
-    Kind.DICT: dict,
-    # Given a dict, the constructor would take a millisecond to convert what are tensors already.
-    Kind.TREE: lambda members: ttorch.Tensor(trees.create_storage(members)),
-    Kind.LIST: _in_order,
-    Kind.TUPLE: lambda members: tuple(_in_order(members)),
-    Kind.ORDERED_DICT: OrderedDict,
-    Kind.EASY_DICT: easydict.EasyDict,
+def _trees(rows: list[dict[str, Any]]) -> list[Any]:
+    """A treetensor's constructor would take up to a millisecond to convert what are tensors."""
+    make, fill = treevalue.TreeValue.__new__, treevalue.TreeValue.__init__
+    made = []
+    for storage in map(_Storage, rows):
+        fill(tree := make(_Tree, storage), storage)
+        made.append(tree)
+    return made
+
+
+def _tensors(column: Any) -> Any:
+    """A tensor for each row. Making these objects is most of the work of a draw."""
+    if column.ndim == 1:
+        return _arrays.to_tensor(column).unbind()
+    count, length, *rest = column.shape
+    # This takes three quarters of the time of `unbind`, since autograd is not told that the rows
+    # are views. They do not overlap, and nobody else has the whole, so it need not know.
+    whole = _arrays.to_tensor(column.reshape(count * length, *rest))
+    return whole.unsafe_split_with_sizes([length] * count)
+
+
+# These turn the dicts of many rows into their containers.
+CONTAINERS: dict[int, Callable[[list[dict[str, Any]]], Iterable[Any]]] = {
+    Kind.DICT: iter,
+    Kind.TREE: _trees,
+    Kind.LIST: lambda rows: map(_in_order, rows),
+    Kind.TUPLE: lambda rows: map(tuple, map(_in_order, rows)),
+    Kind.ORDERED_DICT: lambda rows: map(OrderedDict, rows),
+    Kind.EASY_DICT: lambda rows: map(easydict.EasyDict, rows),
 }
 # These split a column into its rows' values.
 LEAVES: dict[int, Callable[[Any], list[Any]]] = {
-    Kind.TENSOR: lambda column: _arrays.to_tensor(column).unbind(),
+    Kind.TENSOR: _tensors,
     Kind.BFLOAT16: lambda column: _arrays.to_tensor(column).bfloat16().unbind(),
     Kind.ARRAY: lambda column: list(column if column.ndim > 1 else map(np.asarray, column)),
     Kind.SCALAR: list,
@@ -73,7 +97,7 @@ LEAVES: dict[int, Callable[[Any], list[Any]]] = {
     Kind.TEXT: lambda column: list(map(bytes.decode, column.tolist())),
 }
 _KIND_OF_CONTAINER = {
-    ttorch.Tensor: Kind.TREE,
+    _Tree: Kind.TREE,
     list: Kind.LIST,
     tuple: Kind.TUPLE,
     OrderedDict: Kind.ORDERED_DICT,
@@ -82,7 +106,37 @@ _KIND_OF_CONTAINER = {
 
 
 def is_mapping(value: Any) -> bool:
-    return isinstance(value, (dict, ttorch.Tensor, Mapping))
+    return isinstance(value, (_Tree, dict, Mapping))
+
+
+def outline(members: dict[str, Any], form: list[Any], arrays: list[Any], depth: int = 0) -> bool:
+    """A quick `take_apart` for the usual records, of dicts, treetensors, arrays and numbers.
+
+    It adds to `form` all that the paths, kinds, shapes and types of the parts follow from, and to
+    `arrays` the parts' values, unconverted. It says False if there is a value of another class.
+    """
+    form.append(tuple(members))
+    for value in members.values():
+        kind = type(value)
+        if kind in _ARRAYS:
+            form += kind, value.dtype, value.shape
+            arrays.append(value)
+            continue
+        form.append(kind)
+        if kind is _Tree:
+            kind, value = dict, _storage_of(value).detach()
+        elif kind is _Storage:
+            kind, value = dict, value.detach()
+        if kind is dict:
+            if not value:
+                form.append(())
+            elif depth > _MAX_DEPTH or not outline(value, form, arrays, depth + 1):
+                return False
+        elif kind is float or kind is bool or (kind is int and value in _INT64):
+            arrays.append(value)
+        elif value is not None:
+            return False
+    return True
 
 
 def take_apart(value: Any, path: str) -> list[Part]:

@@ -6,7 +6,7 @@ import warnings
 
 
 class Error(Exception):
-    """The base of every exception that stepring raises."""
+    """The base of every exception that stepring raises. Messages give the cause and the remedy."""
 
 
 class NotFound(Error, FileNotFoundError):
@@ -46,15 +46,9 @@ class Closed(Error, ValueError):
 
 
 class Timeout(Error, TimeoutError):
-    """A wait ran out of time."""
+    """A wait ran out of time, or could never end."""
 
 
-# Tracebacks and pickles then name the public path, which is the one that stays.
-for _class in (Error, *Error.__subclasses__()):
-    _class.__module__ = "stepring"
-
-
-# These have no name in the package: callers catch the built-in, or Error.
 class Gone(Error, KeyError):
     """The buffer does not hold a step of that id."""
 
@@ -67,6 +61,11 @@ class SystemFailure(Error, OSError):
 
 class Denied(SystemFailure, PermissionError):
     """The file belongs to somebody else."""
+
+
+# Tracebacks and pickles then name the public path, which is the one that stays.
+for _class in (Error, *Error.__subclasses__(), Denied):
+    _class.__module__ = "stepring"
 
 
 def is_only_thread() -> bool:

@@ -1,7 +1,7 @@
-"""The end of the process: owned buffers at its exit, and SIGTERM inside a Snapshotter's block.
+"""The end of the process: owned buffers at its exit, and signals inside a Snapshotter's blocks.
 
-The handler raises SystemExit and saves nothing itself. It can run between any two bytecodes, while
-the main thread holds a lock that the metadata needs, and the exception lets go of those first.
+SIGTERM's handler raises SystemExit and saves nothing itself. It can run between any two bytecodes,
+while the main thread holds a lock that the metadata needs, and the exception lets go of that first.
 """
 
 from __future__ import annotations
@@ -136,9 +136,43 @@ class _Sigterm:
 
     def in_child(self) -> None:
         self._restore()
+        _restore_ctrl_c()
         self._blocks, self._has_come, self._deferrals = [], False, 0
         closers.clear()
         self.in_parent()
+
+
+class _HeldInterrupt:
+    """A handler of SIGINT that notes the first, and raises at the second."""
+
+    has_come = False
+
+    def __call__(self, *_: Any) -> None:
+        self.has_come = not self.has_come
+        if not self.has_come:
+            raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """Holds one Ctrl-C back until the main thread has left this block."""
+    if not _is_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    held = _HeldInterrupt()
+    signal.signal(signal.SIGINT, held)
+    try:
+        yield
+    finally:
+        _restore_ctrl_c()
+        # Even over another error, which the program might catch and go on.
+        if held.has_come:
+            raise KeyboardInterrupt
+
+
+def _restore_ctrl_c() -> None:
+    if isinstance(signal.getsignal(signal.SIGINT), _HeldInterrupt):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _is_main_thread() -> bool:

@@ -14,7 +14,7 @@ OLDEST = {
     "pettingzoo": "1.25",
     "pyarrow": "15",
     "ray": "2.40",
-    "rerun": "0.23",
+    "rerun": "0.23.2",
     "stable_baselines3": "2.7",
     "tianshou": "2",
     "torch": "2.3",

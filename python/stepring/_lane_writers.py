@@ -5,13 +5,29 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from . import Batch, Buffer, NoFreeLane
+from . import Batch, Buffer, NoFreeLane, VectorWriter
 from ._adapters import Ints, writer_pids
+
+# Copying so many bytes takes about as long as one call of a writer.
+_CALL_BYTES = 32 << 10
+
+
+class _EnvWriter:
+    """One env of a vector writer, in the place of a writer of that lane."""
+
+    def __init__(self, vector: VectorWriter, env: int, lane: int, envs: int) -> None:
+        self.vector, self.env, self.lane, self.envs = vector, env, lane, envs
+
+    def extend(self, rows: Any) -> Ints:
+        return self.vector.extend(rows, env=self.env)
+
+    def close(self) -> None:
+        self.vector.close()
 
 
 class LaneWriters:
@@ -62,24 +78,46 @@ class LaneWriters:
             self._written.add(writers[env].lane)
         return contextlib.nullcontext(writers[env])
 
-    def extend(self, buffer: Buffer, rows: Batch, envs: int) -> Ints:
-        count = len(rows)
+    def add(self, buffer: Buffer, row: Any, priority: Any) -> int:
+        if (writer := self._own_writers().get(0)) is not None:
+            return int(writer.add(row, priority=priority))
+        with self.writer(buffer, 0) as writer:
+            return int(writer.add(row, priority=priority))
+
+    def extend(self, buffer: Buffer, rows: dict[str, Any], count: int, envs: int) -> Ints:
+        """Write columns that have `count` rows, those of one env after another."""
+        takes_turns = self.shared and self.has_all_lanes
         if envs == buffer.lanes or (envs < buffer.lanes and not self.has_all_lanes):
+            vector = None if takes_turns else self._vector_writer(buffer, envs)
+            if vector is not None and _is_quicker_by_time(rows, count // envs, envs):
+                return _add_by_time(vector, rows, count // envs, envs)
             shares = dict.fromkeys(range(envs), count // envs)
         else:
             each, odd = divmod(count, buffer.lanes)
             turns = range(min(count, buffer.lanes))
             shares = {(self._next_lane + at) % buffer.lanes: each + (at < odd) for at in turns}
             self._next_lane = (self._next_lane + odd) % buffer.lanes
-        if not (self.shared and self.has_all_lanes):
-            for env in shares:
+        if not takes_turns:
+            for env in sorted(shares.keys() - self._own_writers().keys()):
                 self.writer(buffer, env)  # If a lane cannot be had, nothing has been written.
         ids, start = [], 0
         for env, share in shares.items():
+            span = slice(start, start + share)
+            part = rows if share == count else {key: it[span] for key, it in rows.items()}
             with self.writer(buffer, env) as writer:
-                ids.append(writer.extend(rows if share == count else rows[start : start + share]))
+                ids.append(writer.extend(part))
             start += share
         return np.concatenate(ids)
+
+    def _vector_writer(self, buffer: Buffer, envs: int) -> VectorWriter | None:
+        """One writer for all of `envs`, unless an earlier write had another number of them."""
+        writers = self._own_writers()
+        if envs > 1 and not writers:
+            vector = _claim_together(buffer, envs)
+            writers |= {at: _EnvWriter(vector, at, it, envs) for at, it in enumerate(vector.lanes)}
+            self._written.update(vector.lanes)
+        first = writers.get(0)
+        return first.vector if isinstance(first, _EnvWriter) and first.envs == envs else None
 
     def _own_lanes(self, buffer: Buffer) -> set[int]:
         held = {writer.lane for writer in self._own_writers().values()}
@@ -117,14 +155,43 @@ class LaneWriters:
                     writer.extend(batch)
 
 
+def _is_quicker_by_time(rows: dict[str, Any], steps: int, envs: int) -> bool:
+    """A call for each step in time, rather than for each env, needs the rows in another order."""
+    if steps == 1:
+        return True
+    return bool(sum(it.nbytes for it in rows.values()) < (envs - steps) * _CALL_BYTES)
+
+
+def _add_by_time(vector: VectorWriter, rows: dict[str, Any], steps: int, envs: int) -> Ints:
+    if steps == 1:
+        return vector.add(rows)
+    by_time = {
+        key: np.ascontiguousarray(it.reshape(envs, steps, *it.shape[1:]).swapaxes(0, 1))
+        for key, it in rows.items()
+    }
+    ids = [vector.add({key: it[at] for key, it in by_time.items()}) for at in range(steps)]
+    return np.stack(ids, axis=1).ravel()
+
+
 def _claim(buffer: Buffer, lane: int | None) -> Any:
+    with _naming_the_remedy(buffer), buffer.writer(lane, timeout=0) as probe:
+        lane = probe.lane
+    # A writer keeps its timeout. With 0, a write would fail whenever a reader is in its way.
+    return buffer.writer(lane)
+
+
+def _claim_together(buffer: Buffer, envs: int) -> VectorWriter:
+    with _naming_the_remedy(buffer):
+        buffer.vector_writer(envs, autoreset="disabled", timeout=0).close()
+    return buffer.vector_writer(envs, autoreset="disabled")
+
+
+@contextlib.contextmanager
+def _naming_the_remedy(buffer: Buffer) -> Iterator[None]:
     try:
-        with buffer.writer(lane, timeout=0) as probe:
-            lane = probe.lane
+        yield
     except NoFreeLane as error:
         raise NoFreeLane(
             f"other writers hold the lanes that this one needs, of {buffer.lanes}: set lanes= to "
             "the number of environments in all the processes that write"
         ) from error
-    # A writer keeps its timeout. With 0, a write would fail whenever a reader is in its way.
-    return buffer.writer(lane)

@@ -8,15 +8,16 @@ from typing import Any, cast
 
 from . import _core
 from ._batch import Batch
-from ._batches import Transform, iterate
+from ._batches import Transform, iterate_native
 from ._errors import SchemaError
 from ._sampler import Sampler, _state_json
 
 
 class Mix:
-    """Draws each batch from several samplers, interleaved. Get one from `mix`.
+    """Draws each batch from several samplers. Get one from `mix`.
 
-    `source` says which sampler gave an item. A draw that fails takes nothing from any of them.
+    The samplers' items are spread evenly over the batch, and `batch.source` says which sampler gave
+    each. A draw that fails takes nothing from any of them.
     """
 
     # Setting any other attribute would have no effect, so it is an error.
@@ -55,7 +56,7 @@ class Mix:
             sampler.beta = beta
 
     def sample(self, n: int, *, timeout: float | None = 0) -> Batch:
-        """Draw `n` items, with a `timeout` as a sampler has it."""
+        """Draw `n` items. `timeout` is as for `Sampler.sample`."""
         # A mix has no passes, so its loop never ends.
         return cast(Batch, self._native.batches(n, timeout).draw())
 
@@ -69,13 +70,13 @@ class Mix:
         transform: Transform | None = None,
     ) -> Iterator[Batch]:
         """Batches of `n` without end, with the options of `Sampler.batches`."""
-        batches = self._native.batches(n, timeout)
-        if prefetch:
-            batches.check_may_prefetch()
-        return iterate(batches.draw, prefetch, device, batches.prefetch, transform)
+        return iterate_native(self._native.batches(n, timeout), prefetch, device, transform)
 
     def update_priorities(self, ids: Any, values: Any, source: Any) -> int:
-        """Give each item's priority to the sampler that `source` names, or none if one is bad."""
+        """Set the priorities of a batch, given its `id` and `source`, and return how many were set.
+
+        If one value is bad, none is set.
+        """
         return self._native.update_priorities(ids, values, source)
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,14 +101,25 @@ Mix.__module__ = "stepring"
 def mix(
     samplers: Iterable[Sampler], weights: Sequence[float] | None = None, *, fill_up: bool = False
 ) -> Mix:
-    """Share every batch among `samplers`, by `weights` or else by their buffers' lengths.
+    """Return a `Mix`, which shares every batch among several samplers.
 
-    Shares are exact: what rounding takes from a sampler, later batches give back. The samplers
-    must give the same keys and shapes. But a missing `weight` is 1, `probability` is dropped
-    unless all have it, floats take the widest dtype, and episodes are padded alike.
+    The shares are exact and add up to the batch size: the largest remainders round up, and later
+    batches make up the difference. Where a pass of `Epochs` ends, the next pass fills the share,
+    and the batch is short only if there can be no next pass.
 
-    With `fill_up`, a sampler that has too little for its share gives what it has, and the others
-    make up the rest by their weights. It gets its share again as soon as it has enough.
+    Args:
+        samplers: The samplers. They must give the same keys, shapes and types, which their `fields`
+            can see to. But a missing `weight` is 1, `probability` is dropped unless all have it,
+            floats take the widest type, and episodes are padded alike.
+        weights: The proportions of the shares. By default they follow the buffers' lengths. A
+            sampler with a weight of 0 never gives an item.
+        fill_up: By default a draw fails if one sampler has too little for its share, even a partial
+            `Fifo`. With True that sampler gives what it has, and the others make up the rest by
+            their weights. It gets its share again as soon as it has enough, and nothing is paid
+            back. A rate limit still makes the draw wait.
+
+    Raises:
+        SchemaError: The samplers do not fit together.
     """
     chosen = tuple(samplers) if isinstance(samplers, Iterable) else None
     if chosen is None or not all(isinstance(sampler, Sampler) for sampler in chosen):

@@ -18,9 +18,19 @@ from ._errors import SchemaError
 class Ragged:
     """The column of a field that varies in length. Make one from a list of arrays.
 
-    `values` has all items end to end, and item `i` is `values[offsets[i]:offsets[i + 1]]`. `shape`
-    has the batch's axes, [n] or [n, T], and an index picks along those, as in NumPy. One item is
-    an array. After `Batch.to_torch`, `values`, `offsets` and `lengths` are tensors.
+    `ragged[i]` is one item's array, or for [n, T] a Ragged of T items. Any other NumPy index picks
+    items along `shape`, and a slice is a view. Assigning to rows gives it new `values` and
+    `offsets`, which earlier views do not see.
+
+    To JAX and torch it is a pytree of `values` and `offsets`. The length of `values` differs from
+    batch to batch, so give a jitted function `padded(length)` to spare it a new trace each time.
+    After `Batch.to_torch`, `values`, `offsets` and `lengths` are tensors.
+
+    Attributes:
+        values: All items end to end.
+        offsets: int64, one more than there are items. Item `i` is `values[offsets[i]:offsets[i +
+            1]]`.
+        shape: The batch's axes, [n] or [n, T].
     """
 
     values: Any

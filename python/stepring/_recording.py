@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import _arrays, _infos
-from ._buffer import Buffer, attach
+from ._buffer import Buffer
 from ._core import VectorWriter
 from ._errors import SchemaError
+from ._opening import attach
 from ._ragged import Ragged
 from ._rows import members
-from ._schema import Field, Schema, _flatten
+from ._schema import Field, Schema, _flatten, written_shape
 
 BufferOrName: TypeAlias = "Buffer | str | os.PathLike[str]"
 Extras: TypeAlias = Callable[[Any], Mapping[str, Any]]
@@ -52,7 +53,7 @@ def _holds(field: Field, shape: tuple[Any, ...]) -> bool:
     if field.shape[:1] == (None,):
         return bool(shape) and shape[1:] == field.shape[1:]
     # A writer takes one frame or a whole stack, which for a plain scalar is shape (1,).
-    return shape in (field.shape, (field.stack, *field.shape))
+    return shape in (field.shape, (field.stack, *field.shape), written_shape(field))
 
 
 class ExtrasReader:

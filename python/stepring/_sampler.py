@@ -8,16 +8,17 @@ from typing import Any
 
 from . import _core
 from ._batch import Batch
-from ._batches import Transform, iterate
+from ._batches import Transform, iterate_native
 from ._errors import SchemaError
 from ._options import Order, Unit
 
 
 class Sampler:
-    """Draws from a buffer while others write to it. Get one from `Buffer.sampler`.
+    """Draws batches from a buffer while others write to it. Get one from `Buffer.sampler`.
 
-    With `timeout=0`, too little data raises NotEnoughData at once. A positive timeout waits so many
-    seconds and then raises Timeout, and None waits for ever. Threads may share a sampler.
+    Keep a sampler rather than make one for each batch, since its first draw has to find its items.
+    Threads may share a sampler, but it cannot be pickled: pass the buffer to another process, and
+    make a sampler there.
     """
 
     # Setting any other attribute would have no effect, so it is an error.
@@ -31,7 +32,23 @@ class Sampler:
     def sample(
         self, n: int, *, out: Batch | Mapping[str, Any] | None = None, timeout: float | None = 0
     ) -> Batch:
-        """Draw `n` items. `out` is an earlier batch, or arrays of your own, to fill."""
+        """Draw `n` items, and return a `Batch` of their fields and their `id`.
+
+        A draw that fails leaves the sampler and the rate limit as they were.
+
+        Args:
+            n: The number of items.
+            out: An earlier batch, or a dict of your own arrays, to fill. By default the batch is
+                new, and no later call changes it. Leave fields of varying length and text out of
+                `out`, and take them from the batch that is returned.
+            timeout: The most seconds to wait for enough data. By default it does not wait, and with
+                None it waits for ever.
+
+        Raises:
+            NotEnoughData: There are too few items, and `timeout` is 0. The message says how many
+                there are, and why the other steps cannot be drawn.
+            Timeout: The wait ran out, or is for more distinct items than the buffer can hold.
+        """
         return self._native.sample(n, out, timeout)
 
     def batches(
@@ -43,26 +60,46 @@ class Sampler:
         timeout: float | None = None,
         transform: Transform | None = None,
     ) -> Iterator[Batch]:
-        """Batches of `n` without end or, with Epochs, until a pass ends.
+        """Iterate over batches of `n` items: without end or, with `Epochs`, until the pass ends.
 
-        A thread draws up to `prefetch` ahead, but a batch counts as drawn only when the loop gets
-        it. That thread also calls `transform` on each Batch, and the loop gets what it returns.
-        With `device`, the arrays then become torch tensors there.
+        Args:
+            n: The number of items in a batch.
+            prefetch: The number of batches that a thread draws ahead. By default there is no
+                thread. A batch counts as drawn only when the loop gets it, so leaving the loop
+                loses nothing. A new priority, `beta` or weight of a mix shows up to `prefetch`
+                batches later. Any other draw from this sampler, a loaded state or a new
+                `policy_version` holds at once, and what was drawn ahead is drawn again. The thread
+                ends when the iterator is closed or collected. After a fork, call `batches` again in
+                the child. A queue's `Fifo` refuses to prefetch.
+            device: A torch device, on which the arrays become tensors. By default they are NumPy's.
+            timeout: The most seconds to wait for a batch, from when the loop asks for it. By
+                default it waits for ever.
+            transform: A function of a Batch, such as a random crop. The loop gets what it returns,
+                which for a `device` must be a Batch or a dict. The prefetching thread calls it,
+                unless the loop had to wait for the batch, and its errors are raised in the loop. It
+                may run on a batch that is then drawn again.
         """
-        batches = self._native.batches(n, timeout)
-        if prefetch:
-            batches.check_may_prefetch()
-        return iterate(batches.draw, prefetch, device, batches.prefetch, transform)
+        return iterate_native(self._native.batches(n, timeout), prefetch, device, transform)
 
     def lease(self, n: int, timeout: float | None = 0) -> _core.Lease:
-        """Draw `n` items without copying them, for the length of a `with` block."""
+        """Draw `n` items without copying them, and return a `Lease` for a `with` block.
+
+        `timeout` is as for `sample`. A writer that comes round to the items waits until the block
+        ends, so hold a lease briefly.
+        """
         return self._native.lease(n, timeout)
 
     def update_priorities(self, ids: Any, values: Any) -> int:
-        """Set priorities as `Buffer.update_priorities` does.
+        """Set the priorities of drawn items, and return how many were set.
 
-        For the [n, T] ids of sequences and episodes, [n] values set each item's priority, and
-        [n, T] values that of every step after the burn-in.
+        It stores `abs(value) + 1e-6`, as `Buffer.update_priorities` does, so you can give it TD
+        errors. The priority of a sequence is that of its first step after the burn-in, and that of
+        an episode is its first step's.
+
+        Args:
+            ids: The batch's `id`. Give those of sequences whole, with their burn-in.
+            values: An array or a tensor with a value for each item. For the [n, T] ids of sequences
+                and episodes, [n, T] values set the priority of every step after the burn-in.
         """
         return self._native.update_priorities(ids, values)
 
@@ -77,21 +114,22 @@ class Sampler:
 
     @property
     def missed(self) -> int:
-        """The steps that were overwritten before a Fifo read them."""
+        """The number of steps that were overwritten before this `Fifo` came to them."""
         return self._native.missed()
 
     @property
     def passed_over(self) -> int:
-        """The steps that a Fifo has moved past although they were held, as no item could have them.
+        """The number of steps that this sampler has skipped although they were held.
 
-        They were stale or disabled, or their episode was cut short. A queue's `stats()` has the
-        sum over all of its consumers. In other orders, it counts each step that a draw found stale.
+        A `Fifo` counts the steps that it moved past because they were stale or disabled, or because
+        their episode was cut short. Other orders count each step that a draw found stale. A queue's
+        `Buffer.stats` has the sum over all of its consumers.
         """
         return self._native.passed_over()
 
     @property
     def epoch(self) -> int:
-        """The passes that Epochs has done."""
+        """The number of passes that `Epochs` has finished."""
         return self._native.epoch()
 
     def batches_per_epoch(self, n: int) -> int:
@@ -100,9 +138,11 @@ class Sampler:
 
     @property
     def policy_version(self) -> int | None:
-        """What `max_staleness` counts from: the version set here, or a higher one stored since.
+        """The version from which `max_staleness` counts. It can be set.
 
-        It can be set lower too, as by a learner that resumes from an older checkpoint.
+        By default it follows the highest version that is stored. A learner may set it, also to a
+        lower one when it resumes from an older checkpoint. After that, only a version above all
+        that were stored before raises it.
         """
         return self._native.policy_version()
 
@@ -111,9 +151,9 @@ class Sampler:
         self._native.set_policy_version(version)
 
     def state_dict(self) -> dict[str, Any]:
-        """The generator, the position and the use counts, as plain data, for a restart.
+        """Return the random generator, the position and the use counts, as data that JSON can hold.
 
-        Inside a prefetching loop it is the state after the last batch that the loop got.
+        Inside a prefetching loop, it is the state after the last batch that the loop got.
         """
         state: dict[str, Any] = json.loads(self._native.state())
         return state
@@ -121,7 +161,16 @@ class Sampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the `state_dict` of a sampler with the same order and lanes.
 
-        A position is refused in a buffer that holds other rows than those it was taken in.
+        Most states load into any buffer. A Fifo's position, a pass that has begun and the counts of
+        `max_uses` name rows, so for those it matters which buffer they meet:
+
+        - In the same buffer, or a restore of it at the same size, the sampler goes on where it was.
+          After an older snapshot, rows written since the restore count as new.
+        - It also goes on in a new buffer with the same steps under the same ids, as when each run
+          loads one data set. It compares up to 32 steps, spread over the buffer.
+        - In a new buffer that was never written, it starts from the beginning.
+        - In any other buffer, or a restore that renumbered the rows, it raises `SchemaError` and
+          stays as it was.
         """
         self._native.set_state(_state_json(state, "sampler"))
 

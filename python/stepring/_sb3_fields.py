@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from . import Field, SchemaError
 from ._adapters import whole_number
+from ._schema import written_shape
 
 _SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 # The least that SB3's CnnPolicy takes.
@@ -53,14 +54,6 @@ def field_of(space: Any, frames: int = 1, axis: int = 0, pad: Any = "zero") -> F
         return Field(space.shape[1:], space.dtype, stack=frames, pad=pad)
     frame = [size // frames if at == axis else size for at, size in enumerate(space.shape)]
     return Field(frame, space.dtype, stack=frames, pad=pad, join_axis=axis)
-
-
-def written_shape(field: Field) -> tuple[int, ...]:
-    """The shape in which a writer takes one observation."""
-    if field.join_axis is None:
-        return (*[field.stack] * (field.stack > 1), *field.shape)
-    axes = enumerate(field.shape)
-    return tuple(size * field.stack if at == field.join_axis else size for at, size in axes)
 
 
 def holds(field: Any, space: Any) -> bool:
@@ -116,7 +109,8 @@ def moves_on(field: Field, obs: Any, next_obs: Any) -> bool:
 def formed(value: Any, forms: Mapping[str, tuple[Any, Any]]) -> Any:
     """An observation in the type and shape that `forms` has for each key."""
     if "" in forms:
-        return np.asarray(value, forms[""][0]).reshape(forms[""][1])
+        dtype, shape = forms[""]
+        return np.asarray(value, dtype).reshape(shape)
     return {key: np.asarray(value[key], it).reshape(shape) for key, (it, shape) in forms.items()}
 
 

@@ -19,6 +19,7 @@ from ._rows import members
 
 _MAX_DEPTH = 16
 _MAX_FIELDS = 1024
+_IMAGE_AXES = 3
 _STEP_KEYS = ("obs", "action", "reward")
 _IMPLIED_KEYS = ("next_obs", "terminated", "truncated")
 _DEFAULT_TEXT_BYTES = 65_536
@@ -39,17 +40,35 @@ Fields: TypeAlias = "Field | Mapping[str, Fields]"
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Field:
-    """The shape and type of one value of a step.
+    """The shape and type of one value in a step, such as an image or an action.
 
-    `dtype` is bool, an integer of 8 to 64 bits, a float of 16 to 64, `"bfloat16"`, or bytes
-    such as `"S32"`.
-    With `stack=k` (observations only), `shape` is one frame, which is stored once; batches have
-    the last k, oldest first, padded at an episode's start as `pad` says. `Buffer.update` can
-    rewrite a `mutable` field. With `join_axis`, the frames are joined along that axis of theirs.
+    Args:
+        shape: The shape of one value, with `()` for a scalar. An axis may be 0, except in a reward.
+            A first axis of None varies in length, and batches then hold a `Ragged`.
+        dtype: bool, an integer of 8 to 64 bits, a float of 16 to 64, bytes of a fixed width such as
+            `"S32"`, `"str"` for text, or `"bfloat16"`. The last needs `pip install ml_dtypes`.
+            Wider floats are rounded to the nearest bfloat16, batches hold `ml_dtypes` arrays that
+            `Batch.to_torch` converts without a copy, snapshots keep every bit, and sums of rewards
+            and exports are float32.
+        stack: For an observation, the number of newest frames that make it up. `shape` is then that
+            of one frame, and each frame is stored once. Batches have an axis of frames before
+            `shape`, oldest first. By default there is no stack and no such axis.
+        pad: What fills a stack at an episode's start. By default the first frame is repeated, and
+            `"zero"` gives zeros.
+        mutable: Whether `Buffer.update` can rewrite the field, which doubles its memory. Rewards,
+            extras and a table's fields may be mutable. By default a value never changes.
+        compression: `"lossless"` for any field, or `"jpeg"` for uint8 images. A compressed field
+            cannot be mutable or a reward. By default values are stored as they are.
+        quality: The quality of JPEG, from 1 to 100.
+        join_axis: The axis of a frame along which a stack is joined, so that three frames of (3,
+            84, 84) give (9, 84, 84) with `join_axis=0`. By default the stack has an axis of its
+            own.
+        max_length: The greatest length of a varying first axis, for which it is required. For text
+            it counts bytes of UTF-8, and is 65,536 by default. Text and varying fields cannot be
+            rewards, nor be stacked, mutable or compressed.
 
-    `compression` is `"lossless"`, or for uint8 images `"jpeg"` of a `quality` from 1 to 100.
-    A first axis of None varies in length from 0 to `max_length`. The `dtype` `"str"` is text of up
-    to `max_length` bytes of UTF-8, by default 65,536.
+    Raises:
+        SchemaError: The type or an option is not possible. The `Schema` checks how they combine.
     """
 
     shape: tuple[Any, ...]
@@ -110,6 +129,14 @@ class Field:
         return f"Field({self.shape}, {_dtype_name(self.dtype)!r}{options})"
 
 
+def written_shape(field: Field) -> tuple[int, ...]:
+    """The shape in which a writer takes one observation."""
+    if field.join_axis is None:
+        return (*[field.stack] * (field.stack > 1), *field.shape)
+    axes = enumerate(field.shape)
+    return tuple(size * field.stack if at == field.join_axis else size for at, size in axes)
+
+
 def _codec(compression: Any) -> Any:
     if compression is not None and not isinstance(compression, str):
         raise SchemaError(f'compression must be "lossless", "jpeg" or None, not {compression!r}')
@@ -165,12 +192,25 @@ _SCALAR_REWARD = Field((), "float32")
 
 
 class Schema:
-    """The fields of a buffer, fixed for its life.
+    """The keys, shapes and types of a buffer's rows, which are fixed for its life.
 
-    `obs`, `action` and `reward` are each a Field or a nested dict of them. The keys of `extras`
-    become top-level keys of a batch. `next_obs`, `terminated` and `truncated` are implied.
-    With `reward=None` there is no reward: batches lack the key, and `step` ignores its argument.
-    For plain rows without episodes, see `Schema.table`.
+    `Schema.from_env` reads them from an environment, and `Schema.table` makes plain rows without
+    episodes. `next_obs`, `terminated` and `truncated` come with every other schema. A schema holds
+    no Python objects.
+
+    Args:
+        obs: A `Field`, or nested dicts of them.
+        action: A Field, or nested dicts of them.
+        reward: A Field, or nested dicts of them. By default it is one float32. With None there is
+            no reward: batches lack the key, `Writer.step` ignores its argument, and returns,
+            hindsight and the exports for Tianshou, DI-engine and Minari raise `SchemaError`.
+        extras: Further values to store with each step, as a dict of Fields or of nested dicts. Its
+            keys become top-level keys of a batch. By default there are none.
+
+    Raises:
+        SchemaError: A key has a `/`, or is one that batches add at the top level: `id`, `lane`,
+            `episode`, `step`, `priority`, `has_next`, `mask`, `is_first`, `is_last`, `discount`,
+            `weight`, `probability` or `source`.
     """
 
     __slots__ = ("_json",)
@@ -192,7 +232,10 @@ class Schema:
 
     @classmethod
     def table(cls, fields: Mapping[str, Fields]) -> Schema:
-        """Plain rows with no episodes: every row added is one step."""
+        """Make the schema of plain rows without episodes, from a dict of Fields.
+
+        Write such rows with `Writer.add` or `Writer.extend`. Each counts as one step.
+        """
         return cls._from_json(_encode(_top_level(fields, "a table's fields"), False))
 
     @classmethod
@@ -209,21 +252,41 @@ class Schema:
         max_length: int | None = None,
         obs_info: Mapping[str, Fields] | None = None,
     ) -> Schema:
-        """Read the spaces of a Gymnasium environment, single or vector.
+        """Make the schema from the spaces of a Gymnasium environment.
 
-        A Tuple's keys are `"0"`, `"1"`, ... `stack=k` says that the environment returns stacks of
-        k frames along the first axis; a dict says so for some keys of the observation only. With
-        `join_axis`, the frames are joined along that axis, which is divided by k.
+        A Dict space gives a dict of fields, and a Tuple one with the keys `"0"`, `"1"` and so on. A
+        Text space gives text, with room for its longest string.
 
-        `compression` applies to every image among the observations, or is a dict by key. JPEG is
-        applied only by key, or to three-channel images with sides of 32 or more; the other images
-        are coded losslessly.
+        Args:
+            env: A single or vector env.
+            stack: Says that the env returns stacks of so many frames along the first axis, which
+                are then stored once each. A dict says so for some keys only. It does not stack for
+                you: use a wrapper such as `FrameStackObservation`. By default observations are
+                stored whole.
+            pad: As in `Field`.
+            reward: The reward's Field, or a dict of them. By default it is one float32.
+            extras: As in `Schema`.
+            compression: `"lossless"` or `"jpeg"` for every image among the observations, which is
+                every uint8 field with two axes or more. JPEG would ruin a grid or a mask, so it
+                goes only to three-channel images with sides of 32 or more, and the others are coded
+                losslessly. A dict such as `{"wrist": "jpeg", "obs/depth": "lossless"}` chooses by
+                key instead. By default nothing is compressed.
+            join_axis: The axis of a frame along which batches have the `stack` joined. With
+                `stack=3, join_axis=0`, an env may give (9, 84, 84) or (3, 3, 84, 84): a frame is
+                (3, 84, 84), and batches have (9, 84, 84). A shape of two or three axes that could
+                be read either way is refused.
+            max_length: The greatest length of a Sequence space, which becomes a field of varying
+                length. Its entries must be arrays or numbers. By default such a space is refused.
+            obs_info: Fields to add to the observation, which the recording wrappers fill from the
+                same keys of the env's info. An observation that is one array then lies under the
+                key `observation`.
 
-        A Text space is text. With `max_length`, a Sequence space varies in length up to so much.
-
-        `obs_info` adds keys to the observation, which the recording wrappers fill from the env's
-        info. An observation that is one array then lies under the key `observation`.
+        Raises:
+            SchemaError: A space has no fixed shape or does not fit `stack`, or there is no image to
+                compress.
         """
+        if stack is None and join_axis is not None:
+            raise SchemaError("join_axis needs a stack: give the number of frames as stack")
         obs = _space_fields(_space_of(env, "observation_space"), "obs", max_length)
         obs = obs if stack is None else _unstack(obs, stack, pad, join_axis, "obs")
         return cls(
@@ -444,20 +507,36 @@ def _unstack(fields: Any, stack: Any, pad: Pad, join_axis: int | None, path: str
     if _count(stack, "stack") == 1:
         return fields
     if join_axis is not None:
-        shape, axis = list(fields.shape), _axis(join_axis, len(fields.shape))
-        if not stack or shape[axis] is None or shape[axis] % stack:
-            raise SchemaError(
-                f"{path!r} has shape {fields.shape}, whose axis {join_axis} is not {stack} frames "
-                "joined: name the right axis, or name the stacked keys in a dict"
-            )
-        shape[axis] //= stack
-        return Field(shape, fields.dtype, stack=stack, pad=pad, join_axis=axis)
+        frame = _frame_to_join(fields.shape, stack, join_axis, path)
+        return Field(frame, fields.dtype, stack=stack, pad=pad, join_axis=join_axis)
     if fields.shape[:1] != (stack,):
         raise SchemaError(
             f"{path!r} has shape {fields.shape}, which is not a stack of {stack} along the first "
-            "axis: stack the frames with a wrapper, or name the stacked keys in a dict"
+            "axis: give join_axis if the env joins its frames along an axis of theirs, stack the "
+            "frames with a wrapper, or name the stacked keys in a dict"
         )
     return Field(fields.shape[1:], fields.dtype, stack=stack, pad=pad)
+
+
+def _frame_to_join(shape: tuple[Any, ...], stack: int, join_axis: int, path: str) -> list[int]:
+    """The shape of one frame of an env's observation, whose frames may be joined already."""
+    may_be_apart = len(shape) > 1 and shape[0] == stack
+    if may_be_apart and len(shape) > _IMAGE_AXES:
+        return list(shape[1:])
+    frame, axis = list(shape), _axis(join_axis, len(shape))
+    if may_be_apart and (len(shape), shape[axis]) != (_IMAGE_AXES, stack):
+        raise SchemaError(
+            f"{path!r} has shape {shape}, which may be {stack} frames along the first axis or "
+            f"{stack} joined along axis {join_axis}: leave out join_axis, or declare the Field "
+            "yourself with the shape of one frame"
+        )
+    if not stack or frame[axis] is None or frame[axis] % stack:
+        raise SchemaError(
+            f"{path!r} has shape {shape}, whose axis {join_axis} is not {stack} frames "
+            "joined: name the right axis, or name the stacked keys in a dict"
+        )
+    frame[axis] //= stack
+    return frame
 
 
 def _example_members(value: Any) -> dict[Any, Any] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,8 @@ from ._errors import Gone
 from ._lane_writers import LaneWriters
 from ._lazy_buffer import LazyBuffer
 from ._paths import flattened
+
+_Derived = TypeVar("_Derived")
 
 # The schema of a file that was saved before the first write.
 _NO_FIELDS = Schema.table({"no_fields_yet": Field((), "bool")})
@@ -149,18 +151,25 @@ class StepStore:
 
     def add(self, row: Any, priority: Any) -> int:
         """Write a step, and give its id."""
-        with self._writers.writer(self.get(), 0) as writer:
-            return int(writer.add(row, priority=priority))
+        return self._writers.add(self.get(), row, priority)
 
-    def extend(self, rows: Batch, envs: int) -> Any:
-        """Write the steps of `envs` environments, one after another, and give their ids."""
-        return self._writers.extend(self.get(), rows, envs)
+    def extend(self, rows: dict[str, Any], count: int, envs: int) -> Any:
+        """Write `count` steps, those of one of `envs` after another, and give their ids."""
+        return self._writers.extend(self.get(), rows, count, envs)
 
     def read(self, ids: Any) -> Batch:
         """The steps with these ids. KeyError if one is gone, or is -1."""
         if ((ids := np.asarray(ids)) < 0).any():
             raise Gone(f"the buffer holds no step with the index {ids[ids < 0][0]}")
         return self.get().get(ids)
+
+    def derived(self, make: Callable[[Schema], _Derived]) -> _Derived:
+        """What `make` gives for the schema. It is kept until the buffer is replaced or moves."""
+        found: _Derived | None = self._lazy.cache.get(make)
+        if found is None:
+            found = make(self.get().schema)
+            self._lazy.cache[make] = found
+        return found
 
     def listing(self, *keys: str) -> Batch:
         """The id, priority and `keys` of every step, lane after lane, oldest first."""

@@ -7,11 +7,13 @@ import contextlib
 import functools
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from . import _core, _exits
 from ._buffer import Buffer, Name, _saving
+from ._errors import warn
 from ._metadata import Metadata, as_json
 
 _Self = TypeVar("_Self", bound="_Background")
@@ -62,19 +64,46 @@ class _Background:
         return f"<stepring.{type(self).__name__} {str(self._folder)!r}: {state}>"
 
 
+class _HalfUpdate(Exception):
+    """Takes the place of metadata, so that the snapshot gets the last good metadata."""
+
+
+def _unless_half_updated(metadata: Metadata, half_updated: threading.Event) -> str:
+    if not half_updated.is_set():
+        text = as_json(metadata)
+        # The update may have failed while the function ran in the background.
+        if not half_updated.is_set():
+            return text
+    raise _HalfUpdate("an exception left an uninterrupted() block, perhaps with half an update")
+
+
 class Snapshotter(_Background):
-    """Takes snapshots into `folder` in the background, and keeps the newest `keep`.
+    """Takes snapshots of a buffer in a background thread, until it is closed.
 
-    One is due after `every_seconds` or `every_steps`, whichever comes first. After a failure it
-    warns and tries again next time. Leaving the `with` block takes a last one, and raises if that
-    fails. It refuses a folder whose newest snapshot is another run's, or is ahead of this buffer.
-    The other options are those of `Buffer.save`.
-
-    A `metadata` function is called before each snapshot, in the thread that takes it. If it fails,
-    a periodic or last snapshot is taken with the last good metadata, whose own snapshot is kept.
+    The files are `snapshot-000001.h5` and so on, and an old one is removed only once the new one is
+    on the disk. After a failure it warns, and tries again next time. Leaving the `with` block,
+    `close` or the interpreter's exit takes a last snapshot, and raises if that fails.
 
     While the main thread is in the `with` block, SIGTERM raises SystemExit(143) there, and so takes
-    the last snapshot. A program that has a handler of its own keeps it.
+    the last snapshot too. A program that has a handler of its own keeps it.
+
+    Args:
+        buffer: The buffer to save.
+        folder: The folder for the files, which you give to `create` as `restore` after a restart.
+        every_seconds: Takes a snapshot after so many seconds.
+        every_steps: Takes one after so many new steps. With both, whichever comes first counts.
+            With neither, there are only those of `save_now` and the last one.
+        keep: The number of newest snapshots to keep.
+        metadata: As in `Buffer.save`. A function is called before each snapshot, in the thread that
+            takes it. If it fails, `save_now` raises and writes nothing. A periodic snapshot warns
+            and is taken with the last good metadata, whose own snapshot is kept. The last snapshot
+            does the same, and raises afterwards.
+        compression: As in `Buffer.save`.
+        max_stall: As in `Buffer.save`.
+
+    Raises:
+        AlreadyExists: The folder's newest snapshot is of another run, or has steps that the buffer
+            lacks. Restore from the folder, or choose another.
     """
 
     def __init__(
@@ -91,10 +120,11 @@ class Snapshotter(_Background):
     ) -> None:
         super().__init__(folder)
         saving = _saving(compression, max_stall)
+        self._half_updated = threading.Event()
         if metadata is None:
             get_json = None
         elif callable(metadata):
-            get_json = functools.partial(as_json, metadata)
+            get_json = functools.partial(_unless_half_updated, metadata, self._half_updated)
         else:
             get_json = functools.partial(str, _core.check_metadata(as_json(metadata)))
         self._native = _core.Snapshotter(
@@ -104,35 +134,62 @@ class Snapshotter(_Background):
 
     def save_now(self) -> Path:
         """Take a snapshot in this thread, and return its path. If the metadata fails, take none."""
-        with self.uninterrupted():
+        with _exits.sigterm.deferred():
+            self._half_updated.clear()
             return self._native.save_now()
 
-    def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
-        """A `with` block that SIGTERM waits for, so that the last snapshot sees no half update."""
-        return _exits.sigterm.deferred()
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """A `with` block for one update, so that the last snapshot never sees half of it.
+
+        SIGTERM and Ctrl-C wait for the block's end, and a second Ctrl-C is raised at once. If an
+        exception leaves the block, the metadata's function is not called again until another such
+        block has ended well, or you call `save_now`. A periodic or last snapshot meanwhile warns,
+        and has the last good metadata.
+        """
+        with _exits.sigterm.deferred(), _exits.ctrl_c_deferred():
+            try:
+                yield
+            except BaseException:
+                self._half_updated.set()
+                raise
+            self._half_updated.clear()
 
     def __enter__(self) -> Snapshotter:
         _exits.sigterm.enter(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self.uninterrupted():
+        with _exits.sigterm.deferred():
             try:
                 self.close()
             finally:
                 _exits.sigterm.leave(self)
 
     def _finish(self) -> None:
-        self._native.finish()
+        try:
+            self._native.finish()
+        except _HalfUpdate as reason:
+            # Raising would hide the exception that ended the update.
+            warn(f"the last snapshot was saved with the last good metadata: {reason}")
 
 
 class Recorder(_Background):
-    """Archives every step into `folder` in the background, from where its recording ends.
+    """Archives every step of a buffer in a background thread, until it is closed.
 
-    What is new goes into a file of its own after `every_seconds`, once it takes `file_bytes`, and
-    once it is half a lane, in rows or bytes. Collectors wait rather than overwrite a step that it
-    lacks: for as long as it lives, or for `max_stall` seconds. `load` opens the folder. It refuses
-    a folder that holds another run's recording.
+    It writes the new steps as `part-000001.h5` and so on, and goes on from where the folder's
+    recording ends. `load` opens the folder. Besides the limits below, it writes a file once the new
+    steps are half a lane, in rows or in bytes, so a small ring that fills quickly makes many files.
+    Priorities and mutable fields are recorded as they are when the file is written.
+
+    Args:
+        buffer: The buffer to record.
+        folder: The folder for the files. One that holds another run's recording is refused.
+        every_seconds: Writes a file after so many seconds.
+        file_bytes: Writes a file once the new steps take so many bytes, by default 256 MiB.
+        compression: As in `Buffer.save`.
+        max_stall: The most seconds for which collectors wait rather than overwrite a step that is
+            in no file yet. By default they wait for as long as the recorder lives.
     """
 
     def __init__(

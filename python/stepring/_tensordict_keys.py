@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,30 +33,48 @@ _DONE_ALONE, _NOT_DONE = 1, 2
 
 
 class Entries:
-    """A flat TensorDict's tensors and strings as arrays, and the types that arrays do not keep."""
+    """A TensorDict's tensors and strings as arrays, and the types that arrays do not keep.
 
-    def __init__(self, data: Any) -> None:
+    Its batch axes become one. NumPy does that, since a TensorDict's `reshape` and `exclude` each
+    take longer than a write.
+    """
+
+    def __init__(self, data: Any, without: Container[str] = ()) -> None:
         self.columns: dict[str, Any] = {}
         self.types: dict[str, str] = {}
+        self.count: int = data.shape.numel()
+        self._axes, self._without = len(data.shape), without
         self._add(data, "")
 
     def _add(self, data: Any, prefix: str) -> None:
         for name, value in data.items():
             key = prefix + name
+            if key in self._without:
+                continue
             if "/" in name:
                 raise SchemaError(f'{key!r} cannot be a key: rename it without "/"')
             if isinstance(value, torch.Tensor) and not value.is_nested:
-                self.columns[key] = column = _arrays.to_stored(value)
-                if column.itemsize != value.itemsize:
-                    self.types[key] = str(value.dtype)
+                self._add_tensor(key, value)
             elif tensordict.utils.is_non_tensor(value):
-                self.columns[key] = _texts(value.tolist(), key)
+                self.columns[key] = _texts(value.tolist(), self._axes, key)
             elif isinstance(value, tensordict.TensorDictBase):
-                if value.batch_dims > 1 or value.is_empty():
-                    self.types[key] = ",".join(map(str, value.shape[1:]))
+                if len(value.shape) > self._axes or value.is_empty():
+                    self.types[key] = ",".join(map(str, value.shape[self._axes :]))
                 self._add(value, f"{key}/")
             else:
                 raise SchemaError(f"{key!r} is not a dense tensor: exclude() it, or encode it")
+
+    def _add_tensor(self, key: str, tensor: Any) -> None:
+        try:
+            column = tensor.numpy()
+        except (RuntimeError, TypeError):
+            # It has a gradient, lies on another device, or is of a type that NumPy lacks.
+            column = _arrays.to_stored(tensor)
+            if column.itemsize != tensor.itemsize:
+                self.types[key] = str(tensor.dtype)
+        if self._axes != 1:
+            column = column.reshape(self.count, *column.shape[self._axes :])
+        self.columns[key] = column
 
     def fields(self) -> dict[str, Field]:
         return {
@@ -113,6 +131,7 @@ class Layout:
             if path.startswith(_TYPES)
         )
         self._keys = dict(self._keys_by_path())
+        self._dtypes = {path: field.dtype for path, field in self._fields.items()}
         self._text_paths = [path for path, it in self._fields.items() if it.dtype.kind == "U"]
         self._known = {*self._keys.values(), *(["next/done"] if self._episodic else [])}
         # Steps that did not come from TorchRL get the flags that its envs put before a step.
@@ -162,31 +181,39 @@ class Layout:
             raise SchemaError(f"compression names {key!r}: use one of {sorted(self._known)}")
         return paths
 
-    def rows(self, entries: Entries, count: int) -> dict[str, Any]:
+    def rows(self, entries: Entries) -> dict[str, Any]:
         """Columns by path. An entry that is left out is zero, unless every step needs it."""
         columns = entries.columns
         rows = {path: columns[key] for path, key in self._keys.items() if key in columns}
-        if missing := self._keys.keys() - rows.keys():
+        if len(rows) < len(self._keys):
+            missing = self._keys.keys() - rows.keys()
             needed = [self._keys[path] for path in missing if not path.startswith(_OTHERS)]
             if needed or not rows:
                 lacking = sorted(needed or self._keys.values())
                 raise SchemaError(f"this TensorDict lacks {lacking}, which the buffer's steps have")
-        for path in rows.keys() & self._fields.keys():
-            if (rows[path].dtype == object) != (path in self._text_paths):
-                raise SchemaError(
-                    f"{self._keys[path]!r} is text in only some steps: give it one type"
-                )
-            if rows[path].dtype not in (object, self._fields[path].dtype):
-                rows[path] = _converted(rows[path], self._fields[path].dtype, self._keys[path])
+        for path, dtype in self._dtypes.items():
+            if (column := rows.get(path)) is None:
+                rows[path] = np.zeros((entries.count, *self._fields[path].shape), dtype)
+            elif column.dtype != dtype or dtype.kind == "U":
+                rows[path] = self._in_stored_type(path, column)
         if self._episodic and "next/done" in columns:
-            done, terminated, truncated = (columns[f"next/{flag}"] != 0 for flag in _FLAGS)
-            flagged = terminated | truncated
+            self._add_departures(rows, *(columns[f"next/{flag}"] for flag in _FLAGS))
+        return rows
+
+    def _in_stored_type(self, path: str, column: Any) -> Any:
+        key = self._keys[path]
+        if (column.dtype == object) != (path in self._text_paths):
+            raise SchemaError(f"{key!r} is text in only some steps: give it one type")
+        return column if column.dtype == object else _converted(column, self._dtypes[path], key)
+
+    def _add_departures(self, rows: dict[str, Any], *flags: Any) -> None:
+        """Note where "done" is not "terminated or truncated". One that is alone truncates."""
+        done, terminated, truncated = (it.astype(bool, copy=False) for it in flags)
+        flagged, rows["truncated"] = terminated | truncated, truncated
+        if np.count_nonzero(done != flagged):
             rows["truncated"] = truncated | (done & ~terminated)
             if _DONE in self._fields:
                 rows[_DONE] = _DONE_ALONE * (done & ~flagged) + _NOT_DONE * (flagged & ~done)
-        for path in self._fields.keys() - rows.keys():
-            rows[path] = np.zeros((count, *self._fields[path].shape), self._fields[path].dtype)
-        return rows
 
     def changes(self, entries: Entries, held: Batch) -> dict[str, Any]:
         """The columns by path in which `entries` differ from the steps `held`."""
@@ -263,7 +290,10 @@ def _by_joined_key(codecs: Mapping[Any, Any], prefix: str = "") -> Iterator[tupl
         )
 
 
-def _texts(values: list[Any], key: str) -> Any:
+def _texts(nested_lists: Any, axes: int, key: str) -> Any:
+    values = [nested_lists]
+    for _ in range(axes):
+        values = [it for inner in values for it in inner]
     if not all(isinstance(it, str) for it in values):
         raise SchemaError(
             f"{key!r} is neither a dense tensor nor one string for each step: exclude() it, or "

@@ -14,9 +14,10 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _arrays
-from ._buffer import Name, attach, create
+from ._buffer import Name
 from ._errors import SchemaError
 from ._extras import require
+from ._opening import attach, create
 from ._schema import Field, Schema
 
 _Bytes = npt.NDArray[np.uint8]
@@ -29,14 +30,19 @@ _ALIGNMENT = 64
 
 
 class Weights:
-    """The newest state of a model, which one process publishes and any number fetch.
+    """The newest state of a model, which a learner publishes and any number of collectors fetch.
 
-    With a `state`, it creates an owned buffer (`name=None` makes a temporary one) and publishes
-    that as `version`. Without one, it attaches, and waits up to `timeout` seconds for the first.
-    It pickles as a handle. Nobody ever fetches half of an update.
+    Nobody ever fetches half of an update. The weights lie in an owned buffer, so they end with the
+    process that made them. You can pass a Weights to a child process, or attach by name.
 
-    A state is dicts, lists and tuples of tensors, arrays and plain values, such as a torch
-    `state_dict` or a tree of JAX arrays. Tensors come back on the CPU, and other arrays as NumPy's.
+    Args:
+        name: The name under which collectors attach, or None for no name.
+        state: The first state to publish. By default there is none, and the call attaches to
+            existing weights. A state is made of dicts, lists and tuples of tensors, arrays and
+            plain values, such as a torch `state_dict` or a tree of JAX arrays.
+        version: The version of the first state.
+        timeout: When attaching, the most seconds to wait for the weights. By default it does not
+            wait, and raises `NotFound`.
     """
 
     def __init__(
@@ -66,7 +72,7 @@ class Weights:
 
     @property
     def version(self) -> int | None:
-        """That of the state which this handle last published or fetched; None before the first."""
+        """The version that this handle last published or fetched, or None before the first."""
         return self._version
 
     def publish(self, state: Any, version: int | None = None) -> None:
@@ -90,9 +96,10 @@ class Weights:
         self._version = int(version)
 
     def fetch(self) -> Any:
-        """A copy of the newest state, or None if this handle has fetched that already.
+        """Return a copy of the newest state, or None if this handle has fetched that already.
 
-        None is cheap enough for every step. It raises Closed once the creator is gone.
+        Tensors come back on the CPU, and other arrays as NumPy's. A call that returns None is cheap
+        enough for every step. It raises `Closed` once the creator is gone.
         """
         self._buffer._native.ensure_owner()
         if (written := self._buffer.steps_written) == self._fetched:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
@@ -13,10 +12,10 @@ import numpy as np
 
 import stepring as sr
 
-from . import _arrays, _core
+from . import _core
 from ._adapters import Name, lane_bits
 from ._ding_records import Layout, first_schema, layout_of, parts_of, paths_of
-from ._ding_values import Part, is_mapping, take_apart
+from ._ding_values import LEAVES, Kind, is_mapping
 from ._extras import require
 from ._handles import HandleInChildren
 from ._step_store import StepStore, refuse
@@ -75,9 +74,23 @@ class _Group(list[Any]):
 class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
     """Takes the place of `DequeBuffer`.
 
-    It holds `size` records, split over `lanes`, one for each process that pushes. The buffer `name`
-    is joined while its run goes on. One that an earlier run left needs `resume`, or no `size`.
-    `max_use` does the work of the middleware `use_time_check`.
+    Args:
+        size: The records to keep. Leave it out to join the buffer `name` and take it as it is.
+        sliced: With True, the windows of `unroll_len` begin at multiples of it, as in
+            `DequeBuffer`. By default they begin anywhere.
+        name: A name or path by which other processes attach. The buffer then stays until it is
+            removed. One that a running trainer pushes to is joined. By default it has no name.
+        resume: With True, go on from the records that an earlier run left under `name`. By default
+            such a name is refused, unless `size` is left out.
+        lanes: The number of processes that push, by default 1. They split `size` evenly.
+        max_use: The most times that a record is drawn, in place of the middleware
+            `use_time_check`. Spent records still count in `count`. By default there is no limit.
+        seed: The seed of the draws. By default they differ from run to run.
+
+    Raises:
+        SchemaError: An option or its value is not supported.
+        AlreadyExists: `name` holds an earlier run's records, or has too few rows or other lanes.
+        NotFound: `size` was left out, and there is no buffer of that name.
     """
 
     def __init__(
@@ -103,11 +116,17 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
 
     @property
     def buffer(self) -> sr.Buffer:
-        """The stepring buffer, which exists from the first push on."""
+        """The stepring buffer. It raises NotEnoughData until the first push has created it."""
         return self._steps.expose()
 
     def use(self, func: Callable[..., Any]) -> Buffer:
-        """Add middleware. `PriorityExperienceReplay` turns on the buffer's own priorities."""
+        """Add the middleware `func`, and return this buffer.
+
+        `PriorityExperienceReplay` turns on the buffer's own priorities.
+
+        Raises:
+            SchemaError: It is `use_time_check` or `staleness_check`, which delete records.
+        """
         if refusal := _DELETING_MIDDLEWARE.get(getattr(func, "__name__", "")):
             raise sr.SchemaError(refusal)
         if isinstance(func, middleware.PriorityExperienceReplay):
@@ -119,16 +138,29 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
 
     @base.apply_middleware("push")  # type: ignore[untyped-decorator]
     def push(self, data: Any, meta: dict[str, Any] | None = None) -> Any:
-        """Write a record. Its priority may be in `meta` or, without a meta, in `data`."""
+        """Write a copy of a record, which every process can then draw, and return a BufferedData.
+
+        Args:
+            data: Tensors, arrays, numbers, text and None, in dicts, treetensors, lists and tuples.
+            meta: A dict of the same, which `update` can replace. It is empty by default. The
+                record's priority is its "priority" or, if there is no meta, that of `data`.
+
+        Raises:
+            SchemaError: The record is a whole episode, holds another kind of object, or needs a
+                new column while other processes may push. Nothing is written then.
+            NoFreeLane: Other processes hold all the lanes.
+        """
         if meta is None:
             moves = self._priorities is not None and is_mapping(data) and "priority" in data
             meta = {"priority": data.pop("priority")} if moves else {}
-        parts = parts_of(data, self._stored(meta))
+        record = {"data": data, "meta": self._stored(meta) if meta else meta}
         if self._steps.find() is None:
-            self._steps.open(first_schema(parts))
-        index = self._steps.add(self._row(parts), self._priority_in(meta))
+            self._steps.open(first_schema(parts_of(record)))
+        index = self._steps.add(self._row(record), self._priority_in(meta) if meta else None)
         if self._priorities is not None:
-            meta.update(self._priority_meta(self._steps.read([index]))[0] | meta)
+            if "priority" not in meta:
+                meta["priority"] = self._steps.get().get(index, fields="priority").priority.item()
+            meta.setdefault("priority_idx", self._place(index))
         return base.BufferedData(data, str(index), meta)
 
     @base.apply_middleware("sample")  # type: ignore[untyped-decorator]
@@ -142,7 +174,26 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         groupby: str | None = None,
         unroll_len: int | None = None,
     ) -> list[Any]:
-        """Draw `size` records or, with `groupby`, lists of them. By priority, always replacing."""
+        """Draw a list of BufferedData or, with `groupby`, a list of such lists.
+
+        Args:
+            size: The number of records or groups. It is needed unless `indices` is given.
+            indices: The `index` of each record to read, in place of a draw.
+            replace: With True, a record or group may come twice. By default none does, except that
+                single records are always replaced when they are drawn by priority.
+            sample_range: A slice of the positions to draw from, by default all.
+            ignore_insufficient: With True, too few records give an empty list, and by default an
+                error.
+            groupby: A key of the meta, such as "env". Records with the same value form a group.
+            unroll_len: The length of the window to take from each group. By default it is whole.
+
+        Raises:
+            NotEnoughData: There are too few records or groups. It is a ValueError, after which
+                DI-engine's fetcher tries again later.
+            KeyError: One of `indices` is gone.
+            Error: The arguments do not go together, or `max_use` goes with `groupby` or
+                `sample_range`.
+        """
         # DI-engine's fetcher retries after any ValueError, so a mistake must raise another class.
         if not (size or indices) or (size and indices and size != len(indices)):
             raise sr.Error("give a size or indices, and with both let them agree")
@@ -167,7 +218,17 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
 
     @base.apply_middleware("update")  # type: ignore[untyped-decorator]
     def update(self, index: str, data: Any = None, meta: dict[str, Any] | None = None) -> bool:
-        """Replace a record's meta, or set only its priority. False if the record is gone."""
+        """Replace a record's meta, and return whether the record was still held.
+
+        Args:
+            index: The record's `index`.
+            data: It must stay None, since a record's data cannot change.
+            meta: The new meta. With the priority middleware, one that has only a "priority" sets
+                that and keeps the rest. By default nothing changes.
+
+        Raises:
+            SchemaError: `data` was given, the meta cannot be stored, or the priority is not finite.
+        """
         if data is not None:
             raise sr.SchemaError("a record's data cannot change: keep what does in its meta")
         if self._steps.find() is None:
@@ -175,7 +236,7 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         priority = None if meta is None else self._priority_in(meta)
         stored = self._stored(meta or {})
         replaces_meta = meta is not None and (stored or priority is None)
-        if replaces_meta and (row := self._row(take_apart(stored, "meta"))):
+        if replaces_meta and (row := self._row({"meta": stored})):
             self._steps.get().update(int(index), row)
         if priority is not None:
             step = int(index)
@@ -186,7 +247,7 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
             return False
 
     def delete(self, index: Any) -> None:
-        """Refuse: rows leave a ring only by age, or all at once."""
+        """Raise Error, since records leave only by age, or all at once by `clear`."""
         raise sr.Error("stepring cannot delete single records: use clear(), or max_use=")
 
     @base.apply_middleware("clear")  # type: ignore[untyped-decorator]
@@ -195,12 +256,18 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         self._steps.clear()
 
     def save_data(self, file_name: str) -> None:
-        """Write a snapshot."""
+        """Write a snapshot to `file_name`, whatever its extension, and make its folder."""
         _core.make_folder(os.path.dirname(os.path.expanduser(file_name)) or ".")
         self._steps.save(file_name)
 
     def load_data(self, file_name: str) -> None:
-        """Replace its records with those of a snapshot, or any file that `stepring.load` reads."""
+        """Replace its records with those of a snapshot, or any file that `stepring.load` reads.
+
+        Raises:
+            SchemaError: Others may hold the buffer, and the file has other fields.
+            FormatError: The file is damaged, or of no known format.
+            NoFreeLane: Other processes' records leave no room for it.
+        """
         self._steps.load(file_name, lanes=1)
 
     def count(self) -> int:
@@ -208,13 +275,13 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         return len(self._steps)
 
     def get(self, idx: int) -> Any:
-        """The record at a position, counting lane after lane, oldest first."""
+        """The record at a position, counting lane after lane, oldest first, or else IndexError."""
         if not -self.count() <= idx < self.count():
             raise IndexError(f"there is no position {idx} among {self.count()} records")
         return self._records(self._steps.get().get(self._steps.listing().id[[idx]]))[0]
 
     def get_by_index(self, index: str) -> Any:
-        """The record with this `index`."""
+        """The record with this `index`. It raises KeyError if the record is gone."""
         return self._records(self._steps.read([int(index)]))[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -239,11 +306,11 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
 
     @property
     def _layout(self) -> Layout:
-        return layout_of(self._steps.get().schema)
+        return self._steps.derived(layout_of)
 
-    def _row(self, parts: list[Part]) -> dict[str, Any]:
-        while (row := self._layout.row(parts)) is None:
-            fields = self._layout.new_fields(parts)
+    def _row(self, record: dict[str, Any]) -> dict[str, Any]:
+        while (row := self._layout.row(record)) is None:
+            fields = self._layout.new_fields(parts_of(record))
             self._steps.add_fields(fields, paths_of(fields))
         return row
 
@@ -265,9 +332,12 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         """Without the middleware the key is the user's own, and counts only if it is a number."""
         if "priority" not in meta:
             return None
-        with contextlib.suppress(TypeError, ValueError):
-            if math.isfinite(priority := float(meta["priority"])):
-                return priority
+        try:
+            priority = float(meta["priority"])
+        except (TypeError, ValueError):
+            priority = math.nan
+        if math.isfinite(priority):
+            return priority
         if self._priorities is not None:
             raise sr.SchemaError(f"a priority is a finite number, not {meta['priority']!r}")
         return None
@@ -302,12 +372,14 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         return [_Group(itertools.islice(rest, len(it))) for it, _ in groups] if groupby else records
 
     def _records(self, batch: sr.Batch, weights: Any = None) -> list[Any]:
-        datas, metas = self._layout.values(batch, "data"), self._layout.values(batch, "meta")
+        layout = self._layout
+        datas, metas = layout.values(batch, "data"), layout.values(batch, "meta")
         if self._priorities is not None:
-            for meta, added in zip(metas, self._priority_meta(batch), strict=True):
-                meta.update(added)
+            columns = batch.priority.tolist(), self._place(batch.id).tolist()
+            for meta, priority, place in zip(metas, *columns, strict=True):
+                meta["priority"], meta["priority_idx"] = priority, place
             if weights is not None and self._priorities.IS_weight:
-                tensors = _arrays.to_tensor(np.asarray(weights, np.float32)[:, None]).unbind()
+                tensors = LEAVES[Kind.TENSOR](np.asarray(weights, np.float32)[:, None])
                 for data, meta, weight, tensor in zip(datas, metas, weights, tensors, strict=True):
                     meta["priority_IS"] = weight
                     if is_mapping(data):
@@ -315,7 +387,6 @@ class Buffer(HandleInChildren, base.Buffer):  # type: ignore[misc]
         indices = map(str, batch.id.tolist())
         return list(map(base.BufferedData, datas, indices, metas))
 
-    def _priority_meta(self, batch: sr.Batch) -> list[dict[str, Any]]:
-        places = (batch.id >> lane_bits(self._steps.get().lanes)) % self.size
-        pairs = zip(batch.priority.tolist(), places.tolist(), strict=True)
-        return [{"priority": priority, "priority_idx": place} for priority, place in pairs]
+    def _place(self, ids: Any) -> Any:
+        """The middleware's `priority_idx`."""
+        return (ids >> lane_bits(self._steps.get().lanes)) % self.size

@@ -49,15 +49,31 @@ def _actions_taken(fields: Any, chosen: Any, infos: Any, path: list[str], rows: 
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
-    """Writes every step of `env` to a lane of `buffer`, a Buffer or a name, until `close`.
+    """A wrapper that writes every step of a Gymnasium env to a lane of a buffer, until `close`.
 
-    The schema's extras come from `extras(info)` or, without that function, from the same keys of
-    `info`. `defaults` has the values to store for those that a step lacks. `timeout` bounds the
-    waits for the buffer, for a lane and for readers.
+    It records what passes through it, so put it outside the wrappers whose effect the learner
+    should see. Gymnasium's `Autoreset` may be on either side. The action is stored as you gave it,
+    even if the env changes it in place. An env that is made from `env.spec` records into the same
+    buffer, in a free lane.
 
-    `obs_info` names the keys of `info` that are stored as part of the observation that they came
-    with, as `Schema.from_env` has declared them. Where a step's `info` has `action_key`, that is
-    stored as the action: the one that an intervention really took.
+    Args:
+        env: The env to record.
+        buffer: A Buffer, or its name.
+        lane: The lane to claim. By default it is the free lane that was written least.
+        extras: A function from a step's `info` to a dict of the schema's extras. By default they
+            are taken from the same keys of `info`. Where an env has reset itself within the step,
+            the step's own info is used, from `final_info`.
+        defaults: The values to store for extras and `obs_info` keys that a step lacks. Without a
+            default, a mutable extra is zero there, and any other is a `SchemaError`.
+        obs_info: The keys of `info` to store as part of the observation that they came with.
+            Declare them in `Schema.from_env` too. Your loop still gets the env's own observations.
+        action_key: Where a step's `info` has this key, its value is stored as the action, as when a
+            person has intervened. By default the action is always the one that you gave.
+        timeout: The most seconds to wait for the buffer to exist, for a free lane, and later for a
+            reader or a rate limit. By default it waits for ever.
+
+    Raises:
+        SchemaError: The buffer's `obs` or `action` does not fit the env's spaces.
     """
 
     def __init__(
@@ -140,10 +156,13 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstr
 
 
 class RecordVector(gymnasium.vector.VectorWrapper):
-    """Writes each of a vector environment's envs to a lane of its own, in any autoreset mode.
+    """A wrapper that writes each env of a Gymnasium vector env to a lane of its own.
 
-    The options are those of `Record`, and `autoreset` is that of `Buffer.vector_writer`. Extras
-    have a leading axis of envs, and defaults have none.
+    It stores the true final observation in all three autoreset modes, and follows a `reset` with
+    `options={"reset_mask": mask}`. Infos may be a dict or, under `DictInfoToList`, a list.
+
+    The options are those of `Record`. Extras have a leading axis of envs, and defaults have none.
+    Give `autoreset`, as for `Buffer.vector_writer`, if the env does not state its mode.
     """
 
     def __init__(

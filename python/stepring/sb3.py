@@ -35,6 +35,7 @@ from stable_baselines3.common import buffers, preprocessing, type_aliases, utils
 
 from . import _sb3_fields as fields  # noqa: E402
 from ._sb3_fields import by_key, formed  # noqa: E402
+from ._schema import written_shape  # noqa: E402
 
 __all__ = ["ReplayBuffer"]
 
@@ -42,16 +43,41 @@ __all__ = ["ReplayBuffer"]
 class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     """Stands in for SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`.
 
-    The options after `optimize_memory_usage` go in `replay_buffer_kwargs`:
+    An algorithm gives the arguments up to `optimize_memory_usage` itself. The others go in its
+    `replay_buffer_kwargs`. Nothing is created before the first step.
 
-    - `n_steps` and `gamma` give n-step returns.
-    - `name` lets other processes attach. `resume` goes on from the steps that the name holds.
-    - `extra_lanes` adds a lane for each environment that another process writes. Every lane keeps
-      `buffer_size // n_envs` steps.
-    - `frame_stack` is the number of frames along an observation's first or last axis, or a dict of
-      them by key. By default, stacks of images are recognised from the first step.
-    - `compression` is a codec for every image among the observations, or a dict of codecs by key.
-    - `episode_length` is the mean length of episodes to leave room for at first.
+    The arrays `observations`, `next_observations`, `actions`, `rewards`, `dones` and `timeouts`
+    are read-only copies, which are made each time that they are asked for.
+
+    Args:
+        buffer_size: The steps to keep. Each env keeps `buffer_size // n_envs` of them.
+        observation_space: A Box, Discrete, MultiDiscrete or MultiBinary, or a flat Dict of them.
+        action_space: A Box, Discrete, MultiDiscrete or MultiBinary.
+        device: The device of the samples. The default, "auto", is a GPU if there is one.
+        n_envs: The envs of which each `add` has a step, by default 1.
+        optimize_memory_usage: It must stay False, since each observation is stored once anyway.
+        handle_timeout_termination: With True, the default, a step that a time limit ended is not
+            `done` in a sample, so the learner bootstraps from it.
+        n_steps: The steps that a sample's return covers, by default 1. SB3 does not pass the
+            algorithm's `n_steps` on to a custom class, so give it here.
+        gamma: The algorithm's discount, from 0 to 1. It is needed if `n_steps` is above 1.
+        name: A name or path by which other processes attach. The buffer then stays until it is
+            removed. By default it has no name, and ends with the trainer.
+        resume: With True, go on from the steps that `name` holds, if there are any. By default the
+            first step refuses a name that has had steps.
+        extra_lanes: The number of envs that other processes write, by default 0. It needs a
+            `name`. Each gets a lane that is as large as one of the trainer's.
+        frame_stack: The number of frames in an observation, or a dict of such numbers by key. Each
+            frame is then stored once. They lie along the first axis, or along the last if the
+            number does not divide the first or a picture has its channels last. By default, images
+            are taken for stacks if the first step shows their frames moving on.
+        episode_length: The mean length of episodes to leave room for at first. By default it is
+            guessed. The buffer grows if episodes prove shorter, unless it has `extra_lanes`.
+        compression: "lossless" or "jpeg" for every image among the observations, or a dict of
+            codecs by key. By default nothing is compressed.
+
+    Raises:
+        SchemaError: A space, an option or its value is not supported.
     """
 
     observations = RingArray(lambda steps: steps.obs)
@@ -113,6 +139,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             self._spaces, 1 if frame_stack is None else frame_stack
         )
         self._action = Field(action_space.shape or (), self._maybe_cast_dtype(action_space.dtype))
+        self._action_shape = (-1, *self._action.shape)
         # Loading a model calls this too, so nothing is created or refused before the first step.
         self._rows = LazyBuffer(
             name,
@@ -135,7 +162,12 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     @property
     def buffer(self) -> Buffer:
-        """The stepring buffer. For images without `frame_stack`, only the first step creates it."""
+        """The stepring buffer. Asking for it creates it, if its fields are known already.
+
+        Raises:
+            NotEnoughData: The observations are images, `frame_stack` was not given, and there has
+                been no step to show whether they are stacks.
+        """
         self._rows.is_exposed = True
         if self._find() is None and not self._guessed_axes():
             self._open(self._declared)
@@ -190,14 +222,30 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         done: Any,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Write one step of every env. As in SB3, values take the types of their spaces."""
-        terminated, truncated = np.asarray(done, bool).reshape(-1), self._no_timeouts
+        """Write one step of every env. As in SB3, values take the types of their spaces.
+
+        Args:
+            obs: The observations before the step. Each argument has a row for every env.
+            next_obs: The observations after it, and the final one where an episode ended.
+            action: The actions.
+            reward: The rewards, which are stored as float32.
+            done: Whether each episode ended.
+            infos: The envs' infos, of which only "TimeLimit.truncated" is read.
+
+        Raises:
+            SchemaError: The step has another number of envs than the buffer, or it shows that the
+                observations of a buffer with `extra_lanes` are no stacks.
+            AlreadyExists: At the first step, `name` holds another run's steps or has other fields.
+            NoFreeLane: At the first step, other writers hold the lanes.
+        """
+        terminated, truncated = np.asarray(done, bool).ravel(), self._no_timeouts
         if len(terminated) != self._envs:
             raise SchemaError(
                 f"this step has {len(terminated)} envs, and the buffer was made or saved for "
                 f"{self._envs}: train with as many envs, or with a new buffer"
             )
-        if self.handle_timeout_termination and np.count_nonzero(terminated):
+        # Comparing the bytes is several times quicker than `any`.
+        if self.handle_timeout_termination and terminated.tobytes() != truncated.tobytes():
             truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
             terminated, truncated = terminated & ~truncated, terminated & truncated
         writer = self._writer or self._start(obs, next_obs)
@@ -206,8 +254,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         row = {
             "obs": formed(obs, self._stored_forms),
             "next_obs": formed(next_obs, self._stored_forms),
-            "action": np.asarray(action, self._action.dtype).reshape(-1, *self._action.shape),
-            "reward": np.asarray(reward, np.float32).reshape(-1),
+            "action": np.asarray(action, self._action.dtype).reshape(self._action_shape),
+            "reward": np.asarray(reward, np.float32).ravel(),
             "terminated": terminated,
             "truncated": truncated,
         }
@@ -221,7 +269,15 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             writer.room -= 1
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """Draw uniformly. `env` is a VecNormalize whose statistics apply to the result."""
+        """Draw steps uniformly and with replacement, and return SB3's named tuple of tensors.
+
+        Args:
+            batch_size: The number of steps.
+            env: A VecNormalize whose statistics apply to the result. By default none do.
+
+        Raises:
+            NotEnoughData: The buffer is empty.
+        """
         discounts = None
         if self.n_steps == 1:
             batch = self._sampler("step", Transitions).sample(batch_size)
@@ -324,7 +380,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             self._rows.check_compression(buffer, self._rows.compressed)
             self._rows.cache["checked"] = True
             self._stored_forms = {
-                key: (it.dtype, (-1, *fields.written_shape(it))) for key, it in stored.items()
+                key: (it.dtype, (-1, *written_shape(it))) for key, it in stored.items()
             }
         return buffer
 

@@ -32,11 +32,20 @@ def _place() -> tuple[int, int]:
 
 
 class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
-    """Batches of tensors, for `DataLoader(dataset, batch_size=None)`.
+    """An IterableDataset of whole batches of tensors, for `DataLoader(dataset, batch_size=None)`.
 
-    `buffer` is a Buffer or its name, `timeout` bounds each wait for data, and the other arguments
-    are those of `Buffer.sampler`. Each worker has a random stream of its own. Where draws are
+    Workers may be forked or spawned, and each has a random stream of its own. Where draws are
     counted (`Fifo`, `Epochs`, `max_uses`), the workers share out the lanes.
+
+    Args:
+        buffer: A Buffer, or its name.
+        batch_size: The number of items in a batch.
+        unit: As for `Buffer.sampler`.
+        order: As for `Buffer.sampler`.
+        seed: Gives every worker and every loop a repeatable stream. By default they are random.
+        lanes: Draw only from these lanes. By default it draws from all.
+        timeout: The most seconds to wait for each batch. By default it waits for ever.
+        **options: Any other options of `Buffer.sampler`.
     """
 
     def __init__(

@@ -17,7 +17,7 @@ from ._adapters import Codecs, Name, checked_codecs
 from ._extras import require
 from ._handles import HandleInChildren
 from ._step_store import StepStore, refuse
-from ._tensordict_keys import Entries, compressed, layout_of
+from ._tensordict_keys import Entries, Layout, compressed, layout_of
 from ._torchrl_sampler import AdjustableSampler
 
 tensordict = require("tensordict", "torchrl")
@@ -59,10 +59,38 @@ class _Storage:
 class ReplayBuffer(HandleInChildren):
     """Takes and gives TensorDicts, like `TensorDictReplayBuffer`; with `alpha`, by priority.
 
-    It holds `size` steps, in a lane for each env of the first TensorDict unless `lanes` is given.
-    The buffer `name` is joined while its run goes on. One that an earlier run left needs `resume`,
-    or no `size`. Samples are put on `device`. `compression` is a codec for every image among the
-    observations, or a dict of codecs by the TensorDict's keys.
+    `len` counts its steps, and iterating over it draws samples without end. `replay[ids]` reads
+    steps, and a key, a slice, a mask or a negative number goes over all that are held.
+
+    Args:
+        size: The steps to keep, which is rounded up to a multiple of the lanes. Leave it out to
+            join the buffer `name` and take it as it is.
+        name: A name or path by which other processes attach. The buffer then stays until it is
+            removed. One that a running trainer writes is joined. By default it has no name.
+        resume: With True, go on from the steps that an earlier run left under `name`. By default
+            such a name is refused, unless `size` is left out.
+        lanes: The number of lanes, each of which holds an equal part of `size`. By default there
+            is one for each env of the first TensorDict, and a collector's processes take turns at
+            them. For feeders that write at the same time, give the total of their envs.
+        batch_size: The size of a sample if `sample` is given none. By default it needs one.
+        alpha: The exponent of the priorities. By default draws are uniform.
+        beta: The exponent of the importance weights, which `alpha` needs. As in TorchRL, weights
+            are divided by the largest in the buffer.
+        priority_key: The entry that priorities are taken from, by default "td_error".
+        device: The device of the samples, by default "cpu".
+        seed: The seed of the draws. By default they differ from run to run.
+        shared: With True, it calls `share` at once. By default it does not.
+        compression: "lossless" or "jpeg" for every image among the observations, or in a table for
+            every image. A dict names entries or groups of the first TensorDict, as in
+            `{("camera", "pixels"): "jpeg"}`, and covers their twins under "next". By default
+            nothing is compressed.
+
+    Raises:
+        SchemaError: An option of TorchRL's, such as `storage`, `sampler`, `transform` or
+            `prefetch`, was given, or a value is out of range.
+        AlreadyExists: `name` holds an earlier run's steps, or has too few rows, other lanes or
+            other codecs.
+        NotFound: `size` was left out, and there is no buffer of that name.
     """
 
     # Earlier pickles lack it.
@@ -97,7 +125,7 @@ class ReplayBuffer(HandleInChildren):
 
     @property
     def buffer(self) -> Buffer:
-        """The stepring buffer, which exists from the first write on."""
+        """The stepring buffer. It raises NotEnoughData until the first write has created it."""
         return self._steps.expose()
 
     @property
@@ -118,7 +146,10 @@ class ReplayBuffer(HandleInChildren):
         return self._steps.shared
 
     def share(self, shared: bool = True) -> ReplayBuffer:
-        """Let child processes write to it, as TorchRL's collectors do. Its keys are then fixed."""
+        """Let child processes write to it, as TorchRL's collectors do. Its keys are then fixed.
+
+        It returns this buffer. With `shared=False` it does nothing.
+        """
         if shared:
             self._steps.share()
         return self
@@ -142,27 +173,43 @@ class ReplayBuffer(HandleInChildren):
         }
 
     def add(self, data: Any) -> Any:
-        """Write one step, or one for each env. Gives their ids."""
-        index = self.extend(_checked(data).unsqueeze(-1)).squeeze(-1)
-        return index if index.ndim else int(index)
+        """Write one step, or with batch axes one for each env, and return their ids.
+
+        It raises what `extend` does.
+        """
+        ids = self._write(data, _checked(data).shape.numel(), None)
+        return ids if ids.ndim else int(ids)
 
     def extend(self, data: Any, *, update_priority: bool | None = None) -> Any:
-        """Write steps, with time on the last batch axis and envs on any before. Gives their ids."""
+        """Write steps, and return their ids in the shape of the batch.
+
+        Args:
+            data: A TensorDict with time on its last batch axis, and envs on any before.
+            update_priority: With False, the steps get the default priority even if they have the
+                entry `priority_key`. By default that entry gives their priorities.
+
+        Raises:
+            SchemaError: An entry is missing, cannot be stored or has changed its shape, a priority
+                is not finite, or a key is new while other processes may write. No step is written.
+            NoFreeLane: Other writers hold the lanes that these envs need.
+        """
         if not _checked(data).batch_dims:
             raise SchemaError("this TensorDict has no batch size: set one, or add() a single step")
+        return self._write(data, data.shape[:-1].numel(), update_priority)
+
+    def _write(self, data: Any, envs: int, update_priority: bool | None) -> Any:
         if 0 in data.shape:
             return torch.zeros(data.shape, dtype=torch.int64)
-        flat = data.reshape(-1)
-        envs, priorities = len(flat) // data.shape[-1], self._priorities(flat)
-        if priorities is not None and not priorities.isfinite().all():
-            if self._sampler.alpha is not None and update_priority is not False:
+        priorities = None if update_priority is False else self._priorities(data)
+        if priorities is not None and not np.isfinite(priorities).all():
+            if self._sampler.alpha is not None:
                 raise SchemaError(f"{self.priority_key!r} is not finite, and cannot be a priority")
             priorities = None
-        entries = self._entries(flat, envs)
-        rows = Batch(self._layout.rows(entries, len(flat)))
-        if priorities is not None and update_priority is not False:
-            rows["priority"] = _arrays.to_numpy(priorities)
-        return torch.from_numpy(self._steps.extend(rows, envs)).reshape(data.shape)
+        entries = self._entries(data, envs)
+        rows = self._layout.rows(entries)
+        if priorities is not None:
+            rows["priority"] = priorities
+        return torch.from_numpy(self._steps.extend(rows, entries.count, envs).reshape(data.shape))
 
     def sample(
         self,
@@ -173,7 +220,20 @@ class ReplayBuffer(HandleInChildren):
         timeout: float | None = None,
         **unsupported: Any,
     ) -> Any:
-        """Draw steps with their `index` and, by priority, their `priority_weight`."""
+        """Draw steps with their `index` and, by priority, their `priority_weight`.
+
+        Args:
+            batch_size: The number of steps, by default the buffer's `batch_size`.
+            return_info: With True, return a pair of the sample and a dict of those two entries. By
+                default it returns the sample alone.
+            wait: With True, wait for a step if there is none. By default it does not wait.
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            NotEnoughData: The buffer is empty, and `wait` is False.
+            Timeout: No step came in time.
+            SchemaError: There is no batch size, or another of TorchRL's options was given.
+        """
         refuse({key: value for key, value in unsupported.items() if value is not None}, {})
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
@@ -193,30 +253,53 @@ class ReplayBuffer(HandleInChildren):
         return len(self) > 0
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Set the priorities of the steps with these ids, skipping those that are gone."""
+        """Set the priorities of the steps with these ids, skipping those that are gone.
+
+        Args:
+            index: The ids, such as a sample's "index".
+            priority: A value for each, or one for all. Its absolute value plus 1e-6 is stored.
+
+        Raises:
+            SchemaError: A value is not finite. None is set then.
+        """
         ids, priority = _arrays.to_numpy(index).ravel(), _arrays.to_numpy(priority)
         priority = np.broadcast_to(priority.ravel(), ids.shape) if priority.size == 1 else priority
         self._steps.get().update_priorities(ids, priority.ravel())
 
     def update_tensordict_priority(self, data: Any) -> None:
-        """Set a sample's priorities from its `priority_key`, where a loss has put its errors."""
+        """Set a sample's priorities from its `priority_key`, where a loss has put its errors.
+
+        A step with several errors gets the largest. Without `alpha`, this does nothing.
+
+        Raises:
+            SchemaError: The sample lacks that entry, or a value is not finite.
+        """
         if self._sampler.alpha is not None:
-            flat = data.reshape(-1)
-            if (priorities := self._priorities(flat)) is None:
+            if (priorities := self._priorities(data)) is None:
                 raise SchemaError(
                     f"the sample has no {self.priority_key!r}: run the loss on it first, "
                     "or set priority_key to the loss's"
                 )
-            self.update_priority(flat["index"], priorities)
+            self.update_priority(data["index"], priorities)
 
     def empty(self, empty_write_count: bool = True) -> None:
-        """Drop the steps that it wrote or loaded, and give this process's lanes back."""
+        """Drop the steps that it and its child processes wrote or loaded, and free its lanes.
+
+        Args:
+            empty_write_count: With True, the default, `write_count` starts again from 0.
+        """
         self._steps.clear()
         if empty_write_count:
             self._steps.uncounted -= self.write_count
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Write a folder with the steps and counters or, to a path in `.h5`, the steps alone."""
+        """Write a checkpoint. `save` and `dump` are other names for this.
+
+        Args:
+            path: A folder, which gets the steps and priorities in the snapshot `rows.h5`, and the
+                counters, `alpha`, `beta` and a seeded generator in `state.json`. A path that is a
+                file, or ends in `.h5` or `.hdf5`, gets the snapshot alone.
+        """
         path = Path(path).expanduser()
         if path.is_file() or (path.suffix in (".h5", ".hdf5") and not path.is_dir()):
             return self._steps.save(path)
@@ -226,7 +309,16 @@ class ReplayBuffer(HandleInChildren):
         _core.replace_file(path / _STATE_FILE, lambda draft: draft.write_text(progress))
 
     def loads(self, path: str | os.PathLike[str]) -> None:
-        """Replace its steps with those that `dumps` wrote, or any that `stepring.load` reads."""
+        """Replace its steps with those of a checkpoint. `load` is another name for this.
+
+        Args:
+            path: What `dumps` wrote, or any file that `stepring.load` reads.
+
+        Raises:
+            SchemaError: It is TorchRL's own checkpoint, or its entries do not fit this buffer's.
+            FormatError: It is damaged.
+            NoFreeLane: Other writers' steps leave no room for it.
+        """
         path, progress = Path(path).expanduser(), {}
         if (path / _ROWS_FILE).is_file():
             if (path / _STATE_FILE).is_file():
@@ -241,13 +333,16 @@ class ReplayBuffer(HandleInChildren):
     load = loads
 
     def state_dict(self) -> dict[str, Any]:
-        """The steps and priorities, as a snapshot's bytes in a tensor, and the counters."""
+        """The steps and priorities, as a snapshot's bytes in a tensor, and the counters.
+
+        `torch.load` reads it with `weights_only=True`.
+        """
         snapshot = self._steps.snapshot()
         rows = {} if snapshot is None else {"snapshot": torch.from_numpy(snapshot.copy())}
         return rows | {"progress": json.dumps(self._progress())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replace its steps with those of a `state_dict`."""
+        """Replace its steps with those of a `state_dict`. It raises what `loads` does."""
         if state and not ("snapshot" in state or "progress" in state):
             raise SchemaError(_NOT_OURS)
         progress = _parsed(state["progress"]) if "progress" in state else {}
@@ -281,22 +376,32 @@ class ReplayBuffer(HandleInChildren):
         if _checked(value).shape != index.shape:
             value = value.expand(*index.shape)
         if index.size:
-            flat = value.reshape(-1)
             # A refusal must come before any new key is added.
-            self._layout.changes(Entries(flat.exclude("index")), self._steps.read(index.ravel()))
-            entries = self._entries(flat)
+            self._layout.changes(Entries(value, ["index"]), self._steps.read(index.ravel()))
+            entries = self._entries(value)
             changes = self._layout.changes(entries, self._steps.read(index.ravel()))
             if changes:
                 self._steps.get().update(index.ravel(), Batch(changes))
 
     def set_at_(self, key: Any, value: Any, index: Any) -> ReplayBuffer:
-        """Rewrite one entry of some steps."""
+        """Rewrite one entry of some steps, or add a new one, and return this buffer.
+
+        Args:
+            key: The entry.
+            value: A tensor with a row for each step.
+            index: Their ids, or a slice or mask over all steps.
+
+        Raises:
+            SchemaError: The entry cannot change, as an observation, an action, a reward, a flag, a
+                string or a compressed entry cannot.
+            KeyError: One of the steps is gone.
+        """
         index = self._index_for(index)
         self[index] = tensordict.TensorDict({key: value}, index.shape)
         return self
 
     def set_(self, key: Any, value: Any) -> ReplayBuffer:
-        """Rewrite one entry of all steps."""
+        """Like `set_at_`, for all steps."""
         return self.set_at_(key, value, slice(None))
 
     def __getattr__(self, name: str) -> Any:
@@ -351,16 +456,16 @@ class ReplayBuffer(HandleInChildren):
             self._resume(progress | {"write_count": self.write_count})
 
     @property
-    def _layout(self) -> Any:
-        return layout_of(self._steps.get().schema)
+    def _layout(self) -> Layout:
+        return self._steps.derived(layout_of)
 
     @property
     def _added_keys(self) -> tuple[str, ...]:
         return ("index",) if self._sampler.alpha is None else ("index", "priority_weight")
 
-    def _entries(self, flat: Any, envs: int = 1) -> Entries:
-        """The entries of `flat`, once the buffer has a field for each."""
-        entries = Entries(flat.exclude(*self._added_keys))
+    def _entries(self, data: Any, envs: int = 1) -> Entries:
+        """The entries of `data`, once the buffer has a field for each."""
+        entries = Entries(data, self._added_keys)
         if self._steps.find() is None:
             self._steps.open(self._compressed(entries.schema()), envs)
         if new := self._layout.new_keys(entries):
@@ -392,9 +497,11 @@ class ReplayBuffer(HandleInChildren):
             index[from_end] = self._index_for(...)[index[from_end]]
         return index
 
-    def _priorities(self, flat: Any) -> Any:
-        errors = flat.get(self.priority_key, None)
-        return None if errors is None else errors.detach().reshape(len(flat), -1).abs().amax(1)
+    def _priorities(self, data: Any) -> Any:
+        """For each step, the largest of its errors."""
+        if (errors := data.get(self.priority_key, None)) is None:
+            return None
+        return np.abs(_arrays.to_numpy(errors)).reshape(data.shape.numel(), -1).max(1)
 
     def _tensordict(self, batch: Batch) -> Any:
         added = {"index": batch.id}

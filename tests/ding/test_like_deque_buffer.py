@@ -123,6 +123,48 @@ def test_a_value_comes_back_as_it_was(value):
     assert contents(buffer) == [described(({"x": value(5)}, {"y": value(6)}))]
 
 
+AWKWARD = [
+    lambda n: torch.full((2,), float(n), requires_grad=True),
+    lambda n: (torch.arange(6).reshape(2, 3) + n).T,
+    lambda n: torch.tensor([n, torch.inf]).bfloat16(),
+    lambda n: np.arange(n, n + 4)[::-2],
+    lambda n: np.float16(n),
+    lambda n: n > 1,
+    lambda n: 2**63 - 2 + n,
+    lambda n: torch.full((1,) * (n % 2), n),
+    lambda n: torch.ones(2, dtype=[torch.float32, torch.int32][n % 2]),
+    lambda n: [np.ones(2, "f4"), torch.ones(2)][n % 2],
+    lambda n: [{"a": {}, "b": 1}, {"a": {"b": 1}}][n % 2],
+    lambda n: [{"a": 1, "b": 2}, {"b": 1, "a": 2}][n % 2],
+]
+
+
+@pytest.mark.parametrize("value", VALUES + AWKWARD)
+def test_records_that_look_like_earlier_ones_come_back_as_they_were(value):
+    """Only the first record of each form is taken apart in full."""
+    buffer, records = Buffer(6), [({"x": value(n)}, {"y": value(n + 1)}) for n in range(6)]
+    for data, meta in records:
+        buffer.push(data, meta)
+    assert contents(buffer) == list(map(described, records))
+
+
+def test_a_record_that_contains_itself_is_refused():
+    buffer, record = filled(Buffer(3), [1, 2]), {"n": 3}
+    record["again"] = record
+    with pytest.raises(sr.SchemaError, match="nested"):
+        buffer.push(record)
+
+
+def test_changing_a_pushed_or_drawn_tensor_changes_no_other():
+    buffer, given = Buffer(3), torch.zeros(2, 3)
+    for _ in range(3):
+        buffer.push({"x": given})
+    given += 1
+    first, *others = (record.data["x"] for record in buffer.sample(3))
+    first += 5
+    assert not any(it.any() for it in [*others, *(record.data["x"] for record in buffer)])
+
+
 def test_priorities_show_in_the_meta_as_the_middleware_puts_them():
     seen = []
     for buffer in (Buffer(3), DequeBuffer(3)):

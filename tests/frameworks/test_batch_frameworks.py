@@ -14,7 +14,7 @@ doubled = jax.jit(lambda batch: jax.tree.map(lambda array: 2 * array, batch))(ba
 assert isinstance(doubled.obs, sr.Batch) and doubled.obs.x.tolist() == [2, 4]
 assert jax.vmap(lambda row: row.obs.x + row.reward)(batch).tolist() == [4, 6]
 assert jax.grad(lambda batch: (batch.obs.x * batch.reward).sum())(batch).reward.tolist() == [1, 2]
-paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)]
+paths = [jax.tree_util.keystr(path) for path, _ in jax.tree_util.tree_leaves_with_path(batch)]
 assert paths == ["['obs']['x']", "['reward']"] and len(doubled[:1]) == 1
 """
 MAKE_BATCH = "import stepring as sr; batch = sr.Batch({'reward': [3., 4.], 'obs/x': [1., 2.]})"

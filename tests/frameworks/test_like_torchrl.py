@@ -8,7 +8,7 @@ import random
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
 from torchrl.data import (
     LazyTensorStorage,
     TensorDictPrioritizedReplayBuffer,
@@ -138,6 +138,47 @@ def test_the_size_holds_whatever_number_of_envs_comes_later():
     assert actions(replay) == list(range(40))
 
 
+@pytest.mark.parametrize("lanes", [None, 8])
+@pytest.mark.parametrize("width", [1, 1 << 16])
+def test_each_env_keeps_its_episode_whatever_the_lengths_of_the_writes(lanes, width):
+    """Short writes go to the lanes a step at a time, and long or wide ones an env at a time."""
+    replay, whole = ReplayBuffer(96, lanes=lanes), steps(torch.arange(72).reshape(2, 3, 12))
+    whole["next"].update(dict.fromkeys(FLAGS, torch.zeros(2, 3, 12, 1, dtype=torch.bool)))
+    whole["wide"] = whole["action"][..., None].to(torch.uint8).expand(2, 3, 12, width)
+    whole["td_error"] = whole["action"] + 1.0
+    ids = [replay.add(whole[:, :, 0])[..., None]]
+    ids += [replay.extend(part) for part in whole[:, :, 1:].split([3, 1, 7], 2)]
+    assert_same(replay[torch.cat(ids, 2)], whole)
+    assert replay.buffer.episodes().length.tolist() == [12] * 6
+    assert replay.buffer.read().priority.tolist() == pytest.approx(range(1, 73), 1e-4)
+
+
+@pytest.mark.parametrize("stack", [torch.stack, lazy_stack])
+def test_text_and_nested_batches_of_several_envs_keep_their_places(stack):
+    def env(first):
+        data = agents([first, first + 1])
+        return data.set("task", NonTensorStack(*(NonTensorData(f"t{first + n}") for n in (0, 1))))
+
+    replay, data = ReplayBuffer(12), stack([env(first) for first in (0, 2, 4)])
+    held = replay[replay.extend(data).ravel()]
+    assert held["action"].tolist() == list(range(6))
+    assert held.get("task").tolist() == [f"t{n}" for n in range(6)]
+    assert held["agents"].shape == (6, 3)
+    assert replay[replay.add(data[1, 1])]["task"] == "t3"
+
+
+def test_envs_that_cannot_all_have_a_lane_write_nothing_and_hold_none():
+    learner = ReplayBuffer(30, name="run", lanes=3)
+    learner.extend(steps([[1], [2]]))
+    feeder = ReplayBuffer(name="run")
+    with pytest.raises(sr.NoFreeLane, match="lanes="):
+        feeder.extend(steps([[3], [4]]))
+    ReplayBuffer(name="run").extend(steps([5]))
+    learner.empty()
+    feeder.extend(steps([[6], [7]]))
+    assert actions(feeder) == [5, 6, 7]
+
+
 def test_keys_may_come_and_go():
     """A collector's random first frames lack the policy's outputs."""
     replay = ReplayBuffer(10, alpha=1.0, beta=0.3)
@@ -161,6 +202,8 @@ def test_a_write_that_is_refused_leaves_no_envs_steps():
         replay.extend(steps([[3], [4]]).set("action", torch.tensor([[3.0], [4.5]])))
     with pytest.raises(sr.SchemaError, match="td_error"):
         replay.extend(steps([[3], [4]], td_error=torch.tensor([[1.0], [torch.nan]])))
+    with pytest.raises(sr.SchemaError, match="action"):
+        replay.extend(steps([[3], [4]]).set("action", torch.zeros(2, 1, 5, dtype=torch.int64)))
     assert actions(replay) == [1, 2]
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from mpe2.simple_speaker_listener import simple_speaker_listener
 from mpe2.simple_spread import simple_spread
 from pettingzoo.classic.rps import rps
@@ -256,3 +257,39 @@ def test_an_env_that_resets_itself_has_its_final_observations_in_the_infos(joint
     steps = buffer.read()
     assert steps["next_obs/b" if jointly else "next_obs"].tolist() == [1, 2, 3, 4, 1, 2]
     assert steps.step.tolist() == [0, 1, 2, 3, 0, 1]
+
+
+class Stacks(Relay):
+    """Each agent sees the last two times, joined in one row."""
+
+    def observation_space(self, agent):
+        return Box(0, 9, (1, 2), np.int64)
+
+    def reset(self, seed=None, options=None):
+        obs, infos = super().reset()
+        return {agent: np.zeros((1, 2), int) for agent in obs}, infos
+
+    def step(self, actions):
+        obs, *outcome = super().step(actions)
+        return {agent: np.array([[time - 1, time]]) for agent, time in obs.items()}, *outcome
+
+
+@pytest.mark.parametrize("way", ["jointly", "by agent", "turns"])
+def test_joined_stacks_are_recorded(way):
+    env, frames = Stacks(False), sr.Field((1, 1), "int64", stack=2, join_axis=1)
+    if way == "jointly":
+        plain = joint_schema(env)
+        obs = plain.obs | {"a": frames}
+    else:
+        plain, obs = agent_schema(env), frames
+    buffer = sr.create(None, sr.Schema(obs, plain.action, plain.reward, plain.extras), 20)
+    if way == "turns":
+        env = RecordTurns(parallel_to_aec(env), {"a": buffer})
+        moves = [0, 0]
+    else:
+        env = RecordParallel(env, buffer if way == "jointly" else {"a": buffer})
+        moves = [{"a": 0, "b": 0}]
+    env.reset()
+    for move in moves:
+        env.step(move)
+    assert buffer.read()["next_obs/a" if way == "jointly" else "next_obs"].tolist() == [[[0, 1]]]

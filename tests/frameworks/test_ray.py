@@ -1,9 +1,6 @@
 """Starts the tests of cluster/ and the example, each in a network namespace with only loopback."""
 
-import os
-import subprocess
-import sys
-import tempfile
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,25 +9,7 @@ import stepring as sr
 
 pytest.importorskip("ray")
 ROOT = Path(__file__).parents[2]
-NO_NAMESPACE = 77
-
-
-def run_isolated(*arguments, timeout):
-    # Short, because Ray puts sockets there. It also takes Ray's logs and its token.
-    with tempfile.TemporaryDirectory(prefix="ray") as home:
-        finished = subprocess.run(
-            [sys.executable, ROOT / "scripts/loopback", sys.executable, *arguments],
-            env={**os.environ, "HOME": home, "RAY_TMPDIR": home},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=timeout,
-        )
-    if finished.returncode == NO_NAMESPACE:
-        pytest.skip(finished.stdout.strip())
-    print(finished.stdout)
-    assert finished.returncode == 0
-    return finished.stdout
+run_isolated = runpy.run_path(str(ROOT / "tests/python/pages.py"))["run_isolated"]
 
 
 @pytest.mark.timeout(600)

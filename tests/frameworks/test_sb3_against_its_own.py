@@ -30,7 +30,9 @@ def assert_same_arrays(ours, theirs):
         got, expected = (getattr(it, name) for it in (ours, theirs))
         for key in expected if isinstance(expected, dict) else [...]:
             held = slice(theirs.size()), slice(theirs.n_envs)
-            np.testing.assert_array_equal(got[key][held], expected[key][held], name, strict=True)
+            one, other = got[key][held], expected[key][held]
+            assert (one.shape, one.dtype) == (other.shape, other.dtype), name
+            np.testing.assert_array_equal(one, other, name)
 
 
 def items(buffer):

@@ -86,7 +86,11 @@ def test_an_array_that_jax_has_deleted_is_refused_by_its_key():
 
 def test_an_object_with_nothing_but_dlpack_is_taken():
     class Lender:
-        __dlpack__, __dlpack_device__ = BASE.__dlpack__, BASE.__dlpack_device__
+        def __dlpack__(self, **options):
+            return BASE.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return BASE.__dlpack_device__()
 
     assert stored(Lender(), (4, 6)).tolist() == BASE.tolist()
 
@@ -113,7 +117,9 @@ def stepped(convert):
 def test_a_step_takes_them_without_running_python_code(convert):
     rows, calls = stepped(convert)
     np.testing.assert_equal(rows, stepped(np.asarray)[0])
-    assert calls == []
+    # An older torch cannot lend a tensor to C, so Python converts it.
+    if convert is jnp.asarray or hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        assert calls == []
 
 
 def test_the_tensors_of_a_step_leave_their_device_in_one_transfer():

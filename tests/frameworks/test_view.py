@@ -30,7 +30,8 @@ def recorded(tmp_path, *words):
     assert done.returncode == 0 and not done.stderr, done.stderr
     printed = offline("rerun", "rrd", "print", tmp_path / "out.rrd", CI="1").stdout
     rows = {}
-    for count, entity in re.findall(r"with (\d+) rows .*? - /(\S+) -", printed):
+    # Rerun 0.23 adds a row of its own, an indicator, to each that is logged.
+    for count, entity in re.findall(r"with (\d+) rows .*? - /(\S+) -(?!.*Indicator)", printed):
         rows[entity] = rows.get(entity, 0) + int(count)
     return rows, printed
 
@@ -39,7 +40,7 @@ def test_an_episode_of_a_data_set(tmp_path):
     rows, printed = recorded(tmp_path, SAMPLE, "--episode", "1")
     for entity in ["obs/images/top", "obs/images/wrist", "obs/state", "action", "task"]:
         assert rows[entity] == 5
-    assert re.search(r"obs/images/top .*Image:buffer", printed)
+    assert re.search(r"obs/images/top .*Image(:b|B)uffer", printed)
     assert re.search(r"/action .*Scalars", printed)
 
 

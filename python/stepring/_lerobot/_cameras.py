@@ -137,7 +137,9 @@ class _Player:
 
     def __init__(self, video: Any, fps: float, threads: int) -> None:
         self._video, self._stream = video, video.streams.video[0]
-        self._stream.thread_type, self._stream.thread_count = "AUTO", threads
+        if (codec := self._stream.codec_context) is None:
+            raise ValueError("av has no decoder for its codec")
+        codec.thread_type, codec.thread_count = "AUTO", threads
         #: Half a frame. The frame that is nearer than this to a time is the one at that time.
         self.slack = 0.5 / max(fps, float(self._stream.average_rate or 0))
         self._frames, self._frame, self._time = video.decode(self._stream), None, 0.0

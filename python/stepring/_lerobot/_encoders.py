@@ -42,7 +42,8 @@ class Video:
         self._container = av.open(str(file), "w", format="mp4")
         options = _VIDEO_CODECS[_encoder()][1]
         self._stream: Any = self._container.add_stream(_encoder(), fps, options=options)
-        self._stream.height, self._stream.width, self._stream.pix_fmt = height, width, "yuv420p"
+        codec = self._stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = height, width, "yuv420p"
 
     def add(self, images: Array) -> None:
         for image in images:

@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 from ray.exceptions import RayError
 
-from .. import Batch, Schema, _buffer, _core
+from .. import Batch, Schema, _buffer, _core, _opening
 from .._arrays import to_numpy
 from .._batch import _leaves
 from .._buffer import _ALIKE, _STEPS, _keys
@@ -102,13 +102,16 @@ class Buffer(EpisodeMethods):
         return sum(held for held, _ in self._client.call_all("counts").values())
 
     def wait_for(self, steps: int, timeout: float | None = None) -> None:
-        """Wait until `steps_written` is at least `steps`."""
+        """Wait until `steps_written` is at least `steps`. Restored steps count."""
         wait = _calls.Wait(timeout)
         while (written := self.steps_written) < steps:
             wait.pause(Timeout(f"buffer {self.name!r} has had {written} of {steps} steps"))
 
     def stats(self) -> dict[str, Any]:
-        """The totals, and in `shards` each one's `stats` with its `number`, `node` and `path`."""
+        """Return the totals, and in `shards` each one's stats with its `number`, `node` and `path`.
+
+        `mean_return` and `mean_length` are means over the shards.
+        """
         answers = self._client.call_all("stats")
         shards = [
             {"number": number, "node": shard.node, "path": shard.path, **answers[number]}
@@ -133,7 +136,7 @@ class Buffer(EpisodeMethods):
             shard_map = client.shard_map(fresh=True)
             for shard in shard_map.shards.values():
                 if shard.node == client.node:
-                    self._local = _buffer.attach(shard.path)
+                    self._local = _opening.attach(shard.path)
                     return self._local
             if client.node not in _directory.eligible_nodes(self._spec.resource):
                 need = f" with the resource {self._spec.resource!r}" if self._spec.resource else ""
@@ -244,7 +247,7 @@ class Buffer(EpisodeMethods):
         return held.reshape(ids.shape)
 
     def update_priorities(self, ids: Any, values: Any) -> int:
-        """Store |value| + 1e-6 for each id that is held, and return how many those were."""
+        """Store `abs(value) + 1e-6` for each id that is held, and return how many those were."""
         update = _core.checked_priorities(_ids.checked(ids), values, None)
         return self._client.update_priorities(update.id, update.priority)
 
@@ -308,14 +311,30 @@ def create(
     max_bytes: int | None = None,
     queue: bool | Transitions | Sequences | Episodes | None = None,
 ) -> Buffer:
-    """Give each node a shard of `capacity` rows in `lanes` lanes; a later node, once it writes.
+    """Make a buffer that has a shard on every node of the Ray cluster, and return its handle.
 
-    `exist_ok` attaches to a buffer of the same schema and size. `restore`, a folder that `save`
-    wrote on any number of nodes, fills a new buffer with every step; a missing or empty folder is
-    no error. With `resource`, only nodes that have that Ray resource get a shard. A shard that
-    does not answer for `patience` seconds is left out until it does. `max_bytes` bounds the memory
-    of each shard, as on one machine. With `queue`, every shard is a queue, and each item goes to
-    one of all the Fifo samplers in the cluster.
+    A node that joins later gets its shard with its first writer. Call `ray.init` first, since
+    stepring never starts a cluster.
+
+    Args:
+        name: The name under which any job in the cluster can attach.
+        schema: The `stepring.Schema` of a row.
+        capacity: The number of rows on each node.
+        lanes: The number of lanes on each node.
+        exist_ok: Whether to attach to a buffer of this name, schema and size. By default a name
+            that is taken is an error.
+        restore: A folder that `save` wrote on any number of nodes, or one machine's snapshot file,
+            to fill a new buffer from. A missing or empty folder is no error.
+        resource: Only nodes that have this Ray resource get a shard. By default all do.
+        patience: The seconds after which a shard that does not answer is left out until it does.
+        max_bytes: A bound on the memory of each shard, as on one machine.
+        queue: As on one machine. Each item goes to one of all the Fifo samplers in the cluster.
+
+    Raises:
+        NotFound: This process is not connected to Ray, or no node has the resource.
+        AlreadyExists: The name is taken. With `exist_ok`, the buffer under it differs.
+        NoSpace: A node has no room for its shard, and nothing is left behind. On a node that joins
+            later, `writer` raises this.
     """
     _check_name(name)
     if not isinstance(schema, Schema):

@@ -1,10 +1,9 @@
-"""Tianshou's replay buffers, under its names and arguments: change the import to switch.
+"""Tianshou's replay buffers, under its names and arguments: change the import to switch."""
 
-This package translates between Tianshou's slots and batches and stepring's ids and columns, through
-the package's public classes and what the adapters share. `_storage` finds the buffer and gives each
-step a slot, `_writing` puts steps in, `_plain` takes them out, and `_variants` adds priorities and
-vectors: each class extends the one before. `_files` and `_stored` hold what is saved.
-"""
+# This package translates between Tianshou's slots and batches and stepring's ids and columns.
+# `_storage` finds the buffer and gives each step a slot, `_writing` puts steps in, `_plain` takes
+# them out, and `_variants` adds priorities and vectors: each class extends the one before. `_files`
+# and `_stored` hold what is saved.
 
 from .._extras import require
 

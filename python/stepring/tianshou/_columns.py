@@ -47,13 +47,19 @@ def batch_of(columns: dict[str, Any]) -> Any:
     return batch
 
 
+def is_flat(column: Any) -> bool:
+    """Whether it is a Batch of plain arrays or of nothing, as `info` and `policy` mostly are."""
+    return type(column) is data.Batch and set(map(type, vars(column).values())) <= {np.ndarray}
+
+
 def assign(columns: dict[str, Any], slots: Any, values: dict[str, Any]) -> bool:
     """Set rows in the usual case, when both have the same keys. Otherwise say False."""
     if columns.keys() != values.keys():
         return False
     for key, column in columns.items():
         value = values[key]
-        if isinstance(column, data.Batch):
+        # Tianshou's Batch is a protocol, so asking whether an array is one takes microseconds.
+        if type(column) is not np.ndarray and isinstance(column, data.Batch):
             if not (isinstance(value, data.Batch) and assign(vars(column), slots, vars(value))):
                 return False
         else:

@@ -11,22 +11,43 @@ from tianshou import data
 from .. import Batch, Sampler, Transitions, Uniform
 from .._adapters import Ints, chunks
 from . import _files
-from ._columns import SHARED, batch_of, read_only, to_tianshou
+from ._columns import SHARED, batch_of, is_flat, read_only, to_tianshou
 from ._writing import Writing
+
+_READ_KEYS = [*SHARED.values(), "priority", "has_next"]
 
 
 class ReplayBuffer(Writing):
     """Tianshou's `ReplayBuffer`, with its steps in a stepring buffer.
 
-    Besides Tianshou's arguments:
+    A step's index, which is called its slot here, is the same as in Tianshou. `info`, `policy` and
+    other keys stay in this process, since they may hold any object and may appear at any time.
 
-    - `name` lets other processes attach. `resume` goes on from the steps that the name holds.
-    - `extra_lanes` adds a lane for each environment that another process writes.
-    - `episode_length` is the mean length of episodes to leave room for at first.
-    - `compression` is a codec for every image among the observations, or a dict of codecs by key.
+    Args:
+        size: The steps to keep.
+        stack_num: The frames in each observation of a batch, by default 1.
+        ignore_obs_next: With True, `save_hdf5` leaves `obs_next` out. It saves no memory, since
+            each observation is stored once anyway, and `add` still needs `obs_next`. By default
+            it is False.
+        save_only_last_obs: With True, `add` is given stacks, and keeps the last frame of each. By
+            default it is False.
+        sample_avail: With True, only steps whose stack needs no padding are drawn. By default it
+            is False.
+        random_seed: The seed of the draws, by default 42.
+        name: A name or path by which other processes attach. The buffer then stays until it is
+            removed. By default it has no name, and ends with the trainer.
+        resume: With True, go on from the steps that `name` holds, if there are any. By default a
+            name under which an earlier run left steps is refused.
+        extra_lanes: The number of envs that other processes write, by default 0. It needs a
+            `name`. Each gets a lane that is as large as one of the trainer's.
+        episode_length: The mean length of episodes to leave room for at first. By default it is
+            guessed. The buffer grows if episodes prove shorter, unless it has `extra_lanes`.
+        compression: "lossless" or "jpeg" for every image among the observations, or a dict of
+            codecs by key. By default nothing is compressed.
 
-    `info`, `policy` and other keys stay in this process, since they may hold any object and may
-    appear at any time.
+    Raises:
+        SchemaError: An argument or its value is not supported.
+        AlreadyExists: `name` holds an earlier run's steps, or a buffer of another size or kind.
     """
 
     def unfinished_index(self) -> Ints:
@@ -42,7 +63,15 @@ class ReplayBuffer(Writing):
         return self._slots.neighbours(index, 1)
 
     def sample(self, batch_size: int | None) -> tuple[Any, Ints]:
-        """Draw steps with replacement, and give their slots too. 0 gives all, oldest first."""
+        """Draw steps with replacement, and return a Batch of them and their slots.
+
+        Args:
+            batch_size: The number of steps. 0 gives all, oldest first, and a negative number none.
+                None gives all of a vector buffer, and otherwise draws as many as are held.
+
+        Raises:
+            NotEnoughData: There is no step to draw.
+        """
         if batch_size is None:
             batch_size = 0 if isinstance(self, data.ReplayBufferManager) else len(self)
         if batch_size <= 0:
@@ -52,7 +81,7 @@ class ReplayBuffer(Writing):
         return self._batch(steps, slots), slots
 
     def sample_indices(self, batch_size: int | None) -> Ints:
-        """The slots alone."""
+        """Like `sample`, but return only the slots."""
         if batch_size is None or batch_size > 0:
             return self.sample(batch_size)[1]
         slots = oldest = self._slots.newest_of(self._held() * (batch_size == 0))
@@ -98,7 +127,7 @@ class ReplayBuffer(Writing):
         return self._batch(self._steps_at(slots), slots)
 
     def _steps_at(self, slots: Any) -> Batch:
-        steps = self._get().get(self._slots.ids[slots].reshape(-1))
+        steps = self._get().get(self._slots.ids[slots].reshape(-1), fields=_READ_KEYS)
         if not steps.has_next.all():
             # A file saved with ignore_obs_next has no last observations. These steps are never
             # drawn, but an n-step return may end at one: give it what Tianshou would.
@@ -125,10 +154,23 @@ class ReplayBuffer(Writing):
     def get(
         self, index: Any, key: str, default_value: Any = None, stack_num: int | None = None
     ) -> Any:
-        """One key at these slots, in stacks of `stack_num`."""
+        """Read one key of some steps.
+
+        Args:
+            index: The slots.
+            key: The key, such as "obs".
+            default_value: What to return if the steps have no such key. By default that raises.
+            stack_num: The steps to stack for each slot, by default the buffer's `stack_num`.
+
+        Raises:
+            KeyError: There is no such key, or another process has overwritten one of the steps.
+        """
         if self._is_lost(key, index):
             return batch_of({})
         if key not in SHARED:
+            column = vars(self._columns).get(key)
+            if (self.stack_num if stack_num is None else stack_num) == 1 and is_flat(column):
+                return batch_of({name: it[index] for name, it in vars(column).items()})
             return data.ReplayBuffer.get(self, index, key, default_value, stack_num)
         stack_num, slots = stack_num or self.stack_num, self._indices[index]
         stored = 1 if key == "act" else self.options["stack_num"]
@@ -142,7 +184,7 @@ class ReplayBuffer(Writing):
         return to_tianshou(column, rows if stored in (1, stack_num) else (rows, -1))
 
     def __getattr__(self, key: str) -> Any:
-        if key.startswith("_") or key not in (*SHARED, *self._meta.get_keys()):
+        if key.startswith("_") or not (key in SHARED or key in vars(self._columns)):
             raise AttributeError(f"{type(self).__name__} has no attribute {key!r}")
         if key not in SHARED:
             return batch_of({}) if self._is_lost(key, ...) else self._meta[key]
@@ -193,7 +235,12 @@ class ReplayBuffer(Writing):
         return f"{type(self).__name__}({name}{len(self)} of {self.maxsize} steps)"
 
     def save_hdf5(self, path: str, compression: str | None = None) -> None:
-        """Write the file that Tianshou's buffer would, replacing `path` atomically."""
+        """Write the file that Tianshou's buffer would, replacing `path` atomically.
+
+        Args:
+            path: The file.
+            compression: A compression of h5py's, such as "gzip". By default there is none.
+        """
         _files.save(self, path, compression)
 
     @classmethod
@@ -207,15 +254,25 @@ class ReplayBuffer(Writing):
     ) -> Any:
         """Read a file of ours or Tianshou's, running none of its pickles.
 
-        `leave_out` names columns of Python objects to do without, such as "info/env". `options`,
-        such as `name`, go to the constructor, in place of those in the file.
+        Args:
+            path: A file of `save_hdf5`, from Tianshou 0.4 or newer.
+            device: It must stay None, since steps are kept as arrays.
+            leave_out: Columns of Python objects to do without, such as "info/env". By default
+                there are none.
+            **options: Arguments for the constructor, such as `name`, in place of the file's.
+
+        Raises:
+            FormatError: The file is of another kind or from another class of buffer, or it has a
+                column of Python objects that `leave_out` does not name.
+            AlreadyExists: `name` is taken.
+            SchemaError: `device` was given, or the options leave no lane for one of its envs.
         """
         return _files.load(cls, path, device, leave_out, options)
 
 
 def _has_null(value: Any) -> bool:
-    if isinstance(value, data.Batch):
-        return any(map(_has_null, value.values()))
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return value.dtype.kind == "f" and bool(np.isnan(value).any())
+    if isinstance(value, data.Batch):
+        return any(map(_has_null, value.values()))
     return bool(batch_of({"value": value}).hasnull())

@@ -14,7 +14,19 @@ from ._plain import ReplayBuffer
 
 
 class PrioritizedReplayBuffer(ReplayBuffer, data.PrioritizedReplayBuffer):  # type: ignore[misc]
-    """Tianshou's `PrioritizedReplayBuffer`. Other processes see and may set the priorities."""
+    """Tianshou's `PrioritizedReplayBuffer`. Other processes see and may set the priorities.
+
+    Args:
+        size: The steps to keep.
+        alpha: The exponent of the priorities, above 0.
+        beta: The exponent of the importance weights, 0 or more.
+        weight_norm: With True, the default, a batch's weights are divided by its largest, and
+            otherwise by the largest in the buffer.
+        **kwargs: The further arguments of `stepring.tianshou.ReplayBuffer`.
+
+    Raises:
+        SchemaError: `alpha` or `beta` is out of range.
+    """
 
     #: The largest priority that this process has set, under Tianshou's name for it.
     _max_prio = 1.0
@@ -30,13 +42,21 @@ class PrioritizedReplayBuffer(ReplayBuffer, data.PrioritizedReplayBuffer):  # ty
         self.options.update(alpha=alpha, beta=beta, weight_norm=weight_norm)
 
     def set_beta(self, beta: float) -> None:
-        """Set the exponent of the weights."""
+        """Set the exponent of the weights. It raises SchemaError unless `beta` is 0 or more."""
         if not 0 <= beta < math.inf:
             raise SchemaError(f"beta must be 0 or more, not {beta!r}")
         self._beta = beta
 
     def update_weight(self, index: Any, new_weight: Any) -> None:
-        """Set the priorities of these slots."""
+        """Set priorities. Each is stored as its absolute value plus 1e-6.
+
+        Args:
+            index: The slots.
+            new_weight: An array or tensor with a value for each slot, or one number for all.
+
+        Raises:
+            SchemaError: A value is not finite. None is set then.
+        """
         ids = self._slots.ids[index]
         values = _arrays.to_numpy(new_weight)
         values = values.reshape(ids.shape) if values.size > 1 else np.full(ids.shape, values.item())
@@ -78,7 +98,13 @@ class PrioritizedReplayBuffer(ReplayBuffer, data.PrioritizedReplayBuffer):  # ty
 
 
 class VectorReplayBuffer(ReplayBuffer, data.VectorReplayBuffer):  # type: ignore[misc]
-    """Tianshou's `VectorReplayBuffer`: a lane for each of `buffer_num` envs."""
+    """Tianshou's `VectorReplayBuffer`: a lane for each env.
+
+    Args:
+        total_size: The steps to keep, which is rounded up to a multiple of `buffer_num`.
+        buffer_num: The number of envs.
+        **kwargs: The further arguments of `stepring.tianshou.ReplayBuffer`.
+    """
 
     def __init__(self, total_size: int, buffer_num: int, **kwargs: Any) -> None:
         self.buffer_num = _adapters.whole_number("buffer_num", buffer_num, 1)
@@ -91,4 +117,11 @@ class PrioritizedVectorReplayBuffer(
     PrioritizedReplayBuffer,
     data.PrioritizedVectorReplayBuffer,  # type: ignore[misc]
 ):
-    """Tianshou's `PrioritizedVectorReplayBuffer`: draws go by priority over all lanes."""
+    """Tianshou's `PrioritizedVectorReplayBuffer`: draws go by priority over all lanes.
+
+    Args:
+        total_size: The steps to keep, which is rounded up to a multiple of `buffer_num`.
+        buffer_num: The number of envs.
+        **kwargs: `alpha` and `beta`, and the further arguments of
+            `stepring.tianshou.PrioritizedReplayBuffer`.
+    """

@@ -29,13 +29,34 @@ class Writing(Storage):
 
     @property
     def buffer(self) -> Buffer:
-        """The stepring buffer. The first step creates it, as that shows what the fields are."""
+        """The stepring buffer. The first step creates it, as that shows what the fields are.
+
+        Raises:
+            NotEnoughData: There has been no step yet.
+        """
         self._take_assigned_rewards()
         self._rows.is_exposed = True
         return self._get()
 
     def add(self, batch: Any, buffer_ids: Any = None) -> tuple[Ints, Any, Ints, Ints]:
-        """Write a step for each env. Gives its slot, and its episode's return, length and start."""
+        """Write a step for each env.
+
+        Args:
+            batch: A Batch with `obs`, `act`, `rew`, `terminated`, `truncated` and `obs_next`, and
+                perhaps `info` and `policy`.
+            buffer_ids: The env of each row. By default a vector buffer takes a row for every env,
+                and a plain one a single step without an axis of envs.
+
+        Returns:
+            For each step, its slot, its episode's return and length, and its episode's first slot.
+            The return and the length are 0 unless the step ends the episode.
+
+        Raises:
+            SchemaError: A key is missing, a value has another shape or holds Python objects, or a
+                buffer with `extra_lanes` would need a new key or a wider type.
+            AlreadyExists: At the first step, `name` holds another run's steps.
+            NoFreeLane: At the first step, other writers hold the lanes.
+        """
         is_vector = isinstance(self, data.ReplayBufferManager)
         has_env_axis, envs = is_vector or buffer_ids is not None, None
         if is_vector and buffer_ids is not None:
@@ -73,7 +94,11 @@ class Writing(Storage):
         return slot, np.zeros_like(total) if total.ndim else type(total)(0), 0, start
 
     def update(self, buffer: Any) -> Ints:
-        """Append the steps of another buffer, ours or Tianshou's, and give their slots."""
+        """Append the steps of another buffer, ours or Tianshou's, and return their slots.
+
+        Raises:
+            NotImplementedError: This is a vector buffer.
+        """
         if isinstance(self, data.ReplayBufferManager):
             raise NotImplementedError("as in Tianshou, only a buffer of one lane can be updated")
         if len(buffer) == 0:
@@ -91,7 +116,10 @@ class Writing(Storage):
     def from_data(
         cls, obs: Any, act: Any, rew: Any, terminated: Any, truncated: Any, done: Any, obs_next: Any
     ) -> Any:
-        """Make a buffer that holds just these steps. One that is only `done` is truncated."""
+        """Make a buffer that holds just these steps. One that is only `done` is truncated.
+
+        Each argument is a column with a row for every step, in time order.
+        """
         buffer = cls(max(len(obs), 1))
         steps = {"obs": obs, "act": act, "rew": rew, "obs_next": obs_next}
         terminated, truncated, done = (np.asarray(it, bool) for it in (terminated, truncated, done))
@@ -101,7 +129,12 @@ class Writing(Storage):
         return buffer
 
     def reset(self, keep_statistics: bool = False) -> None:
-        """Drop the steps of this trainer's envs. Those of other processes stay."""
+        """Drop the steps of this trainer's envs. Those of other processes stay.
+
+        Args:
+            keep_statistics: With True, the returns and lengths of open episodes go on counting. By
+                default they start again from 0.
+        """
         has_steps_of_its_own = self._rows.name is None or self._rows.resume
         if self._writer is None and has_steps_of_its_own and (buffer := self._find()) is not None:
             self._claim(buffer.schema)
@@ -117,7 +150,18 @@ class Writing(Storage):
     def set_array_at_key(
         self, seq: Any, key: str, index: Any = None, default_value: float | None = None
     ) -> None:
-        """Set rewards, or a column of this process, as an episode hook does."""
+        """Set rewards, or a column of this process, as an episode hook does.
+
+        Args:
+            seq: The values.
+            key: "rew", or any key but those of observations, actions and flags.
+            index: The slots, by default all.
+            default_value: The value of a new column in the other slots. By default it is None,
+                which a column of floats holds as NaN.
+
+        Raises:
+            SchemaError: The key cannot change. That is so for "rew" too if the buffer has a name.
+        """
         check_changeable(key)
         if key == "rew":
             self._take_assigned_rewards()

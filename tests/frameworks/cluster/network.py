@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import ray
 from nodes import Nodes, eventually
+from ray.scripts import scripts
 
 HEAD = "10.77.0.1"
 PORT = 6379
@@ -53,7 +54,8 @@ class NetworkedNodes(Nodes):
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role]
         start += [f"--node-ip-address={address}", "--num-cpus=0", "--disable-usage-stats"]
         start += [f'--resources={{"{name}": 100}}', "--object-store-memory=100000000"]
-        start += ["--include-log-monitor=false"]
+        if any(option.name == "include_log_monitor" for option in scripts.start.params):
+            start += ["--include-log-monitor=false"]
         env = os.environ | {"STEPRING_DIR": str(self.folder / name), "RAY_worker_niceness": "0"}
         env |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "2000"}
         self.running[name] = node = subprocess.Popen(
