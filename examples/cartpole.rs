@@ -1,7 +1,7 @@
 //! Collector processes play CartPole, a learner process attaches by name and does Q-learning from
 //! the buffer, and this one dumps the buffer to HDF5 as they go.
 //!
-//!     cargo run --release --example cartpole [FOLDER [BATCHES]]
+//!     cargo run -p cartpole [FOLDER [BATCHES]]
 
 use std::process::{Child, Command};
 use std::sync::Arc;
@@ -20,6 +20,7 @@ type State = [f32; 4];
 
 const COLLECTORS: usize = 3;
 const BATCH: usize = 256;
+const BATCHES: usize = 4_000;
 const SAMPLES_PER_STEP: usize = 8;
 const MAX_STEPS: usize = 500;
 
@@ -29,9 +30,9 @@ fn main() -> Result {
         ["--collect", name] => as_child(|| collect(name)),
         ["--learn", name, batches] => as_child(|| learn(name, batches.parse()?)),
         [] => {
-            supervise(&format!("{}/cartpole-{}", env::temp_dir().display(), process::id()), 20_000)
+            supervise(&format!("{}/cartpole-{}", env::temp_dir().display(), process::id()), BATCHES)
         }
-        [folder] if !folder.starts_with('-') => supervise(folder, 20_000),
+        [folder] if !folder.starts_with('-') => supervise(folder, BATCHES),
         [folder, batches] => supervise(folder, batches.parse()?),
         _ => Err("usage: cartpole [FOLDER [BATCHES]]".into()),
     }

@@ -140,7 +140,8 @@ def train(replay, options):
         multiprocessing.get_context("fork").Process(target=collect, args=[replay, weights]).start()
 
     with sr.Snapshotter(replay, folder / "replay", keep=1, metadata=checkpoint) as snapshotter:
-        replay.wait_for(WARM_UP)
+        # The rate limit holds only once a collector writes, and restored steps do not show that.
+        replay.wait_for(max(WARM_UP, replay.steps_written + min(options.collectors, 1)))
         while learner.updates < options.updates:
             # The timeout lets SIGTERM through even if the collectors are stuck.
             with snapshotter.uninterrupted(), contextlib.suppress(sr.Timeout):

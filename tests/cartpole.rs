@@ -20,7 +20,7 @@ impl Example {
     fn start(batches: &str) -> Self {
         let (segments, dumps) = (tempdir().unwrap(), tempdir().unwrap());
         let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["run", "--quiet", "--example", "cartpole"]).arg(dumps.path()).arg(batches);
+        cargo.args(["run", "--quiet", "--package", "cartpole"]).arg(dumps.path()).arg(batches);
         cargo.env("STEPRING_DIR", segments.path()).stdout(Stdio::piped()).process_group(0);
         Self { child: cargo.spawn().unwrap(), segments, dumps }
     }
@@ -64,4 +64,15 @@ fn ctrl_c_leaves_a_dump_and_no_segment() {
             kill_process_group(Pid::from_child(&example.child), Signal::INT).unwrap();
         }
     });
+}
+
+/// It is a newcomer's first command, and these would make its build minutes longer.
+#[test]
+fn it_builds_neither_the_command_line_nor_the_test_dependencies() {
+    let arguments = ["tree", "--package", "cartpole", "--prefix", "none"];
+    let output = Command::new(env!("CARGO")).args(arguments).output().unwrap();
+    let tree = String::from_utf8(output.stdout).unwrap();
+    let builds = |name| tree.lines().any(|line| line.split(' ').next() == Some(name));
+    assert!(builds("stepring"), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(["clap", "ratatui", "criterion", "loom", "proptest"].map(builds), [false; 5]);
 }
