@@ -32,7 +32,7 @@ def huge_pages(size: int) -> np.ndarray:
     memory = mmap.mmap(-1, size + (2 << 20), mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(memory, np.uint8)
-    array.fill(1)
+    array.fill(0x3F)  # Read as a float, this is no denormal, which would be slow to add.
     return array
 
 
@@ -56,6 +56,9 @@ class Bare:
 
     def draw(self, items: int, tensors: bool):
         return self._calling(self.loops.draw, items), None
+
+    def draw_3_steps(self, items: int):
+        return self._calling(self.loops.draw_3_steps, items), None
 
     def _calling(self, loop, count: int) -> Repeated:
         rows = self.shape.rows(count)

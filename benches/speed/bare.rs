@@ -112,12 +112,25 @@ pub unsafe extern "C" fn extend(state: &mut State, rows: usize, calls: usize) {
 /// Gathers `items` random transitions, `calls` times.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn draw(state: &mut State, items: usize, calls: usize) {
+    // SAFETY: the caller vouches for the same.
+    unsafe { draw_returns::<1>(state, items, calls) }
+}
+
+/// Like `draw`, with returns of three steps that no episode's end cuts short.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn draw_3_steps(state: &mut State, items: usize, calls: usize) {
+    // SAFETY: the caller vouches for the same.
+    unsafe { draw_returns::<3>(state, items, calls) }
+}
+
+#[inline(always)]
+unsafe fn draw_returns<const STEPS: usize>(state: &mut State, items: usize, calls: usize) {
     // SAFETY: there is an id for each item.
     let slots = unsafe { std::slice::from_raw_parts_mut(state.ids, items) };
-    let (choices, mut random) = ((state.lanes * state.slots - 1) as u64, slots[0] | 1 << 40);
+    let (choices, mut random) = ((state.lanes * state.slots - STEPS) as u64, slots[0] | 1 << 40);
     let fetch = |&slot: &u64| {
         let obs = state.records.wrapping_add(slot as usize * RECORD - OBS);
-        prefetch(obs, (OBS + RECORD).min(1024));
+        prefetch(obs, (OBS + STEPS * RECORD).min(1024));
         prefetch(state.flags.wrapping_add(slot as usize), 1);
     };
     for _ in 0..calls {
@@ -129,14 +142,18 @@ pub unsafe extern "C" fn draw(state: &mut State, items: usize, calls: usize) {
         slots.iter().take(AHEAD).for_each(fetch);
         for (item, &slot) in slots.iter().enumerate() {
             slots.get(item + AHEAD).inspect(|later| fetch(later));
-            // SAFETY: the slot and the one before it exist, and the arrays have a row for each item.
+            // SAFETY: the steps' slots and the one before exist, and the arrays have a row for each item.
             unsafe {
                 let record = state.records.add(slot as usize * RECORD);
                 copy_nonoverlapping(record.sub(OBS), state.obs.add(item * OBS), OBS);
                 copy_nonoverlapping(record, state.action.add(item * ACTION), ACTION);
-                copy_nonoverlapping(record.add(ACTION), state.reward.add(item * 4), 4);
-                copy_nonoverlapping(record.add(ACTION + 4), state.next_obs.add(item * OBS), OBS);
-                *state.ends.add(item) = *state.flags.add(slot as usize);
+                let reward = |step| record.add(step * RECORD + ACTION).cast::<f32>();
+                let rewards = (0..STEPS).rev().map(|step| reward(step).read_unaligned());
+                let sum = rewards.reduce(|later, reward| reward + 0.99 * later);
+                *state.reward.cast::<f32>().add(item) = sum.unwrap_or_default();
+                let next_obs = reward(STEPS - 1).add(1).cast();
+                copy_nonoverlapping(next_obs, state.next_obs.add(item * OBS), OBS);
+                *state.ends.add(item) = *state.flags.add(slot as usize + STEPS - 1);
             }
         }
     }

@@ -33,7 +33,9 @@ def filled(w: Workload, lanes: int = ENVS, name: str | None = None) -> sr.Buffer
         for lane in range(lanes):
             with buffer.writer(lane) as writer:
                 for count in counts:
-                    writer.extend({key: column[:count] for key, column in w.block.items()})
+                    # The check of returns expects no cut episode, and that of stacks no late start.
+                    rows = slice(count) if w.is_atari else slice(BLOCK - count, None)
+                    writer.extend({key: column[rows] for key, column in w.block.items()})
     return settled(buffer)
 
 

@@ -118,9 +118,15 @@ def rows(folder: str) -> dict:
         **{f"{a} into {b}": both(converting, a, b) for a, b in conversions},
         "load of a flat file": both(loading, folder, False),
         "load of a snapshot": both(loading, folder, True),
-        "sample 256": (partial(compared, "mujoco", "sample"),),
+        "sample 256": (
+            partial(compared, "mujoco", "sample"),
+            of_grid("17", 16, "draw", 256, False)[1],
+        ),
         "prioritized draw and update": (partial(compared, "mujoco", "prioritized"),),
-        "3-step returns": (partial(compared, "mujoco", "n_step"),),
+        "3-step returns": (
+            partial(compared, "mujoco", "n_step"),
+            of_grid("17", 16, "draw_3_steps", 256)[1],
+        ),
         "32 sequences of 64": (partial(compared, "mujoco", "sequences"),),
         "one step": (partial(compared, "mujoco", "step"),),
         "vector step of 16": (partial(compared, "mujoco", "vector_step"),),
@@ -138,6 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", default=[""], help="the rows with one of these words")
     parser.add_argument("--turns", type=int, default=8)
+    parser.add_argument("--buffers", type=int, default=3, help="made anew for each row and build")
     arguments = parser.parse_args()
     contenders.torch.set_num_threads(1)
     first = contenders.first_release()
@@ -153,7 +160,9 @@ def main() -> None:
                 continue
             seats = [(None, 0), (first, 0), (None, 1)][: 1 + len(ways)]
             entries = {it: partial(contender, it[0], folder, row, it[1]) for it in seats}
-            now, old, *floor = contest.run(entries).values()
+            # Where a buffer's pages happen to lie can cost it a third of its speed.
+            runs = [contest.run(entries).values() for _ in range(arguments.buffers)]
+            now, old, *floor = map(min, zip(*runs, strict=True))
             ending = f"{figure(floor[0])} | {now / floor[0]:.2f}" if floor else " | "
             times = f"{figure(now)} | {figure(old)} | {old / now:.2f}"
             print(f"| {row} | {times} | {ending} |", flush=True)

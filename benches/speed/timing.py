@@ -2,7 +2,7 @@
 
 import gc
 import multiprocessing
-import statistics
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -50,8 +50,17 @@ def rounds(work: Work, check: Check, seconds: float) -> list[float]:
     return [each * 1e6 / getattr(work, "calls", 1) for each in times]
 
 
+def undisturbed(times: list[float]) -> float:
+    """The time that a tenth of the rounds beat.
+
+    A neighbour on a shared core slows about half of all rounds by half or more, so their median
+    jumps between two values.
+    """
+    return sorted(times)[len(times) // 10]
+
+
 def microseconds(work: Work, check: Check = None, seconds: float = 0.4) -> float:
-    return statistics.median(rounds(work, check, seconds))
+    return undisturbed(rounds(work, check, seconds))
 
 
 def figure(microseconds: float) -> str:
@@ -67,7 +76,11 @@ def _enter(prepare: Callable[[], tuple[Work, Check]] | None) -> None:
     _entry.extend(prepare() if prepare else ())
 
 
-def _take_turn(seconds: float) -> list[float]:
+def _take_turn(turn: int, seconds: float) -> list[float]:
+    # The cores of a VM differ in speed at any moment, so all contenders begin a turn on the same.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {sorted(cores)[turn % len(cores)]})
+    os.sched_setaffinity(0, cores)
     return rounds(*_entry, seconds)
 
 
@@ -95,14 +108,14 @@ class Contest(ExitStack):
         ]
 
     def run(self, entries: dict[Any, Callable[[], tuple[Work, Check]]]) -> dict[Any, float]:
-        """The median microseconds a call, of what each entry prepares."""
+        """The microseconds a call, of what each entry prepares."""
         seats = dict(zip(entries, self.processes, strict=False))
         for prepared in [seats[name].submit(_enter, entry) for name, entry in entries.items()]:
             prepared.result()
         times: dict[Any, list[float]] = {name: [] for name in entries}
-        for _ in range(self.turns):
+        for turn in range(self.turns):
             for name, process in seats.items():
-                times[name] += process.submit(_take_turn, self.turn_seconds).result()
+                times[name] += process.submit(_take_turn, turn, self.turn_seconds).result()
         for process in seats.values():
             process.submit(_enter, None).result()
-        return {name: statistics.median(each) for name, each in times.items()}
+        return {name: undisturbed(each) for name, each in times.items()}
