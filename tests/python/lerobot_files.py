@@ -32,7 +32,7 @@ def write_video(file, steps, size=(32, 48)):
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(file), "w") as video:
         stream = video.add_stream("libx264", FPS, options={"g": "12", "bf": "2", "crf": "10"})
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         for level in brightness(steps):
             frame = av.VideoFrame.from_ndarray(np.full((*size, 3), level, np.uint8), "rgb24")
             video.mux(stream.encode(frame))

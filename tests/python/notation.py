@@ -72,4 +72,11 @@ def assert_same(actual, expected, ignore=()):
     actual, expected = flat(actual), flat(expected)
     assert actual.keys() - set(ignore) == expected.keys() - set(ignore)
     for key in expected.keys() - set(ignore):
-        np.testing.assert_array_equal(actual[key], expected[key], err_msg=key, strict=True)
+        assert_identical(actual[key], expected[key], key)
+
+
+def assert_identical(actual, expected, name=""):
+    """NumPy's `strict=True`, which the oldest NumPy that we support does not have."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
+    np.testing.assert_array_equal(actual, expected, err_msg=name)

@@ -1,4 +1,4 @@
-"""Metadata, `save_now`, a mix's state, and the last snapshot on SIGTERM."""
+"""Metadata, `save_now`, a mix's state, and the last snapshot on a signal or an error."""
 
 import json
 import signal
@@ -217,3 +217,75 @@ def test_sigterm_is_as_ever_in_a_forked_child_and_after_the_block(tmp_path):
         assert job.communicate(timeout=60) == ("went on\n", "")
     assert job.returncode == -signal.SIGTERM
     assert len(snapshots(tmp_path)) == 1
+
+
+HALVES = """
+    ctrl_c = lambda: signal.raise_signal(signal.SIGINT)
+    snapshotter.save_now()
+    with snapshotter.uninterrupted():
+        state["update"] = 0.5
+        {}
+        state["update"] = 1
+    state["update"] = 2"""
+
+
+@pytest.mark.parametrize(
+    ("between", "update", "error"),
+    [
+        ("ctrl_c()", 1, "KeyboardInterrupt"),
+        ("ctrl_c(); ctrl_c()", 0, "KeyboardInterrupt"),
+        ("1 / 0", 0, "ZeroDivisionError: division by zero"),
+        ("ctrl_c(); 1 / 0", 0, "KeyboardInterrupt"),
+    ],
+)
+def test_the_last_snapshot_never_has_half_an_update(between, update, error, tmp_path):
+    code = JOB.format(before="", inside=HALVES.format(between), folder=str(tmp_path))
+    with running(code) as job:
+        output, errors = job.communicate(timeout=60)
+    assert (output, errors.splitlines()[-1]) == ("", error)
+    assert ("last good metadata" in errors) == (update == 0)
+    assert (len(snapshots(tmp_path)), sr.load(tmp_path).metadata) == (2, {"update": update})
+
+
+def test_ctrl_c_is_as_ever_in_a_forked_child_after_the_block_and_with_a_handler(tmp_path):
+    inside = """
+    is_default = lambda: signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with snapshotter.uninterrupted():
+        if os.fork() == 0:
+            os._exit(is_default())
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 1 and not is_default()
+    assert is_default()
+    signal.signal(signal.SIGINT, lambda *_: print("mine"))
+    with snapshotter.uninterrupted():
+        signal.raise_signal(signal.SIGINT)"""
+    with running(JOB.format(before="", inside=inside, folder=str(tmp_path))) as job:
+        assert job.communicate(timeout=60)[0] == "mine\nwent on\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*last good metadata")
+def test_periodic_snapshots_keep_the_last_whole_update_until_there_is_another(tmp_path):
+    (buffer, writer), state = filled("0 1"), {"update": 0}
+
+    def next_metadata():
+        count = len(snapshots(tmp_path))
+        go_on(writer, "2")
+        while len(snapshots(tmp_path)) == count:
+            time.sleep(0.01)
+        return sr.load(tmp_path).metadata
+
+    def fail():
+        with pytest.raises(ZeroDivisionError), snapshotter.uninterrupted():
+            state["update"] += 0.5
+            state["update"] /= 0
+
+    options = {"every_steps": 1, "keep": 9, "metadata": lambda: state}
+    with sr.Snapshotter(buffer, tmp_path, **options) as snapshotter:
+        assert next_metadata() == {"update": 0}
+        fail()
+        assert next_metadata() == {"update": 0}
+        with snapshotter.uninterrupted():
+            state["update"] = 1
+        assert next_metadata() == {"update": 1}
+        fail()
+        state["update"] = 2
+        assert sr.load(snapshotter.save_now()).metadata == {"update": 2}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stepring as sr
+from notation import assert_identical
 
 SIDE = 24
 
@@ -67,7 +68,7 @@ def assert_same(one, other):
     one, other = dict(flat(one)), dict(flat(other))
     assert one.keys() == other.keys()
     for key in one:
-        np.testing.assert_array_equal(one[key], other[key], err_msg=key, strict=True)
+        assert_identical(one[key], other[key], key)
 
 
 UNITS = [

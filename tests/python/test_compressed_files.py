@@ -14,7 +14,7 @@ from PIL import Image
 
 import stepring as sr
 from filing import write
-from notation import assert_same
+from notation import assert_identical, assert_same
 from robot import arrays, collect, observation, schema
 from terminal import COMMAND
 
@@ -61,8 +61,8 @@ def test_h5py_reads_the_values_as_they_are_stored(path):
         actions, points = items(file["action"]), items(file["points"])
         missions, jpegs = items(file["obs/mission"]), items(file["obs/camera"])
         for step, row in enumerate(rows):
-            np.testing.assert_array_equal(actions[row], steps.action[step], strict=True)
-            np.testing.assert_array_equal(points[row], steps["points"][step], strict=True)
+            assert_identical(actions[row], steps.action[step])
+            assert_identical(points[row], steps["points"][step])
             assert missions[row + 1].tobytes().decode() == steps.next_obs["mission"][step]
         picture = np.array(Image.open(io.BytesIO(jpegs[rows[0]].tobytes())), int)
         assert abs(picture - steps.obs["camera"][0, -1]).mean() < 2

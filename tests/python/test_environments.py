@@ -1,6 +1,5 @@
 """What comes out obeys CartPole's physics, and equals the stacks that Atari wrappers returned."""
 
-import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,7 +7,10 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import stepring as sr
 
-gym.register_envs(ale_py)
+
+@pytest.fixture
+def ale_py():
+    return pytest.importorskip("ale_py")
 
 
 def play(env, writer, steps):
@@ -80,7 +82,8 @@ def assert_stacks(buffer, seen):
 @pytest.mark.parametrize(
     ("padding", "pad"), [("reset", "repeat"), ("zero", "zero"), ("zero", "repeat")]
 )
-def test_atari_stacks_come_back_as_the_wrappers_returned_them(padding, pad):
+def test_atari_stacks_come_back_as_the_wrappers_returned_them(ale_py, padding, pad):
+    gym.register_envs(ale_py)
     game = AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1))
     env = FrameStackObservation(gym.wrappers.TimeLimit(game, 35), 4, padding_type=padding)
     schema = sr.Schema.from_env(env, stack=4, pad=pad)
@@ -90,7 +93,7 @@ def test_atari_stacks_come_back_as_the_wrappers_returned_them(padding, pad):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_the_stacks_of_ales_own_vector_env(mode):
+def test_the_stacks_of_ales_own_vector_env(ale_py, mode):
     envs = ale_py.AtariVectorEnv("pong", 2, max_num_frames_per_episode=160, autoreset_mode=mode)
     envs.action_space.seed(0)
     buffer = sr.create(None, sr.Schema.from_env(envs, stack=4, pad="zero"), 160, lanes=2)

@@ -226,7 +226,9 @@ def test_describe_is_over_finite_values_and_keeps_a_small_deviation():
     assert (described["x"]["nonfinite"], described["image"]["nonfinite"]) == (rows + 3, 0)
     np.testing.assert_allclose(described["x"]["std"], [x[3:, 0].std(), 0, np.nan], rtol=1e-5)
     np.testing.assert_equal(described["x"]["max"], [x[3:, 0].max(), 0.1, np.nan])
-    np.testing.assert_allclose(described["image"]["std"], image.std(0), strict=True)
+    std = described["image"]["std"]
+    assert (std.shape, std.dtype) == (image.shape[1:], "float64")
+    np.testing.assert_allclose(std, image.std(0))
     np.testing.assert_allclose(described["tokens"]["mean"], np.concatenate(tokens).mean(0))
     assert buffer.describe("x").keys() == {"x"}
     for key in ("text", "y"):

@@ -24,7 +24,7 @@ class Operator(gym.Wrapper):
 
 
 def taxi():
-    return Operator(gym.make("Taxi-v4", max_episode_steps=5))
+    return Operator(gym.make("Taxi", max_episode_steps=5))
 
 
 def check(buffer):

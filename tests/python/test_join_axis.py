@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import stepring as sr
+from notation import assert_identical
+from stepring.gymnasium import Record, RecordVector
 
 CASES = [
     ((3, 5, 7), "uint8", 3, 0),
@@ -57,7 +59,7 @@ def test_batches_and_leases_hold_joined_stacks(shape, dtype, stack, axis, option
         expected, batch = (it.sampler(unit, seed=1).sample(20) for it in (plain, buffer))
         for key in {"obs", "next_obs"} & batch.keys():
             stacks = joined(expected[key], shape, axis)
-            np.testing.assert_array_equal(batch[key], stacks, strict=True)
+            assert_identical(batch[key], stacks)
         with buffer.sampler(unit, seed=1).lease(20) as lease:
             np.testing.assert_array_equal([item.obs for item in lease], batch.obs)
 
@@ -78,13 +80,79 @@ def test_joined_stacks_can_be_written_back_saved_and_exported(tmp_path, shape, d
         np.testing.assert_array_equal(copy.read().next_obs, steps.next_obs)
 
 
-def test_an_env_s_axis_is_divided():
-    class Env:
-        observation_space = gym.spaces.Box(0, 255, (6, 6, 4), np.uint8)
-        action_space = gym.spaces.Discrete(2)
+class Blank(gym.Env):
+    """Its episodes have three steps, and every pixel is the time."""
 
-    schema = sr.Schema.from_env(Env(), stack=4, join_axis=-1)
-    assert schema.obs == sr.Field((6, 6, 1), "uint8", stack=4, join_axis=2)
+    def __init__(self, shape):
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(self.observation_space.shape, np.uint8), {}
+
+    def step(self, action):
+        self.time += 1
+        obs = np.full(self.observation_space.shape, 50 * self.time, np.uint8)
+        return obs, 1.0, False, self.time == 3, {}
+
+
+@pytest.mark.parametrize(
+    ("shape", "stack", "axis", "frame"),
+    [
+        ((6, 6, 4), 4, -1, (6, 6, 1)),
+        ((4, 4, 4), 4, -1, (4, 4, 1)),
+        ((4, 8, 8), 4, 0, (1, 8, 8)),
+        ((9, 6, 6), 3, 0, (3, 6, 6)),
+        ((3,), 3, 0, (1,)),
+        ((3, 3, 6, 6), 3, 0, (3, 6, 6)),
+        ((3, 6, 6, 3), 3, -1, (6, 6, 3)),
+    ],
+)
+def test_an_env_s_frames_may_be_joined_or_apart(shape, stack, axis, frame):
+    schema = sr.Schema.from_env(Blank(shape), stack=stack, join_axis=axis)
+    assert schema.obs == sr.Field(frame, "uint8", stack=stack, join_axis=axis)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "words"),
+    [
+        ((9, 6, 6), {"stack": 3}, "give join_axis"),
+        ((9, 6, 6), {"join_axis": 0}, "needs a stack"),
+        ((4, 8, 8), {"stack": 4, "join_axis": -1}, "may be 4 frames along the first axis"),
+        ((3, 7), {"stack": 3, "join_axis": 0}, "may be 3 frames along the first axis"),
+        ((8, 6, 6), {"stack": 3, "join_axis": 0}, "is not 3 frames joined"),
+        ((3, 3, 6, 6), {"stack": 3, "join_axis": 3}, "a frame has 3 axes"),
+    ],
+)
+def test_a_shape_that_is_unclear_or_wrong_is_refused(shape, options, words):
+    with pytest.raises(sr.SchemaError, match=words):
+        sr.Schema.from_env(Blank(shape), **options)
+
+
+@pytest.mark.parametrize("compression", [None, "lossless", "jpeg"])
+@pytest.mark.parametrize(("frame", "axis"), [((3, 32, 32), 0), ((32, 32, 3), -1)])
+@pytest.mark.parametrize("env_joins", [False, True])
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_the_wrappers_record_joined_stacks(is_vector, env_joins, frame, axis, compression):
+    def make():
+        env = gym.wrappers.FrameStackObservation(Blank(frame), 3)
+        space = gym.spaces.Box(0, 255, joined(np.zeros((3, *frame)), frame, axis).shape, np.uint8)
+        joining = gym.wrappers.TransformObservation(env, lambda it: joined(it, frame, axis), space)
+        return joining if env_joins else env
+
+    env = gym.vector.SyncVectorEnv([make], autoreset_mode="SameStep") if is_vector else make()
+    schema = sr.Schema.from_env(env, stack=3, join_axis=axis, compression=compression)
+    buffer = sr.create(None, schema, 20)
+    env = (RecordVector if is_vector else Record)(env, buffer)
+    env.reset()
+    for _ in range(3):
+        env.step(env.action_space.sample())
+    stacks = np.multiply.outer([[0, 0, 50], [0, 50, 100], [50, 100, 150]], np.ones(frame))
+    error = abs(buffer.read().next_obs - joined(stacks, frame, axis)).max()
+    assert error <= (2 if compression == "jpeg" else 0)
+    with pytest.raises(sr.SchemaError, match="the env has"):
+        Record(Blank((6, 32, 32)), buffer)
 
 
 def test_stacks_of_another_shape_or_order_are_refused():

@@ -160,7 +160,7 @@ def dawdle(*_):
 
 if sys.argv[2] == "notebook":
     sys.modules["ipykernel"] = types.ModuleType("ipykernel")
-turns = iter(range(1, 5))
+turns = iter(range(1, 8))
 signal.signal(signal.SIGALRM, dawdle)
 signal.setitimer(signal.ITIMER_REAL, 0.02)
 sr.load(sys.argv[1])

@@ -155,7 +155,8 @@ def test_the_list_of_episodes_and_the_statistics(seed):
                 described.items(), ("mean", "std", "min", "max")
             ):
                 expected = getattr(rows[path].astype("float64"), name)(axis=0)
-                np.testing.assert_allclose(found[name], expected, atol=1e-9, strict=True)
+                assert (found[name].shape, found[name].dtype) == (expected.shape, "float64")
+                np.testing.assert_allclose(found[name], expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

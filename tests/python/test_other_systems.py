@@ -88,6 +88,8 @@ def test_a_snapshotter_is_refused_a_folder_that_it_cannot_write(tmp_path):
 
 def test_the_default_sampler_works_in_a_child_forked_while_a_thread_draws():
     code = """
+    import warnings
+    warnings.filterwarnings("ignore", ".* is multi-threaded")  # Python's own, since 3.12
     buffer = sr.create(None, sr.Schema.table({"x": sr.Field(100_000, "uint8")}), 10)
     buffer.writer().add({"x": np.zeros(100_000, "uint8")})
     threading.Thread(target=lambda: [buffer.sample(100) for _ in iter(int, 1)], daemon=True).start()

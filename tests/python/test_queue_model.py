@@ -18,6 +18,7 @@ UNITS = [
     sr.Sequences(4, stride=4, pad=True, burn_in=2),
     sr.Sequences(3, stride=3, pad=True, burn_in=1, closing_rows="rlds"),
     sr.Sequences(4, stride=3, cross_episodes=True),
+    sr.Sequences(5, stride=3, cross_episodes=True, closing_rows="dreamer"),
     sr.Sequences(2, stride=5, pad=True),
     sr.Sequences(3, stride=2, pad=True, previous=["action"], n_step=2, gamma=0.5),
     sr.Episodes(),

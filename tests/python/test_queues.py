@@ -491,3 +491,18 @@ def test_a_writer_rings_only_for_a_sampler_that_waits(shared_dir, is_queue):
         until(lambda: bell[0] == 1)
         writer.add({"x": 5})
         assert drawn.result().x == 5 and bell[0] >= 2
+
+
+@pytest.mark.parametrize("stride", range(1, 8))
+def test_sequences_across_closing_rows_have_every_step_or_are_refused(stride):
+    unit = sr.Sequences(7, stride=stride, cross_episodes=True, closing_rows="dreamer")
+    schema = sr.Schema(sr.Field((), "int64"), sr.Field((), "int64"))
+    if stride > 4:
+        with pytest.raises(sr.SchemaError, match=r"would lose steps.*stride of 4 or less"):
+            sr.create(None, schema, 200, queue=unit)
+        return
+    queue = sr.create(None, schema, 200, queue=unit)
+    with queue.writer() as writer:
+        ids = [writer.reset(0) or writer.step(0, 1, 0.0, True, False) for _ in range(50)]
+    drawn = queue.sampler(unit, sr.Fifo(partial=True)).sample(100).id
+    assert set(ids[:-4]) <= set(drawn.ravel())

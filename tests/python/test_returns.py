@@ -136,3 +136,32 @@ def test_what_would_give_wrong_returns_is_refused():
     ]:
         with pytest.raises(sr.SchemaError, match=cause):
             sr.gae(steps, values, [1, 2], gamma=gamma, lam=lam)
+
+
+def test_time_outs_without_final_observations_bootstrap_as_in_a_plain_loop():
+    steps, envs, rng = 12, 8, np.random.default_rng(0)
+    obs, rewards = rng.normal(size=(steps + 1, envs)), rng.normal(size=(steps, envs))
+    terminated, timed_out = rng.random((2, steps, envs)) < 0.2
+    timed_out &= ~terminated
+    schema = sr.Schema(sr.Field((), "float64"), sr.Field((), "int64"), sr.Field((), "float64"))
+    buffer = sr.create(None, schema, envs * (2 * steps + 1), envs)
+    writer = buffer.vector_writer(envs, autoreset="same_step")
+    writer.reset(obs[0])
+    for outcome in zip(obs[1:], rewards, terminated, timed_out, strict=True):
+        writer.step(np.zeros(envs, int), *outcome, {})
+
+    expected = np.zeros((steps + 1, envs))
+    for t in reversed(range(steps)):
+        reward = rewards[t] + 0.9 * value(obs[t]) * timed_out[t]
+        later = (value(obs[t + 1]) + 0.8 * expected[t + 1]) * ~(terminated[t] | timed_out[t])
+        expected[t] = reward + 0.9 * later - value(obs[t])
+
+    batch = buffer.read()
+    values = value(batch.obs)
+    arguments = batch, values, np.where(batch.has_next, value(batch.next_obs), values)
+    advantages, _ = sr.gae(*arguments, gamma=0.9, lam=0.8, bootstrap_unknown=True)
+    np.testing.assert_allclose(advantages, expected[:-1].T.ravel())
+    by_default, _ = sr.gae(*arguments, gamma=0.9, lam=0.8)
+    assert timed_out.any() and not by_default[batch.truncated].any()
+    sampler = buffer.sampler(order=sr.Epochs(), fields=["obs", "action"])
+    assert sum(map(len, sampler.batches(32))) == steps * envs
