@@ -15,6 +15,7 @@ from . import _core, _exits
 from ._buffer import Buffer, Name, _saving
 from ._errors import warn
 from ._metadata import Metadata, as_json
+from ._updates import HalfUpdate, Updates
 
 _Self = TypeVar("_Self", bound="_Background")
 
@@ -64,19 +65,6 @@ class _Background:
         return f"<stepring.{type(self).__name__} {str(self._folder)!r}: {state}>"
 
 
-class _HalfUpdate(Exception):
-    """Takes the place of metadata, so that the snapshot gets the last good metadata."""
-
-
-def _unless_half_updated(metadata: Metadata, half_updated: threading.Event) -> str:
-    if not half_updated.is_set():
-        text = as_json(metadata)
-        # The update may have failed while the function ran in the background.
-        if not half_updated.is_set():
-            return text
-    raise _HalfUpdate("an exception left an uninterrupted() block, perhaps with half an update")
-
-
 class Snapshotter(_Background):
     """Takes snapshots of a buffer in a background thread, until it is closed.
 
@@ -99,7 +87,8 @@ class Snapshotter(_Background):
             and is taken with the last good metadata, whose own snapshot is kept. The last snapshot
             does the same, and raises afterwards.
         compression: As in `Buffer.save`.
-        max_stall: As in `Buffer.save`.
+        max_stall: As in `Buffer.save`. It also limits how long an `uninterrupted` block and the
+            metadata's function wait for each other.
 
     Raises:
         AlreadyExists: The folder's newest snapshot is of another run, or has steps that the buffer
@@ -120,11 +109,11 @@ class Snapshotter(_Background):
     ) -> None:
         super().__init__(folder)
         saving = _saving(compression, max_stall)
-        self._half_updated = threading.Event()
+        self._updates = Updates(max_stall)
         if metadata is None:
             get_json = None
         elif callable(metadata):
-            get_json = functools.partial(_unless_half_updated, metadata, self._half_updated)
+            get_json = functools.partial(self._updates.metadata_between, metadata)
         else:
             get_json = functools.partial(str, _core.check_metadata(as_json(metadata)))
         self._native = _core.Snapshotter(
@@ -134,26 +123,26 @@ class Snapshotter(_Background):
 
     def save_now(self) -> Path:
         """Take a snapshot in this thread, and return its path. If the metadata fails, take none."""
-        with _exits.sigterm.deferred():
-            self._half_updated.clear()
+        with _exits.sigterm.deferred(), self._updates.paused():
+            self._updates.has_failed = False
             return self._native.save_now()
 
     @contextlib.contextmanager
     def uninterrupted(self) -> Iterator[None]:
-        """A `with` block for one update, so that the last snapshot never sees half of it.
+        """A `with` block for one update, so that no snapshot's metadata has half of it.
 
-        SIGTERM and Ctrl-C wait for the block's end, and a second Ctrl-C is raised at once. If an
-        exception leaves the block, the metadata's function is not called again until another such
-        block has ended well, or you call `save_now`. A periodic or last snapshot meanwhile warns,
-        and has the last good metadata.
+        A periodic snapshot calls the metadata's function between two such blocks, and the next one
+        waits for the function to return. SIGTERM and Ctrl-C wait for the block's end too, and a
+        second Ctrl-C is raised at once.
+
+        If an exception leaves the block, the function is not called again until another such block
+        has ended well, or you call `save_now`. A periodic or last snapshot meanwhile warns, and has
+        the last good metadata. So does one for which either side has waited for `max_stall`.
         """
-        with _exits.sigterm.deferred(), _exits.ctrl_c_deferred():
-            try:
-                yield
-            except BaseException:
-                self._half_updated.set()
-                raise
-            self._half_updated.clear()
+        # A forked child takes no snapshots, and lacks the thread that it would wait for.
+        update = self._updates.one() if self._pid == os.getpid() else contextlib.nullcontext()
+        with _exits.sigterm.deferred(), _exits.ctrl_c_deferred(), update:
+            yield
 
     def __enter__(self) -> Snapshotter:
         _exits.sigterm.enter(self)
@@ -168,8 +157,9 @@ class Snapshotter(_Background):
 
     def _finish(self) -> None:
         try:
-            self._native.finish()
-        except _HalfUpdate as reason:
+            with self._updates.paused():
+                self._native.finish()
+        except HalfUpdate as reason:
             # Raising would hide the exception that ended the update.
             warn(f"the last snapshot was saved with the last good metadata: {reason}")
 

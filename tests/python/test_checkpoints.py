@@ -2,6 +2,7 @@
 
 import json
 import signal
+import threading
 import time
 
 import numpy as np
@@ -289,3 +290,71 @@ def test_periodic_snapshots_keep_the_last_whole_update_until_there_is_another(tm
         fail()
         state["update"] = 2
         assert sr.load(snapshotter.save_now()).metadata == {"update": 2}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("max_stall", [60, None, float("inf")])
+def test_periodic_metadata_is_read_between_updates(max_stall, tmp_path):
+    (buffer, _), state, seen = filled("0 1"), {"actor": 0, "critic": 0}, []
+
+    def metadata():
+        actor = state["actor"]
+        time.sleep(0.002)
+        seen.append((actor, state["critic"]))
+        return {}
+
+    options = {"every_seconds": 0.001, "metadata": metadata, "max_stall": max_stall}
+    with sr.Snapshotter(buffer, tmp_path, **options) as snapshotter:
+        while len(seen) < 10:
+            with snapshotter.uninterrupted():
+                state["actor"] += 1
+                with snapshotter.uninterrupted():
+                    time.sleep(0.002)
+                state["critic"] += 1
+    assert all(actor == critic for actor, critic in seen)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_snapshot_can_be_asked_for_inside_an_update(tmp_path):
+    options = {"every_seconds": 0.001, "metadata": lambda: {"n": 1}, "max_stall": None}
+    snapshotter = sr.Snapshotter(filled("0 1")[0], tmp_path, keep=1000, **options)
+    with snapshotter.uninterrupted():
+        for _ in range(5):
+            time.sleep(0.01)
+            assert sr.load(snapshotter.save_now()).metadata == {"n": 1}
+        snapshotter.close()
+
+
+@pytest.mark.parametrize("slow", ["update", "function"])
+def test_neither_an_update_nor_the_metadata_waits_for_ever(slow, tmp_path):
+    (buffer, writer), state = filled("0 1"), {"update": 0}
+    lock, called = threading.Lock(), threading.Event()
+
+    def metadata():
+        called.set()
+        with lock:
+            return dict(state)
+
+    def wait_for_snapshot():
+        while len(snapshots(tmp_path)) < 2:
+            time.sleep(0.01)
+
+    options = {"every_steps": 1, "metadata": metadata, "max_stall": 0.05}
+    with (
+        pytest.warns(UserWarning, match="last good metadata.*max_stall"),
+        sr.Snapshotter(buffer, tmp_path, **options) as snapshotter,
+    ):
+        snapshotter.save_now()
+        called.clear()
+        lock.acquire()
+        if slow == "function":
+            go_on(writer, "2")
+            called.wait()
+        with snapshotter.uninterrupted():
+            state["update"] = 0.5
+            lock.release()
+            if slow == "update":
+                go_on(writer, "2")
+            wait_for_snapshot()
+            state["update"] = 1
+    assert [sr.load(it).metadata["update"] for it in snapshots(tmp_path)] == [0, 0, 1]
