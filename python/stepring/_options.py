@@ -51,7 +51,7 @@ class Sequences:
             episodes you must choose, because False leaves out the last steps of most episodes.
         cross_episodes: Whether a sequence may run on into its lane's next episode. `stride` then
             counts the lane's steps, while `length` counts closing rows too. With closing rows,
-            every step is in a sequence only if the stride is at most half the length, and a queue
+            every step is in a sequence only if the stride is at most half the length, and `Fifo`
             refuses one between that and the length. By default a sequence stays in one episode.
         closing_rows: By default a batch has `next_obs`. With `"rlds"` it has none, and an episode's
             final observation is one more row, with `is_last` and `mask` set and id -1. `"dreamer"`

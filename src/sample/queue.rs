@@ -90,19 +90,7 @@ pub(crate) fn check_queue(options: SamplerOptions) -> Result<()> {
     let options = options.unit(queue.unit);
     Rule::new(&options.unit, lanes, false)?;
     super::unit_columns::of_sampler(&options)?;
-    if let Unit::Sequences(unit @ Sequences { length, stride, .. }) = &options.unit {
-        // The length counts closing rows and the stride does not, and any step may have one.
-        let (has_both, most) =
-            (unit.cross_episodes && unit.closing_rows.is_some(), length.div_ceil(2));
-        ensure!(
-            !(has_both && (most + 1..=*length).contains(stride)),
-            Schema,
-            "a queue of {} would lose steps: closing rows take up some of the length, and the stride \
-             counts only steps; use a stride of {most} or less, or leave out one of cross_episodes \
-             and closing_rows",
-            queue.unit
-        );
-    }
+    super::choose::check_skips_no_step(&options.unit)?;
     let (least, rows) = (queue.unit.least_rows(lanes.depth()), lanes.lane_capacity());
     ensure!(
         least <= rows,

@@ -60,8 +60,10 @@ impl SamplerOptions {
     pub fn build(&self) -> Result<Sampler> {
         let lanes = &self.source.lanes;
         self.check_for_queue()?;
-        if let Order::Epochs(order) = self.order {
-            order.check(self)?;
+        match self.order {
+            Order::Epochs(order) => order.check(self)?,
+            Order::Fifo(_) => super::choose::check_skips_no_step(&self.unit)?,
+            _ => {}
         }
         let mut outputs = of_sampler(self)?;
         let hindsight = self.hindsight.as_ref();

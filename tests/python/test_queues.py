@@ -493,15 +493,17 @@ def test_a_writer_rings_only_for_a_sampler_that_waits(shared_dir, is_queue):
         assert drawn.result().x == 5 and bell[0] >= 2
 
 
+@pytest.mark.parametrize("is_queue", [True, False])
 @pytest.mark.parametrize("stride", range(1, 8))
-def test_sequences_across_closing_rows_have_every_step_or_are_refused(stride):
+def test_sequences_across_closing_rows_have_every_step_or_are_refused(stride, is_queue):
     unit = sr.Sequences(7, stride=stride, cross_episodes=True, closing_rows="dreamer")
     schema = sr.Schema(sr.Field((), "int64"), sr.Field((), "int64"))
+    options = {"queue": unit} if is_queue else {}
     if stride > 4:
         with pytest.raises(sr.SchemaError, match=r"would lose steps.*stride of 4 or less"):
-            sr.create(None, schema, 200, queue=unit)
+            sr.create(None, schema, 200, **options).sampler(unit, sr.Fifo())
         return
-    queue = sr.create(None, schema, 200, queue=unit)
+    queue = sr.create(None, schema, 200, **options)
     with queue.writer() as writer:
         ids = [writer.reset(0) or writer.step(0, 1, 0.0, True, False) for _ in range(50)]
     drawn = queue.sampler(unit, sr.Fifo(partial=True)).sample(100).id

@@ -1,7 +1,6 @@
 //! Each item once, oldest first within a lane.
 
 use super::Totals;
-use crate::Result;
 use crate::batch::memory;
 use crate::batch::memory::check_memory;
 use crate::error::ensure;
@@ -9,6 +8,27 @@ use crate::lane::{Cursor, NO_SLOT};
 use crate::sample::eligible::{Exclusion, ItemPool, Pick};
 use crate::sample::plan::Plan;
 use crate::sample::stored::{StoredCursor, StoredFifo};
+use crate::{Result, Sequences, Unit};
+
+/// Refuses sequences that seem to leave no gaps, and would.
+pub(crate) fn check_skips_no_step(unit: &Unit) -> Result<()> {
+    let Unit::Sequences(Sequences {
+        length, stride, cross_episodes: true, closing_rows: Some(_), ..
+    }) = unit
+    else {
+        return Ok(());
+    };
+    // The length counts closing rows and the stride does not, and any step may have one.
+    let most = length.div_ceil(2);
+    ensure!(
+        !(most + 1..=*length).contains(stride),
+        Schema,
+        "Fifo would lose steps between sequences of length {length} and stride {stride}: closing rows \
+         take up some of the length, and the stride counts only steps; use a stride of {most} or \
+         less, or leave out one of cross_episodes and closing_rows"
+    );
+    Ok(())
+}
 
 #[derive(Clone, Default)]
 pub(crate) struct FifoPosition {

@@ -17,6 +17,7 @@ mod uniform;
 mod weighted;
 
 pub(super) use chooser::{Bookmark, Chooser};
+pub(super) use fifo::check_skips_no_step;
 pub(super) use rand_xoshiro::Xoshiro256PlusPlus as Generator;
 pub(super) use totals::Totals;
 #[cfg(feature = "python")]
