@@ -13,9 +13,6 @@ import numpy as np
 from . import Batch, Buffer, NoFreeLane, VectorWriter
 from ._adapters import Ints, writer_pids
 
-# Copying so many bytes takes about as long as one call of a writer.
-_CALL_BYTES = 32 << 10
-
 
 class _EnvWriter:
     """One env of a vector writer, in the place of a writer of that lane."""
@@ -89,8 +86,8 @@ class LaneWriters:
         takes_turns = self.shared and self.has_all_lanes
         if envs == buffer.lanes or (envs < buffer.lanes and not self.has_all_lanes):
             vector = None if takes_turns else self._vector_writer(buffer, envs)
-            if vector is not None and _is_quicker_by_time(rows, count // envs, envs):
-                return _add_by_time(vector, rows, count // envs, envs)
+            if vector is not None:
+                return vector.add(rows) if count == envs else vector._extend_all(rows)
             shares = dict.fromkeys(range(envs), count // envs)
         else:
             each, odd = divmod(count, buffer.lanes)
@@ -153,24 +150,6 @@ class LaneWriters:
             for writer, batches in zip(writers, steps.values(), strict=True):
                 for batch in batches:
                     writer.extend(batch)
-
-
-def _is_quicker_by_time(rows: dict[str, Any], steps: int, envs: int) -> bool:
-    """A call for each step in time, rather than for each env, needs the rows in another order."""
-    if steps == 1:
-        return True
-    return bool(sum(it.nbytes for it in rows.values()) < (envs - steps) * _CALL_BYTES)
-
-
-def _add_by_time(vector: VectorWriter, rows: dict[str, Any], steps: int, envs: int) -> Ints:
-    if steps == 1:
-        return vector.add(rows)
-    by_time = {
-        key: np.ascontiguousarray(it.reshape(envs, steps, *it.shape[1:]).swapaxes(0, 1))
-        for key, it in rows.items()
-    }
-    ids = [vector.add({key: it[at] for key, it in by_time.items()}) for at in range(steps)]
-    return np.stack(ids, axis=1).ravel()
 
 
 def _claim(buffer: Buffer, lane: int | None) -> Any:

@@ -263,7 +263,7 @@ impl Transfer<'_> {
         if disabled.is_some() {
             writer.expect_disabled()?;
         }
-        let ids = writer.extend_env(env, |input| {
+        let ids = writer.extend_envs(env..env + 1, |input| {
             input.has_stored_jpegs = self.source.moment().is_some();
             let mut own = Record::from(steps);
             own.0.retain(|(key, _)| *key != StepChunk::DISABLED_KEY);

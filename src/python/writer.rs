@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::ops::Range;
 use std::time::Duration;
 
 use numpy::PyArray1;
@@ -185,7 +186,7 @@ impl PyWriter {
             .writer
             .lock_within(py, self.timeout)?
             .base
-            .extend_env(0, |call| put_rows(call, &loans, &rows, priority))?;
+            .extend_envs(0..1, |call| put_rows(call, &loans, &rows, priority))?;
         Ok(PyArray1::from_vec(py, ids))
     }
 
@@ -412,14 +413,14 @@ impl PyVectorWriter {
         env: &Object<'py>,
         priority: Option<&Object<'py>>,
     ) -> Result<IdArray<'py>> {
-        let (py, env, envs) = (rows.py(), count(env, "env")?, self.lanes.len());
+        let (env, envs) = (count(env, "env")?, self.lanes.len());
         ensure!(env < envs, Schema, "env is {env}, and this writer has {envs}; count from 0");
-        let rows = columns_of(rows)?;
-        let arguments = [Some(&rows), priority];
-        let loans = Loans::of(&arguments);
-        let base = &mut self.writer.lock_within(py, self.timeout)?.base;
-        let ids = base.extend_env(env, |call| put_rows(call, &loans, &rows, priority))?;
-        Ok(PyArray1::from_vec(py, ids))
+        self.extend_envs(env..env + 1, rows, priority)
+    }
+
+    /// Like `extend`, with the rows of one env after another, and as many for each.
+    fn _extend_all<'py>(&self, rows: &Object<'py>) -> Result<IdArray<'py>> {
+        self.extend_envs(0..self.lanes.len(), rows, None)
     }
 
     /// Whether each env's next row will be a step, and not just a first observation.
@@ -448,5 +449,21 @@ impl PyVectorWriter {
 
     fn __repr__(&self) -> String {
         format!("<stepring.VectorWriter of {} lanes>", self.lanes.len())
+    }
+}
+
+impl PyVectorWriter {
+    fn extend_envs<'py>(
+        &self,
+        envs: Range<usize>,
+        rows: &Object<'py>,
+        priority: Option<&Object<'py>>,
+    ) -> Result<IdArray<'py>> {
+        let (py, rows) = (rows.py(), columns_of(rows)?);
+        let arguments = [Some(&rows), priority];
+        let loans = Loans::of(&arguments);
+        let base = &mut self.writer.lock_within(py, self.timeout)?.base;
+        let ids = base.extend_envs(envs, |call| put_rows(call, &loans, &rows, priority))?;
+        Ok(PyArray1::from_vec(py, ids))
     }
 }

@@ -60,6 +60,11 @@ impl<'a> Feed<'a> {
         prefetch_range(self.target_of(slot as usize), self.width.clamp(1, PREFETCH_BYTES));
     }
 
+    pub fn prefetch_run(&self, slots: Range<u32>) {
+        let bytes = (slots.len() * self.target_stride).clamp(1, RUN_PREFETCH_BYTES);
+        prefetch_range(self.target_of(slots.start as usize), bytes);
+    }
+
     /// Stores rows in slots that lie far apart.
     #[inline]
     pub fn put_each(&self, moves: &[Move]) {

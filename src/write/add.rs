@@ -1,5 +1,7 @@
 //! Writing whole transitions, or a table's rows: `add` and `extend`.
 
+use std::ops::Range;
+
 use super::base::{BaseWriter, ChosenEnvs};
 use super::check::{CallValues, RowCount};
 use super::claim::ClaimedLanes;
@@ -28,10 +30,11 @@ impl BaseWriter {
         add(&mut self.claim, &call, envs.pairs, ids)
     }
 
-    /// Writes any number of transitions, in time order, into the lane of `env`.
-    pub fn extend_env<'a>(
+    /// Writes any number of transitions, in time order, into the lanes of `envs`. The rows are those
+    /// of one env after another, and as many for each.
+    pub fn extend_envs<'a>(
         &mut self,
-        env: usize,
+        envs: Range<usize>,
         give: impl FnOnce(&mut CallValues<'_, 'a>) -> Result<()>,
     ) -> Result<Vec<i64>> {
         self.claim.ensure_ours()?;
@@ -41,6 +44,8 @@ impl BaseWriter {
         if rows == 0 {
             return Ok(Vec::new());
         }
+        let each = rows / envs.len();
+        ensure!(each * envs.len() == rows, Schema, "{} envs cannot share {rows} rows", envs.len());
         check_transitions(&self.claim.lanes, &call, 0..rows)?;
         for (at, leaf) in self.fields.schema.observations().iter().enumerate() {
             // Such a stack can be checked only against the rows before it. By then those would be
@@ -55,16 +60,33 @@ impl BaseWriter {
                 leaf.next_key()
             );
         }
-        self.claim.wait_to_add(&call, std::iter::once((env, 0..rows)))?;
-        self.claim.writers[env].check_room(&self.claim.values, &call)?;
-        let (mut ids, mut checkpoints) = (memory::zeros(rows)?, Checkpoints::new());
-        let row_bytes = row_work(&self.claim.lanes);
-        let (values, mut row) = (self.claim.values.clone(), 0);
-        let plain = PlainSteps::of(&values, &call, rows);
-        while row < rows {
+        let shares = envs.zip((0..rows).step_by(each).map(|first| first..first + each));
+        self.claim.wait_to_add(&call, shares.clone())?;
+        let ClaimedLanes { values, writers, .. } = &self.claim;
+        shares.clone().try_for_each(|(env, rows)| writers[env].check_room(values, &call, rows))?;
+        let mut ids = memory::zeros(rows)?;
+        extend(&mut self.claim, &call, shares, &mut ids).map(|()| ids)
+    }
+}
+
+/// Writes checked rows, for each pair of an env and its rows.
+fn extend(
+    claim: &mut ClaimedLanes,
+    call: &CallValues<'_, '_>,
+    shares: impl Iterator<Item = (usize, Range<usize>)>,
+    ids: &mut [i64],
+) -> Result<()> {
+    let (values, rows, mut checkpoints) = (claim.values.clone(), ids.len(), Checkpoints::new());
+    let (plain, row_bytes) = (PlainSteps::of(&values, call, rows), row_work(&values.lanes));
+    for (env, Range { start, end }) in shares {
+        if let Some(plain) = plain.as_ref().filter(|_| end < rows) {
+            plain.prefetch_run(&claim.writers[env + 1], end - start);
+        }
+        let (mut row, ids) = (start, &mut ids[..end]);
+        while row < end {
             // A rate limit admits steps one at a time.
-            let run = (plain.as_ref().filter(|_| row > 0 && !values.lanes.is_rate_limited()))
-                .map_or(0, |plain| plain.write_run(&mut self.claim.writers[env], row, &mut ids));
+            let run = (plain.as_ref().filter(|_| row > start && !values.lanes.is_rate_limited()))
+                .map_or(0, |plain| plain.write_run(&mut claim.writers[env], row, ids));
             if run > 0 {
                 row += run;
                 checkpoints.after(run * row_bytes)?;
@@ -72,15 +94,15 @@ impl BaseWriter {
             }
             checkpoints.after(row_bytes)?;
             let written = |cause| format!("{cause}. The first {row} of {rows} rows were written");
-            add(&mut self.claim, &call, &[(env, row)], &mut ids).map_err(|error| match error {
+            add(claim, call, &[(env, row)], ids).map_err(|error| match error {
                 Error::Timeout(cause) => Error::Timeout(written(cause)),
                 Error::NoSpace(cause) if row > 0 => Error::NoSpace(written(cause)),
                 other => other,
             })?;
             row += 1;
         }
-        Ok(ids)
     }
+    Ok(())
 }
 
 /// The time that writing a row takes, counted in bytes copied, for spacing the checks for Ctrl-C.

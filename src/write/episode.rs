@@ -185,7 +185,7 @@ impl Writer {
         give: impl FnOnce(&mut EpisodeValues<'_, 'a>) -> Result<()>,
     ) -> Result<Vec<i64>> {
         self.base.ensure_episodes()?;
-        self.base.extend_env(0, |call| {
+        self.base.extend_envs(0..1, |call| {
             let [steps, observations] =
                 std::array::from_fn(|_| CallValues::new(call.fields, RowCount::Unknown));
             let mut episode = EpisodeValues { steps, observations, flags: [None, None] };

@@ -1,5 +1,7 @@
 //! Reserving, filling and committing the rows of one lane, and following its open episode.
 
+use std::ops::Range;
+
 use super::check::CallValues;
 use super::labels::RowLabels;
 use crate::batch::Number;
@@ -74,16 +76,21 @@ impl LaneWriter {
         heap.reserve(values, &mut self.appender, locks, heap.bytes_for(values, rows, given), wait)
     }
 
-    /// Fails if the heap cannot get the memory for all the rows of a call to `extend`.
-    pub fn check_room(&self, values: &Values, call: &CallValues<'_, '_>) -> Result<()> {
+    /// Fails if the heap cannot get the memory for these rows of a call to `extend`.
+    pub fn check_room(
+        &self,
+        values: &Values,
+        call: &CallValues<'_, '_>,
+        rows: Range<usize>,
+    ) -> Result<()> {
         let Some(heap) = &self.heap else { return Ok(()) };
-        let (lanes, rows) = (&*values.lanes, call.rows());
-        let staying = rows.saturating_sub(lanes.slots() / lanes.count())..rows;
-        heap.check_room(values, self.appender.next_row() + rows as u64, |at| {
+        let (lanes, first) = (&*values.lanes, rows.start);
+        let staying = rows.end.saturating_sub(lanes.slots() / lanes.count()).max(first)..rows.end;
+        heap.check_room(values, self.appender.next_row() + rows.len() as u64, |at| {
             let leaf = &lanes.schema.leaves()[at];
             staying.clone().flat_map(move |row| {
                 let begins =
-                    row == 0 || call.flags(row - 1).intersects(Flags::ENDED | Flags::NO_NEXT);
+                    row == first || call.flags(row - 1).intersects(Flags::ENDED | Flags::NO_NEXT);
                 let first = (begins && leaf.role == Role::Obs).then(|| call.obs(at, row));
                 first
                     .into_iter()

@@ -122,6 +122,15 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
         }
     }
 
+    /// Asks for a lane's newest row, and for the slots of as many of `rows` more as make one run.
+    pub fn prefetch_run(&self, writer: &LaneWriter, rows: usize) {
+        let next = writer.appender.next_slot();
+        let slots = next.saturating_sub(1)..next + rows.min(self.longest_run) as u32;
+        self.feeds.iter().for_each(|feed| feed.prefetch_run(slots.clone()));
+        slots.step_by(2).for_each(|slot| self.lanes.prefetch_metadata(slot));
+        writer.appender.prefetch_counter(self.lanes);
+    }
+
     /// Fills and commits a reserved row for each pair of an env and a row. `write_other` does so for
     /// the rows that are no plain steps, in their order, and gives their ids.
     #[inline(always)]

@@ -125,7 +125,7 @@ impl Writer {
 
     /// Like [`add`](Self::add) for many rows, in time order, such as a [`Batch`](crate::Batch).
     pub fn extend<'a>(&mut self, rows: impl Into<Record<'a>>) -> Result<Vec<i64>> {
-        self.base.extend_env(0, |call| call.set_argument(Argument::Row, rows.into()))
+        self.base.extend_envs(0..1, |call| call.set_argument(Argument::Row, rows.into()))
     }
 
     /// Frees the lane, as dropping does, and reports a failure to flush a buffer that is a file.
