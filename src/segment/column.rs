@@ -199,19 +199,30 @@ impl<S: Span> CopyLoop for Gather<'_, S> {
 /// Out of line, so that the call does not cost the gather's loop its registers.
 #[cold]
 #[inline(never)]
-fn fill_with_zeros(padding: &mut [u8]) {
+pub(super) fn fill_with_zeros(padding: &mut [u8]) {
     padding.fill(0);
 }
 
 /// The count depends on the length alone, so that the branches are predicted.
 #[inline(always)]
 pub(super) fn prefetch_range(start: *const u8, len: usize) {
-    let mut offset = 0;
-    while offset < len {
-        prefetch_line(start.wrapping_add(offset));
-        offset += 64;
+    let line = |offset: usize| prefetch_line(start.wrapping_add(offset));
+    // A loop over so few lines would take more instructions than the copy does.
+    if len <= 256 {
+        line(0);
+        if len > 64 {
+            line(64);
+            if len > 128 {
+                line(128);
+                if len > 192 {
+                    line(192);
+                }
+            }
+        }
+    } else {
+        (0..len.div_ceil(64)).for_each(|at| line(at * 64));
     }
-    prefetch_line(start.wrapping_add(len - 1));
+    line(len - 1);
 }
 
 #[cfg(test)]
@@ -220,6 +231,7 @@ mod tests {
 
     use proptest::prelude::*;
 
+    use super::super::by_item::{ByItem, ColumnRead, gather_by_item};
     use super::super::copy::Portable;
     use super::super::map::Map;
     use super::*;
@@ -254,6 +266,23 @@ mod tests {
             prop_assert_eq!(&portable, &expected);
             prop_assert_eq!(&tuned, &portable);
             prop_assert_eq!(&baseline, &portable);
+            // Item by item, with the slots forwards for one output and backwards for the other.
+            let forwards: Vec<u32> = spans.iter().map(|&(slot, _)| slot).collect();
+            let backwards: Vec<u32> = forwards.iter().rev().copied().collect();
+            let runs: [fn(&[ColumnRead<'_>]); 3] = [
+                gather_by_item,
+                |reads| ByItem(reads).run_with::<Baseline>(),
+                |reads| ByItem(reads).run_with::<Portable>(),
+            ];
+            for run in runs {
+                let [mut one, mut other, mut expected] = [(); 3].map(|()| vec![0xff; spans.len() * width]);
+                run(&[
+                    ColumnRead::new(&column, &forwards, width, &mut one),
+                    ColumnRead::new(&column, &backwards, 0, &mut other),
+                ]);
+                column.gather(&forwards, width, &mut expected);
+                prop_assert!(one == expected && other.rchunks(width).eq(expected.chunks(width)));
+            }
             let written = column.bytes.iter().map(|byte| byte.load(Relaxed)).filter(|&byte| byte != 0);
             prop_assert_eq!(written.collect::<Vec<_>>(), rows);
         }

@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::SharedColumn;
 use super::column::prefetch_range;
 use super::copy::{Baseline, CopyLoop, Mover, prefetch_line, with_copy};
@@ -11,14 +13,6 @@ use super::copy::{Baseline, CopyLoop, Mover, prefetch_line, with_copy};
 const PREFETCH_BYTES: usize = 512;
 /// A run asks for the slots that lie its own length ahead, but no further than this.
 const RUN_PREFETCH_BYTES: usize = 8 << 10;
-
-/// A row of the array with its slot, and a slot that will be written soon after.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Move {
-    pub row: usize,
-    pub slot: u32,
-    pub later_slot: u32,
-}
 
 /// An array and the column that its rows go to, with all that a copy needs in one place.
 pub(crate) struct Feed<'a> {
@@ -55,22 +49,6 @@ impl<'a> Feed<'a> {
         })
     }
 
-    #[inline(always)]
-    pub fn prefetch(&self, slot: u32) {
-        prefetch_range(self.target_of(slot as usize), self.width.clamp(1, PREFETCH_BYTES));
-    }
-
-    pub fn prefetch_run(&self, slots: Range<u32>) {
-        let bytes = (slots.len() * self.target_stride).clamp(1, RUN_PREFETCH_BYTES);
-        prefetch_range(self.target_of(slots.start as usize), bytes);
-    }
-
-    /// Stores rows in slots that lie far apart.
-    #[inline]
-    pub fn put_each(&self, moves: &[Move]) {
-        PutEach { feed: self, moves }.run();
-    }
-
     /// Stores these rows in the slots from `first_slot` on.
     pub fn put_run(&self, rows: Range<usize>, first_slot: u32) {
         let (first_slot, width) = (first_slot as usize, self.width);
@@ -95,25 +73,88 @@ impl<'a> Feed<'a> {
     }
 }
 
-struct PutEach<'a> {
-    feed: &'a Feed<'a>,
-    moves: &'a [Move],
+/// The feeds of all the fields of a call.
+#[derive(Default)]
+pub(crate) struct Feeds<'a> {
+    feeds: SmallVec<[Feed<'a>; 4]>,
+    /// What a row fills, with the fields that share a record as one.
+    targets: SmallVec<[Target; 4]>,
 }
 
-impl CopyLoop for PutEach<'_> {
+/// The bytes that are prefetched for slot 0, and the distance to the next slot's.
+struct Target {
+    bytes: Range<*const u8>,
+    stride: usize,
+}
+
+#[inline(always)]
+fn prefetch_targets(targets: &[Target], first_slot: u32, slots: usize) {
+    for Target { bytes: Range { start, end }, stride } in targets {
+        let len = ((slots - 1) * stride).min(RUN_PREFETCH_BYTES) + (end.addr() - start.addr());
+        prefetch_range(start.wrapping_add(first_slot as usize * stride), len);
+    }
+}
+
+/// A loop that stores rows in slots that lie far apart.
+pub(crate) trait RowLoop {
+    /// `prefetch` asks for a slot, and `put` stores every field of a row in one. This must be
+    /// `#[inline(always)]`, to get the processor's widest moves.
+    fn run(self, prefetch: impl Fn(u32), put: impl Fn(usize, u32));
+}
+
+impl<'a> Feeds<'a> {
+    #[inline]
+    pub fn push(&mut self, feed: Feed<'a>) {
+        let (start, stride) = (feed.target.cast_const(), feed.target_stride);
+        let own = start..start.wrapping_add(feed.width.clamp(1, PREFETCH_BYTES));
+        self.feeds.push(feed);
+        for target in self.targets.iter_mut().filter(|it| it.stride == stride) {
+            let both = own.start.min(target.bytes.start)..own.end.max(target.bytes.end);
+            if both.end.addr() - both.start.addr() <= stride.min(PREFETCH_BYTES) {
+                return target.bytes = both;
+            }
+        }
+        self.targets.push(Target { bytes: own, stride });
+    }
+
+    /// Asks for the memory of some neighbouring slots.
+    #[inline(always)]
+    pub fn prefetch(&self, first_slot: u32, slots: usize) {
+        prefetch_targets(&self.targets, first_slot, slots);
+    }
+
+    /// Stores these rows in the slots from `first_slot` on.
+    pub fn put_run(&self, rows: Range<usize>, first_slot: u32) {
+        self.feeds.iter().for_each(|feed| feed.put_run(rows.clone(), first_slot));
+    }
+
+    #[inline(always)]
+    pub fn put_rows(&self, rows: impl RowLoop) {
+        PutRows(&self.feeds, &self.targets, rows).run();
+    }
+}
+
+struct PutRows<'a, Loop>(&'a [Feed<'a>], &'a [Target], Loop);
+
+impl<Loop: RowLoop> CopyLoop for PutRows<'_, Loop> {
     #[inline(always)]
     fn run_with<M: Mover>(self) {
-        let Feed { source, source_stride, rows, target, target_stride, slots, width, .. } =
-            *self.feed;
-        let target_of = |slot: u32| target.wrapping_add(slot as usize * target_stride);
-        with_copy!(M, width, |copy| {
-            for &Move { row, slot, later_slot } in self.moves {
-                prefetch_range(target_of(later_slot), width.clamp(1, PREFETCH_BYTES));
-                assert!(row < rows && (slot as usize) < slots);
-                // SAFETY: both values exist, and the source is private memory apart from the column.
-                unsafe { copy(source.add(row * source_stride), target_of(slot), width) }
-            }
-        });
+        let Self(feeds, targets, rows) = self;
+        let fewest = |count: fn(&Feed<'_>) -> usize| feeds.iter().map(count).min().unwrap_or(0);
+        let (given, slots) = (fewest(|feed| feed.rows), fewest(|feed| feed.slots));
+        rows.run(
+            #[inline(always)]
+            |slot| prefetch_targets(targets, slot, 1),
+            #[inline(always)]
+            |row, slot| {
+                for feed in feeds {
+                    assert!(row < given && (slot as usize) < slots);
+                    let (source, target) = (feed.source_of(row), feed.target_of(slot as usize));
+                    // SAFETY: both values exist, and the source is private memory apart from the column.
+                    with_copy!(M, feed.width, |copy| unsafe { copy(source, target, feed.width) });
+                }
+            },
+        );
     }
 }
 

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod bell;
+mod by_item;
 mod column;
 mod copy;
 mod draft;
@@ -33,9 +34,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use bell::Bell;
+pub(crate) use by_item::{ColumnRead, gather_by_item};
 pub(crate) use column::SharedColumn;
 pub(crate) use copy::prefetch;
-pub(crate) use feed::{Feed, Move};
+pub(crate) use feed::{Feed, Feeds, RowLoop};
 pub(crate) use heap::SharedBytes;
 pub(crate) use kill_point::kill_point;
 pub(crate) use layout::Blueprint;

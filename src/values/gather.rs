@@ -6,6 +6,7 @@ use super::{Kind, Values};
 use crate::batch::memory;
 use crate::error::bail;
 use crate::lane::{Flags, Lanes, NO_SLOT};
+use crate::segment::{ColumnRead, gather_by_item};
 use crate::{Field, Pad, Result};
 
 /// A leaf that is wanted at some slots, and where its values go, end to end. [`NO_SLOT`] gives zeros.
@@ -61,7 +62,7 @@ impl Values {
         access: Access,
     ) -> Result<()> {
         let (mut has_records, mut others) = (false, SmallVec::<[_; 4]>::new());
-        let is_alone = requests.len() == 1;
+        let (is_alone, mut by_item) = (requests.len() == 1, SmallVec::<[_; 8]>::new());
         for request in requests {
             let (stored, field) =
                 (&self.fields[request.leaf], &self.lanes.schema.leaves()[request.leaf].field);
@@ -83,10 +84,13 @@ impl Values {
                 column.gather(&runs(&frames(&self.lanes, field, slots)?)?, reach, out);
             } else if access != Access::Scattered && column.stride() == column.width() {
                 column.gather(&runs(slots)?, reach, out);
-            } else {
+            } else if is_alone || access != Access::Scattered || stored.rest_of_record.is_none() {
                 column.gather(slots, reach, out);
+            } else {
+                by_item.push(ColumnRead::new(column, slots, reach, out));
             }
         }
+        gather_by_item(&by_item);
         if others.is_empty() { Ok(()) } else { self.gather_others(&mut others, access) }
     }
 
@@ -108,6 +112,12 @@ impl Values {
             }
         }
         Ok(())
+    }
+
+    /// The bytes of the record that narrow fields share.
+    pub fn record_bytes(&self) -> usize {
+        let shared = self.fields.iter().find(|field| field.rest_of_record.is_some());
+        shared.map_or(0, |field| field.column.stride())
     }
 
     /// [`Self::gather`] for one leaf, at scattered slots.

@@ -13,7 +13,7 @@ use super::lane_writer::{EpisodeState, LaneWriter, reward_sum};
 use crate::DType;
 use crate::lane::Lanes;
 use crate::schema::{Leaf, Role};
-use crate::segment::{Feed, Move, prefetch};
+use crate::segment::{Feeds, RowLoop};
 use crate::values::Values;
 
 /// With fewer rows, looking things up once costs more than it saves.
@@ -46,7 +46,7 @@ fn is_plain(writer: &LaneWriter, ends: bool) -> bool {
 pub(super) struct PlainSteps<'a, 'v> {
     lanes: &'a Lanes,
     call: &'a CallValues<'a, 'v>,
-    feeds: SmallVec<[Feed<'a>; 4]>,
+    feeds: Feeds<'a>,
     rewards: SmallVec<[(&'a Leaf, Rows<'a>); 1]>,
     /// Empty unless the reward is one `f32`, as it usually is.
     scalar_rewards: &'a [[u8; 4]],
@@ -67,7 +67,8 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
 
     fn look_up(values: &'a Values, call: &'a CallValues<'a, 'v>) -> Option<Self> {
         let (lanes, flags) = (&*values.lanes, call.fields.terminated);
-        let (mut feeds, mut rewards) = (SmallVec::new(), SmallVec::<[(&Leaf, Rows<'_>); 1]>::new());
+        let (mut feeds, mut rewards) =
+            (Feeds::default(), SmallVec::<[(&Leaf, Rows<'_>); 1]>::new());
         let (mut has_stacks, mut row_bytes) = (false, 1);
         for (at, leaf) in lanes.schema.leaves().iter().enumerate() {
             let rows = call.column(at);
@@ -118,7 +119,7 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
     pub fn prefetch_newest(&self, writers: &[LaneWriter], pairs: &[(usize, usize)]) {
         if let Some(&(env, _)) = pairs.get(LANES_AHEAD) {
             let slot = writers[env].appender.next_slot().saturating_sub(1);
-            self.feeds.iter().for_each(|feed| feed.prefetch(slot));
+            self.feeds.prefetch(slot, 1);
         }
     }
 
@@ -126,7 +127,7 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
     pub fn prefetch_run(&self, writer: &LaneWriter, rows: usize) {
         let next = writer.appender.next_slot();
         let slots = next.saturating_sub(1)..next + rows.min(self.longest_run) as u32;
-        self.feeds.iter().for_each(|feed| feed.prefetch_run(slots.clone()));
+        self.feeds.prefetch(slots.start, slots.len());
         slots.step_by(2).for_each(|slot| self.lanes.prefetch_metadata(slot));
         writer.appender.prefetch_counter(self.lanes);
     }
@@ -157,38 +158,8 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
         ids: &mut [i64],
         write_other: &mut dyn FnMut(&mut LaneWriter, usize) -> i64,
     ) {
-        let (lanes, default) = (self.lanes, self.lanes.default_priority());
-        let (mut moves, mut envs) = ([Move::default(); LANES_AHEAD], [0; LANES_AHEAD]);
-        // Past the last lane it asks for the first ones' slots, beside which the next call writes.
-        let (mut ahead, ends) = (LANES_AHEAD % pairs.len(), &self.ends[..]);
-        // Each loop over a block asks for what it will write in the next, so that all of them wait
-        // for memory while they compute.
-        for block in pairs.chunks(LANES_AHEAD) {
-            let mut count = 0;
-            for &(env, row) in block {
-                let later = &writers[pairs[ahead].0].appender;
-                let later_slot = later.next_slot() + u32::from(pairs.len() <= LANES_AHEAD);
-                ahead = if ahead + 1 == pairs.len() { 0 } else { ahead + 1 };
-                let writer = &mut writers[env];
-                if is_plain(writer, ends[row]) {
-                    writer.appender.prefetch_counter(lanes);
-                    moves[count] = Move { row, slot: writer.appender.next_slot(), later_slot };
-                    envs[count] = env;
-                    count += 1;
-                } else {
-                    ids[row] = write_other(writer, row);
-                }
-            }
-            self.feeds.iter().for_each(|feed| feed.put_each(&moves[..count]));
-            for (&Move { row, later_slot, .. }, &env) in moves[..count].iter().zip(&envs) {
-                lanes.prefetch_metadata(later_slot);
-                writers.get(env + 2 * LANES_AHEAD).inspect(|later| prefetch(*later));
-                let writer = &mut writers[env];
-                ids[row] = writer.plain_step(lanes, self.reward(row), self.priority(row, default));
-                writer.appender.commit_silently(lanes);
-            }
-        }
-        lanes.data_bell().ring();
+        self.feeds.put_rows(EachLane { plain: self, writers, pairs, ids, write_other });
+        self.lanes.data_bell().ring();
     }
 
     /// Writes the rows from `first` on for as long as each is a plain step that follows from the row
@@ -202,7 +173,7 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
             return 0;
         }
         let (slot, default) = (writer.appender.next_slot(), self.lanes.default_priority());
-        self.feeds.iter().for_each(|feed| feed.put_run(rows.clone(), slot));
+        self.feeds.put_run(rows.clone(), slot);
         let given = |at| (self.reward(first + at), self.priority(first + at, default));
         writer.plain_run(self.lanes, given, &mut ids[rows.clone()]);
         writer.appender.commit(self.lanes);
@@ -264,5 +235,41 @@ impl<'a, 'v> PlainSteps<'a, 'v> {
     #[inline(never)]
     fn reward_sum(&self, row: usize) -> f64 {
         self.rewards.iter().map(|(leaf, rows)| reward_sum(leaf, rows.at(row..row + 1))).sum()
+    }
+}
+
+/// The arguments of [`PlainSteps::write_each`].
+struct EachLane<'c, 'a, 'v> {
+    plain: &'c PlainSteps<'a, 'v>,
+    writers: &'c mut [LaneWriter],
+    pairs: &'c [(usize, usize)],
+    ids: &'c mut [i64],
+    write_other: &'c mut dyn FnMut(&mut LaneWriter, usize) -> i64,
+}
+
+impl RowLoop for EachLane<'_, '_, '_> {
+    #[inline(always)]
+    fn run(self, prefetch: impl Fn(u32), put: impl Fn(usize, u32)) {
+        let Self { plain, writers, pairs, ids, write_other } = self;
+        let (lanes, default, ends) = (plain.lanes, plain.lanes.default_priority(), &plain.ends[..]);
+        // Past the last lane it asks for the first ones' slots, which the next call writes.
+        let (mut ahead, is_next_call) = (LANES_AHEAD % pairs.len(), pairs.len() <= LANES_AHEAD);
+        for &(env, row) in pairs {
+            let later = &writers[pairs[ahead].0].appender;
+            let later_slot = later.next_slot() + u32::from(is_next_call);
+            prefetch(later_slot);
+            lanes.prefetch_metadata(later_slot);
+            later.prefetch_counter(lanes);
+            ahead = if ahead + 1 == pairs.len() { 0 } else { ahead + 1 };
+            let writer = &mut writers[env];
+            if is_plain(writer, ends[row]) {
+                put(row, writer.appender.next_slot());
+                ids[row] =
+                    writer.plain_step(lanes, plain.reward(row), plain.priority(row, default));
+                writer.appender.commit_silently(lanes);
+            } else {
+                ids[row] = write_other(writer, row);
+            }
+        }
     }
 }

@@ -208,6 +208,27 @@ def test_extend_fills_the_lane_of_one_env_and_leaves_its_episode_open():
         writer.extend({}, env=3)
 
 
+@pytest.mark.parametrize("steps", [1, 2, 30])
+@pytest.mark.parametrize("options", [{}, {"stack": 3}, {"compression": "lossless"}])
+def test_extending_all_envs_is_extending_each(steps, options):
+    schema = sr.Schema(sr.Field(4, "uint8", **options), sr.Field((), "int64"))
+    source, random = sr.create(None, schema, 2000), np.random.default_rng(steps)
+    with source.writer() as writer:
+        while len(source) < 15 * steps:
+            writer.reset(random.integers(0, 9, 4))
+            for is_last in [False] * random.integers(12) + [True]:
+                writer.step(len(source), random.integers(0, 9, 4), 1.0, is_last, False)
+    together, apart = (sr.create(None, schema, 200, lanes=5) for _ in range(2))
+    all_envs, each_env = (it.vector_writer(5, autoreset="disabled") for it in (together, apart))
+    # An env goes on from its last call, and env 1 begins where env 0 ends.
+    for rows in np.arange(15 * steps).reshape(5, 3, steps).swapaxes(0, 1):
+        ids = [each_env.extend(source.read()[own], env=env) for env, own in enumerate(rows)]
+        assert all_envs._extend_all(source.read()[rows.ravel()]).tolist() == np.ravel(ids).tolist()
+    assert_same(together.read(), apart.read())
+    with pytest.raises(sr.SchemaError, match="5 envs cannot share 7 rows"):
+        all_envs._extend_all(source.read()[:7])
+
+
 def test_without_autoreset_an_ended_env_must_be_reset():
     buffer, writer = three("disabled")
     writer.step([0] * 3, [1, 101, 201], [0] * 3, [False, False, True], NO)

@@ -65,10 +65,16 @@ impl SumTree {
     /// Takes effect with the next [`Self::repair`].
     #[inline]
     pub fn set(&mut self, leaf: u32, value: f32) {
-        bytemuck::cast_slice_mut(&mut self.memory)[leaf as usize] = value;
+        self.set_for_now(leaf, value);
         if self.dirty.last() != Some(&(leaf / 16)) {
             self.dirty.push(leaf / 16);
         }
+    }
+
+    /// Sets a leaf that gets [`Self::set`] before the next repair.
+    #[inline]
+    pub fn set_for_now(&mut self, leaf: u32, value: f32) {
+        bytemuck::cast_slice_mut(&mut self.memory)[leaf as usize] = value;
     }
 
     /// Sets every leaf to 0.
@@ -166,7 +172,7 @@ fn descend([a, b, c, d]: [&TreeNode; 4], bits: [u64; 4]) -> [u32; 4] {
     let column =
         one_of_four(f32x4::transpose([columns(a), columns(b), columns(c), columns(d)]), for_column);
     let [i, j, k, l] = column.to_array().map(|column| column as usize % 4);
-    let row = |at: usize| f32x4::new([a[at + i], b[at + j], c[at + k], d[at + l]]);
+    let row = |at: usize| f32x4::from([a[at + i], b[at + j], c[at + k], d[at + l]]);
     ((one_of_four([row(0), row(4), row(8), row(12)], for_row) << 2_u32) + column).to_array()
 }
 

@@ -62,7 +62,7 @@ fn raise(values: &mut [f32], exponent: f64) {
     for values in values.chunks_mut(8).filter(|_| exponent != 1.0) {
         let mut eight = [1.0; 8];
         eight[..values.len()].copy_from_slice(values);
-        let powers = (f32x8::new(eight).ln() * exponent as f32).exp();
+        let powers = (f32x8::from(eight).ln() * exponent as f32).exp();
         values.copy_from_slice(&powers.to_array()[..values.len()]);
     }
 }
@@ -119,8 +119,12 @@ impl WeightedChooser {
         for (slot, row) in slots_and_rows(pool, change) {
             let is_item = change.entered && pool.draws_left(Pick { row, ..change.first }) > 0;
             self.items = self.items + u64::from(is_item) - u64::from(self.tree.get(slot) > 0.0);
-            self.tree.set(slot, if is_item { LIGHTEST } else { 0.0 });
-            unweighed.extend(is_item.then_some(slot));
+            if is_item {
+                self.tree.set_for_now(slot, LIGHTEST);
+                unweighed.push(slot);
+            } else {
+                self.tree.set(slot, 0.0);
+            }
             if unweighed.len() >= MOST_UNWEIGHED {
                 self.weigh(&pool.lanes, unweighed);
             }

@@ -18,6 +18,9 @@ const TILE_BYTES: usize = 128 << 10;
 /// Neighbouring steps share frames, which are decoded once for each tile that shows them.
 const LEAST_DECODED_STEPS: usize = 16;
 
+/// A return's later steps are fetched whole, with its first, if their records take no more than this.
+const LATER_STEPS_BYTES: usize = 384;
+
 /// An immutable field's output, and the part of its column that is still to be filled.
 type FieldCopy<'a> = (&'a OutputColumn, usize, &'a mut [u8]);
 
@@ -71,17 +74,19 @@ fn copy_tile(
     items: Range<usize>,
     jobs: &mut [FieldCopy<'_>],
 ) -> Result<()> {
+    let reach = plan.reach.get(items.clone()).filter(|_| plan.length.is_none());
+    let later_steps = (reach.map(|reach| reach.iter().copied().fold(1, u32::max) as usize - 1))
+        .filter(|steps| steps * values.record_bytes() <= LATER_STEPS_BYTES);
     let requests = jobs.iter_mut().map(|(output, leaf, out)| {
         let slots = &output.slots.of(plan)[output.slots.positions(plan, items.clone())];
         // An item's step lies in the row after its `obs`, so that is prefetched with it.
         let is_before_step = output.slots.obs && plan.access() == Access::Scattered;
-        let shares_rows = !output.slots.side && plan.shifted.is_empty();
-        Request {
-            leaf: *leaf,
-            slots,
-            out,
-            rows_after: shares_rows.then_some(is_before_step.into()),
-        }
+        let rows_after = match output.slots.side {
+            true => later_steps.and(Some(0)),
+            false => Some(usize::from(is_before_step) + later_steps.unwrap_or(0)),
+        };
+        let rows_after = rows_after.filter(|_| plan.shifted.is_empty());
+        Request { leaf: *leaf, slots, out, rows_after }
     });
     values.gather(&mut requests.collect::<SmallVec<[_; 8]>>(), plan.access())
 }

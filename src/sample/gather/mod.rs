@@ -21,7 +21,7 @@ use super::output::{ColumnSource, OutputColumn};
 use super::plan::Plan;
 use crate::Result;
 use crate::batch::memory;
-use crate::lane::{Flags, NO_SLOT};
+use crate::lane::{Flags, Lanes, NO_SLOT};
 use crate::values::{Access, Request, Values};
 use fields::copy_fields;
 use varying::copy_varying_fields;
@@ -41,28 +41,51 @@ pub(super) fn gather(
 ) -> Result<GatheredRewards> {
     let lanes = &*values.lanes;
     destination.prepare(outputs, plan.items, plan.length)?;
+    // The choice has just read the rows' flags, which the fields would push out of the cache.
+    put_metadata(lanes, plan, outputs, destination)?;
     copy_fields(values, plan, outputs, destination)?;
     copy_varying_fields(values, plan, outputs, destination)?;
     #[cfg(feature = "python")]
     if let Some(ColumnSource::CodedFrames(shard)) = outputs.last().map(|output| output.source) {
         coded::copy_coded_frames(values, plan, outputs, destination, shard)?;
     }
-    let all_flags = lanes.all_flags();
     // Mutable fields and rewards are read in one call, so that a step's come from one update.
     let (mut rewards, mut together) = (GatheredRewards::new(), SmallVec::<[_; 2]>::new());
-    // `end` may flag a step at any moment, so a discount follows the flag that the batch shows.
-    let mut shown_terminated: Option<&[u8]> = None;
     for (at, (output, out)) in outputs.iter().zip(destination.columns()).enumerate() {
-        let (slots, ids) = (output.slots.of(plan), &output.slots.list(plan).ids);
-        let flags = || slots.iter().map(move |&slot| all_flags.at(slot));
-        let places = || slots.iter().map(|&slot| lanes.place_at(slot));
         match output.source {
-            ColumnSource::Stored(_) if output.immutable_leaf(lanes).is_some() => {}
-            ColumnSource::Stored(leaf) => together.push(Request::new(leaf, slots, out)),
+            ColumnSource::Stored(leaf) if output.immutable_leaf(lanes).is_none() => {
+                together.push(Request::new(leaf, output.slots.of(plan), out));
+            }
             ColumnSource::Return(leaf, _) => {
                 let bytes = plan.summed.len().saturating_mul(lanes.schema.leaves()[leaf].width);
                 rewards.push((at, leaf, memory::zeros(bytes)?));
             }
+            _ => {}
+        }
+    }
+    together
+        .extend(rewards.iter_mut().map(|(_, leaf, out)| Request::new(*leaf, &plan.summed, out)));
+    values.gather(&mut together, Access::Scattered)?;
+    drop(together);
+    Ok(rewards)
+}
+
+/// Fills the outputs that come from the plan and the rows' metadata, and not from their fields.
+fn put_metadata(
+    lanes: &Lanes,
+    plan: &Plan,
+    outputs: &[OutputColumn],
+    destination: &mut dyn Destination,
+) -> Result<()> {
+    let all_flags = lanes.all_flags();
+    // `end` may flag a step at any moment, so a discount follows the flag that the batch shows.
+    let mut shown_terminated: Option<&[u8]> = None;
+    for (output, out) in outputs.iter().zip(destination.columns()) {
+        let (slots, ids) = (output.slots.of(plan), &output.slots.list(plan).ids);
+        let flags = || slots.iter().map(move |&slot| all_flags.at(slot));
+        let places = || slots.iter().map(|&slot| lanes.place_at(slot));
+        match output.source {
+            ColumnSource::Stored(_) | ColumnSource::Return(..) => {}
             ColumnSource::Discount(gamma) => {
                 let is_terminated = |&slot: &u32| all_flags.at(slot).intersects(Flags::TERMINATED);
                 let terminated = match shown_terminated {
@@ -109,11 +132,7 @@ pub(super) fn gather(
             ColumnSource::FrameNumbers(_) | ColumnSource::CodedFrames(_) => {}
         }
     }
-    together
-        .extend(rewards.iter_mut().map(|(_, leaf, out)| Request::new(*leaf, &plan.summed, out)));
-    values.gather(&mut together, Access::Scattered)?;
-    drop(together);
-    Ok(rewards)
+    Ok(())
 }
 
 /// Writes gamma to the power of each reach: 0 for a return that is terminated, or sums nothing.

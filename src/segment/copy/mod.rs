@@ -21,6 +21,30 @@ pub(super) trait Mover {
     /// Both ranges are valid and do not overlap.
     unsafe fn piece<const N: usize>(source: *const u8, target: *mut u8);
 
+    /// Copies the `N` bytes that begin at `AT`.
+    ///
+    /// # Safety
+    /// As for [`Self::piece`].
+    #[inline(always)]
+    unsafe fn piece_at<const N: usize, const AT: usize>(source: *const u8, target: *mut u8) {
+        // SAFETY: the caller vouches for the same.
+        unsafe { Self::piece::<N>(source.add(AT), target.add(AT)) }
+    }
+
+    /// Copies the `N` bytes that begin `BACK` before `len`.
+    ///
+    /// # Safety
+    /// As for [`Self::piece`].
+    #[inline(always)]
+    unsafe fn piece_before<const N: usize, const BACK: usize>(
+        source: *const u8,
+        target: *mut u8,
+        len: usize,
+    ) {
+        // SAFETY: the caller vouches for the same.
+        unsafe { Self::piece::<N>(source.add(len - BACK), target.add(len - BACK)) }
+    }
+
     /// Copies a length for which the cost of a call does not matter.
     ///
     /// # Safety
@@ -33,20 +57,43 @@ pub(super) trait Mover {
     /// Both are valid.
     unsafe fn equal(one: *const u8, other: *const u8, len: usize) -> bool;
 
-    /// Copies from `N` to `COUNT * N` bytes without a branch. The last pieces may overlap.
+    /// [`Self::piece`], in the form of the other copies.
     ///
     /// # Safety
-    /// As for [`Self::piece`], and `len` is at least `N`.
+    /// As for that.
     #[inline(always)]
-    unsafe fn pieces<const N: usize, const COUNT: usize>(
-        source: *const u8,
-        target: *mut u8,
-        len: usize,
-    ) {
-        for piece in 0..COUNT {
-            let at = if piece + 1 < COUNT { piece * N } else { len - N };
-            // SAFETY: the caller's length has room for all pieces but the last, which ends with it.
-            unsafe { Self::piece::<N>(source.add(at), target.add(at)) }
+    unsafe fn exactly<const N: usize>(source: *const u8, target: *mut u8, _len: usize) {
+        // SAFETY: the caller vouches for the same.
+        unsafe { Self::piece::<N>(source, target) }
+    }
+
+    /// Copies from `N` to `2 * N` bytes without a branch, in two pieces that may overlap.
+    ///
+    /// # Safety
+    /// As for [`Self::piece`], and `len` is in that range.
+    #[inline(always)]
+    unsafe fn pair<const N: usize>(source: *const u8, target: *mut u8, len: usize) {
+        // SAFETY: both pieces lie in the caller's length.
+        unsafe {
+            Self::piece::<N>(source, target);
+            Self::piece_before::<N, N>(source, target, len);
+        }
+    }
+
+    /// Copies from 65 to 128 bytes.
+    ///
+    /// # Safety
+    /// As for [`Self::piece`], and `len` is in that range.
+    #[inline(always)]
+    unsafe fn short(source: *const u8, target: *mut u8, len: usize) {
+        // SAFETY: each piece lies in the caller's length, and together they cover it.
+        unsafe {
+            Self::piece::<32>(source, target);
+            Self::piece_at::<32, 32>(source, target);
+            if len > 96 {
+                Self::piece_at::<32, 64>(source, target);
+            }
+            Self::piece_before::<32, 32>(source, target, len);
         }
     }
 
@@ -56,30 +103,39 @@ pub(super) trait Mover {
     /// As for [`Self::piece`], and `len` is in that range.
     #[inline(always)]
     unsafe fn medium(source: *const u8, target: *mut u8, len: usize) {
-        // SAFETY: each part lies in the caller's length, and together they cover it.
+        // SAFETY: each piece lies in the caller's length, and together they cover it.
         unsafe {
-            Self::pieces::<32, 4>(source, target, 128);
+            Self::piece::<32>(source, target);
+            Self::piece_at::<32, 32>(source, target);
+            Self::piece_at::<32, 64>(source, target);
+            Self::piece_at::<32, 96>(source, target);
             if len > 192 {
-                Self::pieces::<32, 2>(source.add(128), target.add(128), 64);
+                Self::piece_at::<32, 128>(source, target);
+                Self::piece_at::<32, 160>(source, target);
             }
-            Self::pieces::<32, 2>(source.add(len - 64), target.add(len - 64), 64);
+            Self::piece_before::<32, 64>(source, target, len);
+            Self::piece_before::<32, 32>(source, target, len);
         }
     }
 }
 
 /// Expands `$body` once for each class of `$len`, with `$copy` as the best copy for that class.
-/// A loop in the body then has no branch on the length.
+/// A loop in the body then has no branch on the length. The classes are in groups, since a loop
+/// over several fields has to find one for every value.
 macro_rules! with_copy {
     ($mover:ty, $len:expr, |$copy:ident| $body:expr) => {
         with_copy!(@arms $mover, $len, $copy, $body;
-            1 => (1, 1), 2..=3 => (2, 2), 4 => (4, 1), 5..=7 => (4, 2), 8 => (8, 1),
-            9..=16 => (8, 2), 17..=32 => (16, 2), 33..=64 => (32, 2), 65..=96 => (32, 3),
-            97..=128 => (32, 4))
+            if > 32 { <= 64 => pair<32>, <= 128 => short, <= 256 => medium }
+            if > 8 { > 16 => pair<16>, > 8 => pair<8> }
+            if > 0 { == 4 => exactly<4>, == 1 => exactly<1>, == 8 => exactly<8>, > 4 => pair<4>, > 1 => pair<2> })
     };
-    (@arms $mover:ty, $len:expr, $copy:ident, $body:expr; $($class:pat => ($n:literal, $count:literal)),+) => {
+    (@arms $mover:ty, $len:expr, $copy:ident, $body:expr;
+        $(if > $least:literal { $($test:tt $bound:literal => $function:ident $(<$n:literal>)?),+ })+) => {
         match $len {
-            $($class => { let $copy = <$mover>::pieces::<$n, $count>; $body })+
-            129..=256 => { let $copy = <$mover>::medium; $body }
+            $(len if len > $least => match len {
+                $(len if len $test $bound => { let $copy = <$mover>::$function$(::<$n>)?; $body })+
+                _ => { let $copy = <$mover>::long; $body }
+            })+
             _ => { let $copy = <$mover>::long; $body }
         }
     };

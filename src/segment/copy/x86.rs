@@ -15,13 +15,30 @@ macro_rules! one_move {
 #[target_feature(enable = "avx")]
 pub(super) fn run_with_avx(copies: impl super::CopyLoop) {
     copies.run_with::<Vector<true>>();
+    // While the upper halves of the registers are in use, all SSE code that follows is slower.
+    std::arch::x86_64::_mm256_zeroupper();
+}
+
+/// The compiler cannot fold an offset into an instruction that it does not see, so these take one.
+#[inline]
+#[target_feature(enable = "avx")]
+unsafe fn wide_at<const AT: usize>(s: *const u8, t: *mut u8) {
+    // SAFETY: the caller vouches for those 32 bytes at both.
+    unsafe {
+        asm!("vmovups {v}, [{s} + {at}]", "vmovups [{t} + {at}], {v}", s = in(reg) s, t = in(reg) t,
+            at = const AT, v = out(ymm_reg) _, options(nostack, preserves_flags));
+    }
 }
 
 #[inline]
 #[target_feature(enable = "avx")]
-unsafe fn wide(s: *const u8, t: *mut u8) {
-    // SAFETY: the caller vouches for 32 bytes at both.
-    unsafe { one_move!(s, t, ymm_reg, "vmovups {v}, [{s}]", "vmovups [{t}], {v}") }
+unsafe fn wide_before<const BACK: usize>(s: *const u8, t: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for those 32 bytes at both.
+    unsafe {
+        asm!("vmovups {v}, [{s} + {len} - {back}]", "vmovups [{t} + {len} - {back}], {v}",
+            s = in(reg) s, t = in(reg) t, len = in(reg) len, back = const BACK, v = out(ymm_reg) _,
+            options(nostack, preserves_flags));
+    }
 }
 
 impl<const AVX: bool> super::Mover for Vector<AVX> {
@@ -38,8 +55,36 @@ impl<const AVX: bool> super::Mover for Vector<AVX> {
                     one_move!(s, t, xmm_reg, "vmovups {v}, [{s}]", "vmovups [{t}], {v}")
                 }
                 16 => one_move!(s, t, xmm_reg, "movups {v}, [{s}]", "movups [{t}], {v}"),
-                _ if AVX => wide(s, t),
-                _ => Self::pieces::<16, 2>(s, t, 32),
+                _ if AVX => wide_at::<0>(s, t),
+                _ => Self::pair::<16>(s, t, 32),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn piece_at<const N: usize, const AT: usize>(s: *const u8, t: *mut u8) {
+        // SAFETY: both arms move the bytes that the caller vouches for.
+        unsafe {
+            if AVX && N == 32 {
+                wide_at::<AT>(s, t)
+            } else {
+                Self::piece::<N>(s.add(AT), t.add(AT))
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn piece_before<const N: usize, const BACK: usize>(
+        s: *const u8,
+        t: *mut u8,
+        len: usize,
+    ) {
+        // SAFETY: both arms move the bytes that the caller vouches for.
+        unsafe {
+            if AVX && N == 32 {
+                wide_before::<BACK>(s, t, len);
+            } else {
+                Self::piece::<N>(s.add(len - BACK), t.add(len - BACK));
             }
         }
     }
