@@ -161,6 +161,17 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self._own_attributes = {*vars(self), "_own_attributes"} - given
 
     @property
+    def resume(self) -> bool:
+        """The option of that name. `load_replay_buffer` restores it, so set it after that."""
+        return self._rows.resume
+
+    @resume.setter
+    def resume(self, resume: bool) -> None:
+        if resume and self._rows.name is None:
+            raise SchemaError("resume needs the name of the buffer to go on from")
+        self._rows.resume = resume
+
+    @property
     def buffer(self) -> Buffer:
         """The stepring buffer. Asking for it creates it, if its fields are known already.
 

@@ -9,10 +9,12 @@ use crate::dataset::{ArraySink, Group};
 
 /// The root group of the file at `path`, whichever container it is.
 pub(super) fn open_any(path: &Path) -> Result<Group> {
-    match first_bytes(path) {
-        [b'P', b'K', ..] => super::npz::open(path),
-        [0x80, 2..=5, ..] => super::pickle::open(path),
-        _ => open(path),
+    if is_zip(path) {
+        super::npz::open(path)
+    } else if is_pickle(path) {
+        super::pickle::open(path)
+    } else {
+        open(path)
     }
 }
 
@@ -22,6 +24,10 @@ pub(super) fn open(path: &Path) -> Result<Group> {
     return super::hdf5::open(path);
     #[cfg(not(feature = "hdf5"))]
     Err(needs_hdf5(path))
+}
+
+pub(super) fn is_pickle(path: &Path) -> bool {
+    matches!(first_bytes(path), [0x80, 2..=5, ..])
 }
 
 pub(super) fn is_zip(path: &Path) -> bool {

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use super::resume::sole_file;
 use super::snapshot::{Prefer, SnapshotSource};
-use super::{carrier, folder, import, lerobot};
+use super::{carrier, folder, import, lerobot, sb3};
 use crate::Result;
 use crate::dataset::import::{Reading, lanes};
 use crate::dataset::{Group, StepSource, resize};
@@ -112,6 +112,8 @@ pub(super) fn find(
         None => SnapshotSource::from_folder(path, prefer)?,
         Some(file) => {
             let root = carrier::open_any(&file)?;
+            let inner = carrier::is_pickle(&file).then(|| sb3::adapters_snapshot(&root));
+            let root = inner.transpose()?.flatten().unwrap_or(root);
             match SnapshotSource::from_file(&root, &file)? {
                 // The file of a Minari dataset has nothing in it before the first episode.
                 None if file != path && root.names()?.is_empty() => {

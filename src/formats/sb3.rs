@@ -1,17 +1,19 @@
 //! What Stable-Baselines3's `save_replay_buffer` pickles: rings of [size, n_envs, ...].
 
+use std::io::Write;
 use std::rc::Rc;
 use std::slice;
 
-use crate::Result;
+use super::carrier;
 use crate::dataset::import::assign::assign;
 use crate::dataset::import::lanes::{self, MarkedLane};
 use crate::dataset::import::table::{Table, check_step_count};
 use crate::dataset::import::values::ColumnData;
 use crate::dataset::import::{Reading, marks, spelling};
 use crate::dataset::views::{Part, SharedArray, View};
-use crate::dataset::{Attr, Group, Readable, StepSource};
+use crate::dataset::{Attr, Group, Member, READ_BYTES, Readable, StepSource, ranges};
 use crate::schema::{limits, top_key};
+use crate::{Error, Result};
 
 /// Members that have axes or are objects, and hold nothing of a step.
 const BOOKKEEPING: &str = "observation_space action_space obs_shape device env ep_start ep_length \
@@ -20,6 +22,24 @@ const STEP_COLUMNS: &str = "observations next_observations actions rewards dones
 
 pub(super) fn is_its(root: &Group) -> Result<bool> {
     Ok(root.has("n_envs")? && root.has("pos")? && root.has("full")? && root.has("observations")?)
+}
+
+/// The snapshot whose bytes are in the pickle of stepring's own adapter, if `root` is one.
+pub(super) fn adapters_snapshot(root: &Group) -> Result<Option<Group>> {
+    // The second pair is the first release's.
+    for (name, sign) in [("snapshot", "uncounted"), ("_buffer", "_lanes")] {
+        if let (true, Some(Member::Array(bytes))) = (root.has(sign)?, root.get(name)?)
+            && bytes.shape().len() == 1
+        {
+            let failed = |error| Error::io("cannot unpack the snapshot in the pickle", error);
+            let mut file = tempfile::NamedTempFile::new().map_err(failed)?;
+            for piece in ranges(0..bytes.rows(), READ_BYTES) {
+                file.write_all(bytes.read(piece)?.bytes()).map_err(failed)?;
+            }
+            return carrier::open(file.path()).map(Some);
+        }
+    }
+    Ok(None)
 }
 
 fn count(root: &Group, name: &str) -> Result<usize> {

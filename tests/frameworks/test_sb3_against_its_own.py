@@ -150,6 +150,23 @@ def test_a_loaded_file_never_replaces_newer_steps_under_its_name(resume):
     assert held("run") == [0, *[1] * resume, 50, 51]
 
 
+def test_resume_can_be_set_after_a_load():
+    saved = pickle.dumps(filled([0], name="run", extra_lanes=1))
+    feed("run", [50])
+    loaded = pickle.loads(saved)
+    loaded.resume = True
+    filled([1], loaded)
+    assert held("run") == [0, 1, 50]
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_the_adapters_pickle_loads_as_a_plain_buffer(protocol, tmp_path):
+    adapter = filled(range(5))
+    (tmp_path / "replay.pkl").write_bytes(pickle.dumps(adapter, protocol))
+    steps, expected = sr.load(tmp_path / "replay.pkl").read(), adapter.buffer.read()
+    assert len(steps) == 5 and all((steps[key] == it).all() for key, it in expected.items())
+
+
 def test_reset_keeps_the_lanes_of_other_processes_after_a_restart_too():
     trainer = filled(range(5), name="run", extra_lanes=1)
     feed("run", [50])

@@ -38,6 +38,16 @@ def test_an_sb3_pickle(case):
     assert ours.buffer.name == options.get("name")
 
 
+@pytest.mark.parametrize("case", ["dict", "stacked", "wrapped"])
+def test_an_sb3_pickle_loads_as_a_plain_buffer(case, tmp_path):
+    (tmp_path / "replay.pkl").write_bytes(content := stored(f"sb3/{case}.pkl"))
+    assert same_steps(sr.load(tmp_path / "replay.pkl").read(), pickle.loads(content).buffer.read())
+
+
+def same_steps(one, other):
+    return len(one) > 0 and all((one[key] == other[key]).all() for key in ("id", "action"))
+
+
 def test_an_sb3_model():
     model = DQN.load(io.BytesIO(stored("sb3/model.zip")), Corridor()).learn(8)
     assert isinstance(model.replay_buffer, stepring.sb3.ReplayBuffer)
