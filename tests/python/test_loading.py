@@ -148,37 +148,36 @@ def test_ctrl_c_stops_a_load_and_an_export_and_leaves_nothing(large, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-# A load asks for signals as it goes, so a handler that sleeps makes it as slow as a large one.
+# A column that dawdles makes the load last, however fast the build is.
 SLOW_LOAD = """
-import signal, sys, time, types
+import sys, time, types
+import numpy as np
 import stepring as sr
 
-def dawdle(*_):
-    time.sleep(0.6)
-    if next(turns, None):
-        signal.setitimer(signal.ITIMER_REAL, 0.001)
+class Slow:
+    shape, dtype = (8, 1 << 20), np.dtype("uint8")
 
-if sys.argv[2] == "notebook":
+    def __getitem__(self, rows):
+        time.sleep(0.3)
+        return np.ones(self.shape, self.dtype)[rows]
+
+if sys.argv[1] == "notebook":
     sys.modules["ipykernel"] = types.ModuleType("ipykernel")
-turns = iter(range(1, 8))
-signal.signal(signal.SIGALRM, dawdle)
-signal.setitimer(signal.ITIMER_REAL, 0.02)
-sr.load(sys.argv[1])
-signal.setitimer(signal.ITIMER_REAL, 0)
+sr.load({"obs": Slow(), "action": np.zeros(8), "terminated": np.arange(8) == 7})
 print("done")
 """
 PROGRESS = re.compile(rb"loading .* [\d.]+ [kM]?B/[\d.]+ MB")
 
 
-def test_progress_shows_on_a_terminal_and_is_wiped(large):
-    with Terminal(large, "script", command=[sys.executable, "-c", SLOW_LOAD]) as terminal:
+def test_progress_shows_on_a_terminal_and_is_wiped():
+    with Terminal("script", command=[sys.executable, "-c", SLOW_LOAD]) as terminal:
         assert terminal.status() == 0
         assert PROGRESS.search(terminal.received)
         assert terminal.text().split() == ["done"]
 
 
 @pytest.mark.parametrize("host", ["script", "notebook"])
-def test_progress_goes_to_a_pipe_only_in_a_notebook(large, host):
-    ran = subprocess.run([sys.executable, "-c", SLOW_LOAD, large, host], capture_output=True)
+def test_progress_goes_to_a_pipe_only_in_a_notebook(host):
+    ran = subprocess.run([sys.executable, "-c", SLOW_LOAD, host], capture_output=True)
     assert ran.returncode == 0
     assert PROGRESS.search(ran.stderr) if host == "notebook" else ran.stderr == b""
