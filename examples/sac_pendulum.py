@@ -141,7 +141,8 @@ def train(replay, options):
 
     with sr.Snapshotter(replay, folder / "replay", keep=1, metadata=checkpoint) as snapshotter:
         # The rate limit holds only once a collector writes, and restored steps do not show that.
-        replay.wait_for(max(WARM_UP, replay.steps_written + min(options.collectors, 1)))
+        wanted = max(WARM_UP, replay.steps_written + min(options.collectors, 1))
+        replay.wait_for(wanted, timeout=600)
         while learner.updates < options.updates:
             # The timeout lets SIGTERM through even if the collectors are stuck.
             with snapshotter.uninterrupted(), contextlib.suppress(sr.Timeout):

@@ -44,7 +44,10 @@ pub enum Error {
     #[error("{0}")]
     Timeout(String),
     /// The buffer does not hold the step with this id.
-    #[error("the buffer holds no step with id {0}: it was overwritten, cleared or never written")]
+    #[error(
+        "the buffer holds no step with id {0}: it was overwritten, cleared or never written, or \
+         this is a position or an episode's number, and not from a column `id`"
+    )]
     Gone(i64),
     /// The object was closed, or belongs to the process that this one was forked from.
     #[error("{0}")]

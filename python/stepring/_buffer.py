@@ -126,7 +126,7 @@ class Buffer:
         """Wait until `steps_written` is at least `steps`.
 
         Restored steps count. To wait until collectors that you have started are writing, call
-        `buffer.wait_for(buffer.steps_written + 1)`.
+        `buffer.wait_for(buffer.steps_written + 1, timeout=60)`.
 
         By default it waits for ever. With a `timeout`, it raises `Timeout` after so many seconds.
         """

@@ -224,7 +224,7 @@ class RateLimit:
     buffer can fill first. All of them must give the same limit, and samplers without one are not
     counted. While one side has nobody alive, the other goes on unlimited. That is also so before
     the first collector has its writer, when a resumed learner could make all its updates on the
-    restored steps. So start the collectors, and call `buffer.wait_for(buffer.steps_written + 1)`
+    restored steps. So start the collectors, and wait for one more step with `Buffer.wait_for`
     before the first draw.
 
     Args:

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -64,11 +64,16 @@ class Ragged:
         """The length of each item, in the batch's shape. Padding has length 0."""
         return (self.offsets[1:] - self.offsets[:-1]).reshape(self.shape)
 
-    def padded(self, length: int | None = None, value: Any = 0) -> Any:
+    def padded(
+        self, length: int | None = None, value: Any = 0, *, side: Literal["left", "right"] = "right"
+    ) -> Any:
         """One regular array, in which `value` fills each item up to `length` or to the longest.
 
-        Nothing is cut short: a `length` below the longest is a SchemaError.
+        The padding comes after each item or, with `side="left"`, before it, as a decoder's prompts
+        need. Nothing is cut short: a `length` below the longest is a SchemaError.
         """
+        if side not in ("left", "right"):
+            raise SchemaError(f'side is {side!r}: give "left" or "right"')
         lengths = _arrays.to_numpy(self.lengths)
         longest = int(lengths.max(initial=0))
         length = longest if length is None else operator.index(length)
@@ -81,7 +86,8 @@ class Ragged:
             padded[...] = _arrays.fit(value, padded)
         except (OverflowError, TypeError, ValueError) as error:
             raise SchemaError(f"cannot pad with {value!r}: {error}") from None
-        padded[_beside(self.values, np.arange(length) < lengths[..., None])] = self.values
+        from_edge = np.arange(length)[:: -1 if side == "left" else 1]
+        padded[_beside(self.values, from_edge < lengths[..., None])] = self.values
         return padded
 
     def reshape(self, *shape: Any) -> Ragged:

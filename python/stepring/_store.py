@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from . import _core, _exits
 from ._buffer import Buffer, Name, _saving
-from ._errors import warn
+from ._errors import SchemaError, warn
 from ._metadata import Metadata, as_json
 from ._updates import HalfUpdate, Updates
 
@@ -23,7 +23,12 @@ _Self = TypeVar("_Self", bound="_Background")
 class _Background:
     """Runs from its construction until `close`, which the interpreter's exit calls at last."""
 
-    def __init__(self, folder: Name) -> None:
+    def __init__(self, buffer: Buffer, folder: Name) -> None:
+        if not isinstance(buffer, Buffer):
+            raise SchemaError(
+                f"a {type(self).__name__} takes a stepring.Buffer, not {buffer!r:.80}: give an "
+                "adapter's `buffer`, and save a cluster's buffer with its `save`"
+            )
         self._folder = Path(folder).expanduser().absolute()
         self._pid: int | None = None
         self._closing = threading.RLock()
@@ -107,7 +112,7 @@ class Snapshotter(_Background):
         compression: str | None = None,
         max_stall: float | None = 10,
     ) -> None:
-        super().__init__(folder)
+        super().__init__(buffer, folder)
         saving = _saving(compression, max_stall)
         self._updates = Updates(max_stall)
         if metadata is None:
@@ -192,7 +197,7 @@ class Recorder(_Background):
         compression: str | None = None,
         max_stall: float | None = None,
     ) -> None:
-        super().__init__(folder)
+        super().__init__(buffer, folder)
         saving = _saving(compression, max_stall)
         self._native = _core.Recorder(
             buffer._native, self._folder, every_seconds, file_bytes, saving

@@ -57,7 +57,7 @@ impl Buffer {
         ids: impl Into<Value<'a>>,
         values: impl Into<Value<'a>>,
     ) -> Result<usize> {
-        PriorityUpdater { lanes: self.lanes.clone(), burn_in: None }
+        PriorityUpdater { lanes: self.lanes.clone(), burn_in: None, stride: None }
             .update_priorities(&ids.into(), &values.into())
     }
 }

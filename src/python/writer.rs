@@ -1,8 +1,8 @@
 //! The writers. They are native classes, because a Python method around a step would double its cost.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::ops::Range;
 use std::time::Duration;
 
 use numpy::PyArray1;

@@ -1,5 +1,6 @@
 //! Episodes as things: listing those that are held, reading one, and naming some by their steps.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use super::eligible::LaneView;
@@ -10,7 +11,7 @@ use crate::error::ensure;
 use crate::lane::{Flags, Lanes, Pins};
 use crate::schema::Role;
 use crate::values::{Access, Request, Values};
-use crate::{Batch, Column, DType, Element, Error, Result};
+use crate::{Batch, Column, DType, Element, Error, Result, host};
 
 /// Rewards are summed in pieces of about this size, which stay in the processor's cache.
 const PIECE_BYTES: usize = 32 << 10;
@@ -43,6 +44,7 @@ impl EpisodeSet {
         gone.filter(|_| episodes.is_empty()).map_or(Ok(()), |id| Err(Error::Gone(id)))?;
         episodes.sort_unstable();
         episodes.dedup();
+        warn_of_episode_numbers(lanes, ids, episodes.len())?;
         Ok(Self(episodes))
     }
 
@@ -57,6 +59,22 @@ impl EpisodeSet {
             self.0[at..].get(later) == Some(&(lane, last))
         })
     }
+}
+
+/// The first steps' ids are small numbers too, so episodes' numbers would pass for them unnoticed.
+fn warn_of_episode_numbers(lanes: &Lanes, ids: &[i64], episodes: usize) -> Result<()> {
+    if ids.len() <= episodes {
+        return Ok(());
+    }
+    let begun: u64 = lanes.iter().map(|lane| lane.census().episodes_begun).sum();
+    if ids.iter().any(|&id| id as u64 > begun) || HashSet::<_>::from_iter(ids).len() < ids.len() {
+        return Ok(());
+    }
+    host::warn(&format!(
+        "episodes takes the ids of steps, and these {} lie in only {episodes} episodes; if they are \
+         episodes' numbers, give `episodes().id[numbers]` instead",
+        ids.len()
+    ))
 }
 
 fn ensure_episodes(lanes: &Lanes) -> Result<()> {

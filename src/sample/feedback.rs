@@ -16,6 +16,8 @@ pub(crate) struct PriorityUpdater {
     pub lanes: Arc<Lanes>,
     /// The positions before an item's anchor, if items have positions.
     pub burn_in: Option<BurnIn>,
+    /// With a burn-in: the stride, if the steps that have an item's priority are its multiples.
+    pub stride: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,13 +44,39 @@ impl PriorityUpdater {
         Self {
             lanes: lanes.clone(),
             burn_in: rule.has_positions().then_some(BurnIn { steps, item_length }),
+            stride: (matches!(rule, Rule::Sequences(it) if !it.cross_episodes) && steps > 0)
+                .then_some(rule.stride())
+                .filter(|_| !rule.has_closing_items()),
         }
+    }
+
+    /// Refuses flat ids that begin no sequence. They are those of the burn-in, as in `id[:, 0]`.
+    fn check_anchors(&self, ids: &[i64]) -> Result<()> {
+        let (Some(stride), lanes) = (self.stride, &*self.lanes) else { return Ok(()) };
+        let steps =
+            ids.iter().filter_map(|&id| lanes.ids().locate(id)).filter_map(|(lane, row)| {
+                lanes
+                    .lane(lane)
+                    .read(|held| held.holds(row).then(|| lanes.place_at(held.slot(row))))
+            });
+        let mut steps = steps.peekable();
+        ensure!(
+            steps.peek().is_none() || steps.any(|place| place.step.is_multiple_of(stride)),
+            Schema,
+            "none of these ids has a sequence's priority, which is with its first step after the \
+             burn-in; give the batch's whole ids"
+        );
+        Ok(())
     }
 
     pub fn update_priorities(&self, ids: &Value<'_>, values: &Value<'_>) -> Result<usize> {
         self.lanes.segment().ensure_live()?;
         self.lanes.segment().ensure_owner()?;
+        let is_flat = ids.shape.len() == 1;
         let (ids, floats) = (priority_ids(self.burn_in, ids, values)?, values.floats());
+        if is_flat {
+            self.check_anchors(&ids)?;
+        }
         if floats.len() == ids.len() {
             self.lanes.update_priorities(&ids, floats)
         } else {

@@ -192,6 +192,18 @@ def test_an_episode_longer_than_a_piece_of_rewards_is_summed_whole():
     assert buffer.episodes().total_reward.tolist() == [20_000, 1, 9000]
 
 
+def test_episode_numbers_in_place_of_ids_are_noticed(recwarn):
+    buffer, _writer = filled(*["0 1 2 3T"] * 4)
+    episodes = buffer.episodes()
+    buffer.sampler(episodes=episodes.id)
+    buffer.sampler(episodes=buffer.read().id)
+    assert len(episodes) == 4 and not recwarn.list
+    with pytest.warns(UserWarning, match="episodes' numbers"):
+        buffer.sampler(episodes=episodes.episode[1:])
+    with pytest.raises(KeyError, match="episode's number"):
+        buffer.describe(episodes=episodes.episode)
+
+
 def test_a_table_has_no_episodes():
     buffer = table(3)
     for call in [

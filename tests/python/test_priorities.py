@@ -191,6 +191,16 @@ def test_an_update_that_is_larger_than_a_log_reaches_every_item():
     np.testing.assert_allclose(batch.probability, (1 + batch.x) / (10_000 * 20_001), rtol=1e-4)
 
 
+def test_the_first_ids_of_a_burn_in_are_refused():
+    buffer, _writer = filled("0 1 2 3 4 5 6 7 8 9T")
+    sampler = buffer.sampler(sr.Sequences(3, burn_in=1, stride=3, pad=True), sr.Fifo())
+    ids = sampler.sample(3).id
+    with pytest.raises(sr.SchemaError, match="whole ids"):
+        sampler.update_priorities(ids[:, 0], [5, 6, 7])
+    assert sampler.update_priorities(ids[:, 1], [5, 6, 7]) == 3
+    assert priorities(buffer) == [5, 1, 1, 6, 1, 1, 7, 1, 1]
+
+
 def test_ids_that_may_have_lost_their_burn_in_are_refused():
     buffer, _writer = filled("0 1 2 3 4T")
     sampler = buffer.sampler(sr.Sequences(3, burn_in=1), sr.Fifo())

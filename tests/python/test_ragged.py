@@ -29,6 +29,7 @@ def test_the_parts_of_a_ragged():
     assert ragged.lengths.tolist() == [2, 0, 1]
     assert ragged.padded().tolist() == [[1, 2], [0, 0], [3, 0]]
     assert ragged.padded(3, -1)[2].tolist() == [3, -1, -1]
+    assert ragged.padded(3, -1, side="left").tolist() == [[-1, 1, 2], [-1] * 3, [-1, -1, 3]]
     assert Ragged([[], np.ones((2, 3))]).padded().shape == (2, 2, 3)
     assert (len(Ragged([])), Ragged([]).padded().shape) == (0, (0, 0))
     assert lists(Ragged([b"ab", b""])) == [[97, 98], []]

@@ -168,20 +168,24 @@ class Buffer(EpisodeMethods):
         seed: int | None = None,
         fields: Iterable[str] | None = None,
         lanes: Iterable[int] | None = None,
-        episodes: Any = None,
         where: str | None = None,
         newest: int | None = None,
         skip_newest: int = 0,
         max_staleness: int | None = None,
         version_key: str = "policy_version",
         max_total: Mapping[str, int] | None = None,
+        **of_one_shard: Any,
     ) -> Sampler:
         """Make a sampler of all shards.
 
-        The options are those of one machine's sampler, and apply to every shard.
+        The options are as on one machine, and apply to every shard. `episodes`, `hindsight`,
+        `max_uses` and `rate_limit` are refused: only a sampler of `local()` has them.
         """
-        if episodes is not None:
-            refuse("sampler(episodes=...)")
+        for name, value in of_one_shard.items():
+            if name not in ("episodes", "hindsight", "max_uses", "rate_limit"):
+                raise TypeError(f"sampler() got an unexpected keyword argument {name!r}")
+            if value is not None:
+                refuse(f"sampler({name}=...)")
         options = {
             "fields": fields if fields is None or isinstance(fields, str) else list(fields),
             "lanes": list(lanes) if isinstance(lanes, Iterable) else lanes,

@@ -64,7 +64,7 @@ pub(crate) fn time_steps(
     Ok(Some(&[]))
 }
 
-/// Before 1.0, d3rlpy stored a reward and a flag with the observation that came with them.
+/// Before 1.1, d3rlpy stored a reward and a flag with the observation that came with them.
 pub(crate) fn early_d3rlpy(marks: &mut [Mark]) -> Late {
     close_at_ends(marks);
     &[StepPart::Reward]

@@ -13,7 +13,11 @@ use crate::{Result, Sequences, Unit};
 /// Refuses sequences that seem to leave no gaps, and would.
 pub(crate) fn check_skips_no_step(unit: &Unit) -> Result<()> {
     let Unit::Sequences(Sequences {
-        length, stride, cross_episodes: true, closing_rows: Some(_), ..
+        length,
+        stride,
+        cross_episodes: true,
+        closing_rows: Some(_),
+        ..
     }) = unit
     else {
         return Ok(());
@@ -102,7 +106,8 @@ impl FifoPosition {
         }
         if picks.len() < least && !totals.is_full() {
             let found = if total < least { total } else { picks.len() };
-            return Err(pool.shortage(n, found as u64, Some(Exclusion::DrawnOnce)));
+            let because = if found == 0 { Exclusion::AllDrawn } else { Exclusion::DrawnOnce };
+            return Err(pool.shortage(n, found as u64, Some(because)));
         }
         picks.sort_by_key(|pick| pick.view);
         Ok(Self { turn, ..self.clone() })

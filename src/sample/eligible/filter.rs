@@ -35,6 +35,8 @@ pub(crate) struct ItemFilter {
 pub(crate) enum Exclusion {
     #[error("each item is drawn once, and only a Fifo that is partial gives a short batch")]
     DrawnOnce,
+    #[error("each item is drawn once, and none is left")]
+    AllDrawn,
     #[error("items that contain a disabled step are left out")]
     Disabled,
     #[error("drop_last needs a whole batch for each of {world} shares")]

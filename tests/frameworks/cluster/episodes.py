@@ -50,3 +50,7 @@ def test_episodes_are_listed_read_and_disabled_across_nodes():
             buffer.describe()
         with pytest.raises(sr.SchemaError, match="episodes"):
             buffer.sampler(episodes=episodes.id)
+        with pytest.raises(sr.SchemaError, match=r"rate_limit.*local"):
+            buffer.sampler(rate_limit=sr.RateLimit(1, 1))
+        with pytest.raises(sr.SchemaError, match="with its `save`"):
+            sr.Snapshotter(buffer, "unused")
