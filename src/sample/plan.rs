@@ -39,13 +39,20 @@ impl StepList {
         memory::reserve(&mut self.obs, more)
     }
 
+    /// Adds the step at `row`.
+    #[inline]
+    pub fn push_step(&mut self, lanes: &Lanes, view: &LaneView, row: u64) {
+        self.ids.push(lanes.ids().of(view.lane as usize, row));
+        self.step.push(view.held.slot(row));
+        self.obs.push(view.held.slot(row_of_obs(lanes, row)));
+    }
+
     /// Adds consecutive steps of one episode.
     #[inline]
     pub fn push_steps(&mut self, lanes: &Lanes, view: &LaneView, rows: Range<u64>) {
         let (ids, lane, count) = (lanes.ids(), view.lane as usize, rows.end - rows.start);
         self.ids.extend(rows.clone().map(|row| ids.of(lane, row)));
-        // A table has no row before its oldest, and needs none.
-        let before = rows.start.saturating_sub(lanes.depth().min(1));
+        let before = row_of_obs(lanes, rows.start);
         for (list, first) in [(&mut self.step, rows.start), (&mut self.obs, before)] {
             view.held.slots(first, count).into_iter().for_each(|slots| list.extend(slots));
         }
@@ -250,7 +257,7 @@ impl Plan {
         if is_closing && earlier == 0 {
             self.side.push_closing_row(view, anchor);
         } else {
-            self.side.push_steps(lanes, view, row - earlier..row - earlier + 1);
+            self.side.push_step(lanes, view, row - earlier);
         }
         main.pad_to(start + (rule.burn_in - earlier) as usize);
         main.push_steps(lanes, view, row - earlier..row);
@@ -302,6 +309,12 @@ impl Plan {
         let length = self.length.unwrap_or(1);
         item * length..(item + 1) * length
     }
+}
+
+/// A table has no row before its oldest, and needs none.
+#[inline]
+fn row_of_obs(lanes: &Lanes, step: u64) -> u64 {
+    step.saturating_sub(lanes.depth().min(1))
 }
 
 pub(super) fn make_room_to_sum(summed: &mut Vec<u32>, steps: usize) -> Result<()> {

@@ -52,7 +52,7 @@ pub(crate) fn read_rows(
     let lanes = &values.lanes;
     let view = LaneView::whole(lane, held);
     let mut plan = Plan { is_scan: true, ..Plan::default() };
-    rows.iter().for_each(|&row| plan.main.push_steps(lanes, &view, row..row + 1));
+    rows.iter().for_each(|&row| plan.main.push_step(lanes, &view, row));
     copy(values, &mut plan, outputs)
 }
 
@@ -65,7 +65,9 @@ pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[OutputColumn]) -> Res
         plan.main.reserve(ids.len())?;
         lanes.find_held(ids, |at, lane, row, held| {
             let view = LaneView::whole(lane, *held);
-            plan.main.pad_to(at);
+            if plan.main.ids.len() < at {
+                plan.main.pad_to(at);
+            }
             plan.push_held(lanes, &view, row..row + 1);
             plan.need(lanes, &view, row);
         });
@@ -82,9 +84,10 @@ pub(crate) fn get(values: &Values, ids: &[i64], outputs: &[OutputColumn]) -> Res
 
 impl Plan {
     /// Adds the steps among `rows`, each as an item.
+    #[inline]
     fn push_held(&mut self, lanes: &Lanes, view: &LaneView, rows: Range<u64>) {
         for row in rows.filter(|&row| view.flags(lanes, row).intersects(Flags::STEP)) {
-            self.main.push_steps(lanes, view, row..row + 1);
+            self.main.push_step(lanes, view, row);
         }
     }
 }

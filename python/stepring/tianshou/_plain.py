@@ -52,7 +52,7 @@ class ReplayBuffer(Writing):
 
     def unfinished_index(self) -> Ints:
         """The steps that are not done and that no step follows: the newest, and cut ones."""
-        return np.flatnonzero(self._slots.unfinished)
+        return self._slots.unfinished.nonzero()[0]
 
     def prev(self, index: Any) -> Any:
         """The step before in the same episode, or `index` itself."""
@@ -128,10 +128,10 @@ class ReplayBuffer(Writing):
 
     def _steps_at(self, slots: Any) -> Batch:
         steps = self._get().get(self._slots.ids[slots].reshape(-1), fields=_READ_KEYS)
-        if not steps.has_next.all():
+        if np.count_nonzero(has_next := steps["has_next"]) < has_next.size:
             # A file saved with ignore_obs_next has no last observations. These steps are never
             # drawn, but an n-step return may end at one: give it what Tianshou would.
-            unknown = ~steps.has_next
+            unknown = ~has_next
             Batch({"it": steps.next_obs})[unknown] = Batch({"it": steps.obs})[unknown]
         return steps
 

@@ -28,13 +28,15 @@ class Slots:
         self.newest = np.full(lanes, -1)
         self._lane_bits = lane_bits(lanes)
         self.row_stride = 1 << self._lane_bits
-        self._by_row = np.zeros(1, np.int64)
+        #: Slots by the low bits of their ids.
+        self._by_row, self._low_bits = np.zeros(1, np.int64), 0
 
     def fit(self, lane_rows: int) -> None:
         """Prepare for a buffer with so many rows in a lane."""
-        self._by_row = np.zeros(lane_rows << self._lane_bits, np.int64)
+        self._low_bits = (self.row_stride << (lane_rows - 1).bit_length()) - 1
+        self._by_row = np.zeros(self._low_bits + 1, np.int64)
         held = np.flatnonzero(self.ids >= 0)
-        self._by_row[self.ids[held] % len(self._by_row)] = held
+        self._by_row[self.ids[held] & self._low_bits] = held
 
     def clear(self, lanes: list[int]) -> None:
         self.ids.reshape(self.lanes, -1)[lanes] = -1
@@ -60,7 +62,7 @@ class Slots:
         if step_id == self.newest.item(lane) + self.row_stride:
             self.unfinished[first + (count - 1) % self.size] = False
         self.ids[slot], self.unfinished[slot] = step_id, not done
-        self._by_row[step_id % len(self._by_row)] = slot
+        self._by_row[step_id & self._low_bits] = slot
         self.written[lane], self.newest[lane] = count + 1, step_id
         return lane, slot
 
@@ -70,13 +72,13 @@ class Slots:
         slots, before = self.at(lane, counts), self.at(lane, counts - 1)
         self.ids[slots], self.unfinished[slots] = ids, ~done
         self.unfinished[before[self.ids[before] == ids - self.row_stride]] = False
-        self._by_row[ids % len(self._by_row)] = slots
+        self._by_row[ids & self._low_bits] = slots
         self.written[lane], self.newest[lane] = counts[-1] + 1, ids[-1]
         return slots
 
     def find(self, ids: Ints) -> tuple[Ints, npt.NDArray[np.bool_]]:
         """The slots of these ids, and which of them still have one."""
-        slots = self._by_row[ids % len(self._by_row)]
+        slots = self._by_row[ids & self._low_bits]
         return slots, self.ids[slots] == ids
 
     def neighbours(self, slots: Any, direction: int) -> Any:

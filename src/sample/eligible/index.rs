@@ -43,6 +43,13 @@ pub(crate) struct ItemIndex {
     pub outgrown: Option<(u64, u64)>,
 }
 
+/// The anchors in so many rows, of which the first is one. A vector step costs each lane several of
+/// these, and most units can do without the division.
+#[inline(always)]
+fn anchors_in(rows: u64, stride: u64) -> u64 {
+    if stride < 2 { rows } else { rows.div_ceil(stride) }
+}
+
 impl ItemIndex {
     pub fn new(rule: &Rule) -> Self {
         Self { stride: rule.stride(), ..Self::default() }
@@ -65,7 +72,7 @@ impl ItemIndex {
     pub fn below(&self, row: u64) -> u64 {
         self.runs.partition_point(|run| run.row < row).checked_sub(1).map_or(0, |last| {
             let run = self.runs[last];
-            run.rank - self.first_rank + (row - run.row).div_ceil(self.stride).min(run.count)
+            run.rank - self.first_rank + anchors_in(row - run.row, self.stride).min(run.count)
         })
     }
 
@@ -89,7 +96,7 @@ impl ItemIndex {
     pub fn runs_from(&self, first: u64) -> impl Iterator<Item = (u64, u64)> {
         let start = self.runs.partition_point(|run| run.row < first).saturating_sub(1);
         self.runs.range(start..).filter_map(move |run| {
-            let skipped = first.saturating_sub(run.row).div_ceil(self.stride);
+            let skipped = anchors_in(first.saturating_sub(run.row), self.stride);
             (skipped < run.count).then(|| (run.row + skipped * self.stride, run.count - skipped))
         })
     }
@@ -129,7 +136,7 @@ impl ItemIndex {
 
     fn drop_below(&mut self, lowest: u64, mut report: impl FnMut(u64, u64)) {
         while let Some(run) = self.runs.front_mut().filter(|run| run.row < lowest) {
-            let gone = (lowest - run.row).div_ceil(self.stride).min(run.count);
+            let gone = anchors_in(lowest - run.row, self.stride).min(run.count);
             report(run.row, gone);
             self.first_rank += gone;
             (run.row, run.count) = (run.row + gone * self.stride, run.count - gone);
@@ -159,7 +166,8 @@ impl ItemIndex {
             let row_of = |step: u64| (last + step).saturating_sub(place.step);
             let oldest_step = place.step.saturating_sub(last - from);
             let skipped = oldest_step.saturating_sub(anchors.steps.start);
-            let start = anchors.steps.start.saturating_add(skipped.next_multiple_of(self.stride));
+            let start =
+                anchors.steps.start.saturating_add(anchors_in(skipped, self.stride) * self.stride);
             if rule.begins_at_closing_row(&episode) {
                 found.push((last, 1));
             }
@@ -167,7 +175,7 @@ impl ItemIndex {
                 self.outgrown = self.outgrown.max(Some((last, place.step + 1)));
             }
             if start < anchors.steps.end {
-                found.push((row_of(start), (anchors.steps.end - start).div_ceil(self.stride)));
+                found.push((row_of(start), anchors_in(anchors.steps.end - start, self.stride)));
             }
             if !anchors.settled {
                 // If the episode ends here, its last step may anchor a sequence at the closing row.
