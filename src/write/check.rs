@@ -62,20 +62,31 @@ pub(crate) struct CallValues<'p, 'a> {
 impl<'p, 'a> CallValues<'p, 'a> {
     #[inline]
     pub fn new(fields: &'p InputFields, rows: RowCount) -> Self {
-        let given = match fields.all.len() {
-            count @ ..=8 => SmallVec::from_buf_and_len([const { None }; 8], count),
-            count => (0..count).map(|_| None).collect(),
-        };
+        let mut call = Self::unprepared(fields, rows);
+        call.prepare();
+        call
+    }
+
+    /// [`Self::new`] without [`Self::prepare`]. A single step does the two itself, since moving
+    /// prepared values into place would be a fifteenth of its time.
+    #[inline(always)]
+    pub(super) fn unprepared(fields: &'p InputFields, rows: RowCount) -> Self {
         Self {
             fields,
             rows,
-            given,
+            given: SmallVec::new(),
             priorities: SmallVec::new(),
             has_priorities: false,
             has_stored_jpegs: false,
             label_columns: None,
             jpegs: Vec::new(),
         }
+    }
+
+    /// Gives each field an empty place.
+    #[inline(always)]
+    pub(super) fn prepare(&mut self) {
+        self.given.extend(self.fields.all.iter().map(|_| None));
     }
 
     #[inline]

@@ -69,7 +69,9 @@ impl BaseWriter {
         mut give_final: impl FnMut(usize, &mut CallValues<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
         // Check the values.
-        let (mut call, stepping) = (CallValues::new(&self.fields, envs.rows), self.steps(envs));
+        let stepping = self.steps(envs);
+        let mut call = CallValues::unprepared(&self.fields, envs.rows);
+        call.prepare();
         give(&mut call, stepping)?;
         call.require_step(|| stepping.by_row().contains(&true))?;
         let mut wait = Wait::new(self.claim.timeout);
