@@ -198,21 +198,6 @@ def torchrl_calls(case, ours):
     }
 
 
-def torchrl_bare_calls(case):
-    """The vector steps alone, with the same fields, from arrays that are in the writer's order."""
-    unset = np.zeros((case.envs, 1), bool)
-    extras = dict.fromkeys(("was_done", "was_terminated", "was_truncated"), unset)
-    extras["traj_ids"] = np.zeros(case.envs, np.int64)
-    steps = case.steps()
-    for step in steps:
-        step |= {"terminated": step.pop("done"), "truncated": unset[:, 0]} | extras
-    fields = {key: sr.Field(it.shape[1:], it.dtype, mutable=True) for key, it in extras.items()}
-    schema = sr.Schema(sr.Field((17,), "float32"), sr.Field((6,), "float32"), extras=fields)
-    buffer = sr.create(None, schema, 2 * case.size, case.envs)
-    add = filling(buffer.vector_writer(case.envs, autoreset="disabled").add, steps, EPISODE_STEPS)
-    return {"extend by 1 step": add, "extend by 10 steps": lambda: [add() for _ in range(10)]}
-
-
 def ding_records(case):
     """Treetensors, as from DI-engine's collector. DequeBuffer keeps them, so each is a copy."""
     import treetensor.torch as ttorch
@@ -347,7 +332,6 @@ CASES = {
 
 # Where the adapter is slower, a bare loop shows how much of its time is needed.
 BARE = {
-    ("torchrl", Case(envs=1000)): torchrl_bare_calls,
     ("ding", Case()): ding_bare_calls,
     ("ding", Case(frames=True)): ding_bare_calls,
 }

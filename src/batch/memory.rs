@@ -55,7 +55,8 @@ fn advise_huge_pages(memory: &mut [u8]) {
 pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
     let items = items.into_iter();
     let (least, most) = items.size_hint();
-    let mut vector = with_capacity(least)?;
+    // A short list then need not grow several times.
+    let mut vector = with_capacity(least.max(most.unwrap_or(0).min(32)))?;
     if most == Some(least) {
         vector.extend(items);
     } else {
