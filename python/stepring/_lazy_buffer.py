@@ -182,7 +182,7 @@ class LazyBuffer:
             raise AlreadyExists(
                 f"{str(self.name)!r} holds other steps than those that were loaded. To go on from "
                 f"the loaded ones, run `stepring rm {self.name}`; to go on from those under the "
-                "name, load nothing and pass resume=True"
+                "name, load nothing and pass resume=True, or set SB3's `replay_buffer.resume`"
             )
         with scratch_file() as path:
             loaded.save(path)

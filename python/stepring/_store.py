@@ -144,9 +144,7 @@ class Snapshotter(_Background):
         has ended well, or you call `save_now`. A periodic or last snapshot meanwhile warns, and has
         the last good metadata. So does one for which either side has waited for `max_stall`.
         """
-        # A forked child takes no snapshots, and lacks the thread that it would wait for.
-        update = self._updates.one() if self._pid == os.getpid() else contextlib.nullcontext()
-        with _exits.sigterm.deferred(), _exits.ctrl_c_deferred(), update:
+        with _exits.sigterm.deferred(), _exits.ctrl_c_deferred(), self._updates.one():
             yield
 
     def __enter__(self) -> Snapshotter:

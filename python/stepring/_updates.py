@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 
@@ -23,18 +24,22 @@ class Updates:
     """
 
     def __init__(self, max_stall: float | None) -> None:
-        self._max_stall = max_stall
+        self._max_stall, self._pid = max_stall, os.getpid()
         self._changed = threading.Condition()
         #: The thread of each update that is under way.
         self._updaters: list[int] = []
         self._begun = 0
-        #: The thread that calls the function, or waits to.
+        #: The thread that calls the function, or waits to, until an update gives up on it.
         self._reader: int | None = None
         self.has_failed = False
 
     @contextlib.contextmanager
     def one(self) -> Iterator[None]:
         """The block of one update."""
+        if self._pid != os.getpid():
+            # A forked child takes no snapshots, and lacks the thread that it would wait for.
+            yield
+            return
         self._begin(1)
         try:
             yield
@@ -86,7 +91,7 @@ class Updates:
         with self._changed:
             if depth and thread != self._reader and thread not in self._updaters:
                 self._wait_for(lambda: self._reader is None)
-                self._begun += 1
+                self._reader, self._begun = None, self._begun + 1
             self._updaters += [thread] * depth
 
     def _end(self, depth: int) -> None:

@@ -26,18 +26,26 @@ pub(super) fn is_its(root: &Group) -> Result<bool> {
 
 /// The snapshot whose bytes are in the pickle of stepring's own adapter, if `root` is one.
 pub(super) fn adapters_snapshot(root: &Group) -> Result<Option<Group>> {
-    // The second pair is the first release's.
-    for (name, sign) in [("snapshot", "uncounted"), ("_buffer", "_lanes")] {
-        if let (true, Some(Member::Array(bytes))) = (root.has(sign)?, root.get(name)?)
-            && bytes.shape().len() == 1
-        {
-            let failed = |error| Error::io("cannot unpack the snapshot in the pickle", error);
-            let mut file = tempfile::NamedTempFile::new().map_err(failed)?;
-            for piece in ranges(0..bytes.rows(), READ_BYTES) {
-                file.write_all(bytes.read(piece)?.bytes()).map_err(failed)?;
-            }
-            return carrier::open(file.path()).map(Some);
+    // Each pair is a member that tells the pickle, and the snapshot's. The second is the first release's.
+    for (sign, name) in [("arguments/extra_lanes", "snapshot"), ("_no_timeouts", "_buffer")] {
+        if !root.has(sign)? {
+            continue;
         }
+        let bytes = match root.get(name)? {
+            Some(Member::Array(bytes)) if bytes.shape().len() == 1 => bytes,
+            _ => {
+                return Err(root.error(
+                    "is from stepring's SB3 adapter, and has no steps or a pickle protocol below 3; \
+                     open it with load_replay_buffer",
+                ));
+            }
+        };
+        let failed = |error| Error::io("cannot unpack the snapshot in the pickle", error);
+        let mut file = tempfile::NamedTempFile::new().map_err(failed)?;
+        for piece in ranges(0..bytes.rows(), READ_BYTES) {
+            file.write_all(bytes.read(piece)?.bytes()).map_err(failed)?;
+        }
+        return carrier::open(file.path()).map(Some);
     }
     Ok(None)
 }

@@ -71,7 +71,7 @@ fn warn_of_episode_numbers(lanes: &Lanes, ids: &[i64], episodes: usize) -> Resul
         return Ok(());
     }
     host::warn(&format!(
-        "episodes takes the ids of steps, and these {} lie in only {episodes} episodes; if they are \
+        "episodes takes the ids of steps, and several of these {} lie in one episode; if they are \
          episodes' numbers, give `episodes().id[numbers]` instead",
         ids.len()
     ))

@@ -41,11 +41,17 @@ def test_an_sb3_pickle(case):
 @pytest.mark.parametrize("case", ["dict", "stacked", "wrapped"])
 def test_an_sb3_pickle_loads_as_a_plain_buffer(case, tmp_path):
     (tmp_path / "replay.pkl").write_bytes(content := stored(f"sb3/{case}.pkl"))
-    assert same_steps(sr.load(tmp_path / "replay.pkl").read(), pickle.loads(content).buffer.read())
+    ours, adapter = sr.load(tmp_path / "replay.pkl"), pickle.loads(content)
+    assert len(ours) > 0
+    for key in ("id", "action", "reward"):
+        np.testing.assert_array_equal(ours.read()[key], adapter.buffer.read()[key])
 
 
-def same_steps(one, other):
-    return len(one) > 0 and all((one[key] == other[key]).all() for key in ("id", "action"))
+def test_an_sb3_pickle_without_steps_says_so(tmp_path):
+    for content in (first := stored("sb3/empty.pkl"), pickle.dumps(pickle.loads(first))):
+        (tmp_path / "replay.pkl").write_bytes(content)
+        with pytest.raises(sr.FormatError, match="SB3 adapter, and has no steps"):
+            sr.load(tmp_path / "replay.pkl")
 
 
 def test_an_sb3_model():

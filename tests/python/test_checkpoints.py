@@ -314,6 +314,30 @@ def test_periodic_metadata_is_read_between_updates(max_stall, tmp_path):
     assert all(actor == critic for actor, critic in seen)
 
 
+def test_the_last_snapshot_waits_for_an_update_of_another_thread(tmp_path):
+    state, running, stop = {"actor": 0, "critic": 0}, threading.Event(), threading.Event()
+
+    def metadata():
+        actor = state["actor"]
+        time.sleep(0.02)
+        return {"difference": actor - state["critic"]}
+
+    def learn():
+        while not stop.is_set():
+            with snapshotter.uninterrupted():
+                running.set()
+                state["actor"] += 1
+                time.sleep(0.002)
+                state["critic"] += 1
+
+    with sr.Snapshotter(filled("0 1")[0], tmp_path, metadata=metadata) as snapshotter:
+        (learner := threading.Thread(target=learn, daemon=True)).start()
+        running.wait()
+    stop.set()
+    learner.join()
+    assert sr.load(tmp_path).metadata == {"difference": 0}
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_snapshot_can_be_asked_for_inside_an_update(tmp_path):
     options = {"every_seconds": 0.001, "metadata": lambda: {"n": 1}, "max_stall": None}
