@@ -26,9 +26,11 @@ pub(super) fn is_its(root: &Group) -> Result<bool> {
 
 /// The snapshot whose bytes are in the pickle of stepring's own adapter, if `root` is one.
 pub(super) fn adapters_snapshot(root: &Group) -> Result<Option<Group>> {
-    // Each pair is a member that tells the pickle, and the snapshot's. The second is the first release's.
-    for (sign, name) in [("arguments/extra_lanes", "snapshot"), ("_no_timeouts", "_buffer")] {
-        if !root.has(sign)? {
+    // Two members that tell the pickle, and the snapshot's. The second set is the first release's.
+    for [one, other, name] in
+        [["arguments", "uncounted", "snapshot"], ["n_envs", "_lanes", "_buffer"]]
+    {
+        if !(root.has(one)? && root.has(other)?) {
             continue;
         }
         let bytes = match root.get(name)? {
