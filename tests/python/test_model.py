@@ -160,7 +160,9 @@ class Twins:
     def change_writer(self, lane):
         self.writers[lane].close()
         self.model.cut(lane)
-        self.writers[lane] = self.buffer.writer(lane, timeout=0)
+        # The lane must be free at once, but later writes may have to wait for a recorder.
+        self.buffer.writer(lane, timeout=0).close()
+        self.writers[lane] = self.buffer.writer(lane)
 
     def fail_a_step(self, lane):
         if self.model.lanes[lane].open:
