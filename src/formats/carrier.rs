@@ -9,12 +9,10 @@ use crate::dataset::{ArraySink, Group};
 
 /// The root group of the file at `path`, whichever container it is.
 pub(super) fn open_any(path: &Path) -> Result<Group> {
-    if is_zip(path) {
-        super::npz::open(path)
-    } else if is_pickle(path) {
-        super::pickle::open(path)
-    } else {
-        open(path)
+    match container(path) {
+        Container::Zip => super::npz::open(path),
+        Container::Pickle => super::pickle::open(path),
+        Container::Other => open(path),
     }
 }
 
@@ -27,11 +25,25 @@ pub(super) fn open(path: &Path) -> Result<Group> {
 }
 
 pub(super) fn is_pickle(path: &Path) -> bool {
-    matches!(first_bytes(path), [0x80, 2..=5, ..])
+    matches!(container(path), Container::Pickle)
 }
 
 pub(super) fn is_zip(path: &Path) -> bool {
-    first_bytes(path).starts_with(b"PK")
+    matches!(container(path), Container::Zip)
+}
+
+enum Container {
+    Zip,
+    Pickle,
+    Other,
+}
+
+fn container(path: &Path) -> Container {
+    match first_bytes(path) {
+        [b'P', b'K', ..] => Container::Zip,
+        [0x80, 2..=5, ..] => Container::Pickle,
+        _ => Container::Other,
+    }
 }
 
 /// Zeros stand for those that cannot be read, and match no kind of file.
