@@ -55,11 +55,11 @@ class LazyBuffer:
         self.extra_lanes = whole_number("extra_lanes", extra_lanes, 0)
         if extra_lanes and name is None:
             raise SchemaError("extra_lanes needs a name, by which other processes can attach")
-        if resume and name is None:
-            raise SchemaError("resume needs the name of the buffer to go on from")
+        self.name = name
+        self.set_resume(resume)
         if episode_length is not None:
             episode_length = whole_number("episode_length", episode_length, 1)
-        self.name, self.resume, self.episode_length = name, resume, episode_length
+        self.episode_length = episode_length
         self.compression = checked_codecs(compression)
         self.shared, self.join_live = join_live or extra_lanes > 0, join_live
         #: Whether anything but the adapter may hold the buffer.
@@ -70,6 +70,12 @@ class LazyBuffer:
         self._cached_for: object = None
         self._is_ours = False
         self._name_is_left_over = not resume and _is_left_over(self._named())
+
+    def set_resume(self, resume: bool) -> None:
+        """Say whether it may go on from the steps under its name."""
+        if resume and self.name is None:
+            raise SchemaError("resume needs the name of the buffer to go on from")
+        self.resume = resume
 
     @property
     def cache(self) -> dict[Any, Any]:

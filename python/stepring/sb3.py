@@ -167,9 +167,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     @resume.setter
     def resume(self, resume: bool) -> None:
-        if resume and self._rows.name is None:
-            raise SchemaError("resume needs the name of the buffer to go on from")
-        self._rows.resume = resume
+        self._rows.set_resume(resume)
 
     @property
     def buffer(self) -> Buffer:
