@@ -15,7 +15,6 @@ const ITEMS_AHEAD: usize = 32;
 const COLUMNS_AT_ONCE: usize = 8;
 
 /// The values of a column at some slots, and where they go, end to end.
-#[derive(Clone, Copy)]
 pub(crate) struct ColumnRead<'a> {
     source: *const u8,
     stride: usize,
